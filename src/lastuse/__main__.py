@@ -1,0 +1,3 @@
+from lastuse.cli import main
+
+main()

@@ -1,0 +1,27 @@
+"""The `lastuse` command. Each command is a thin function that imports what it needs when it runs."""
+
+from __future__ import annotations
+
+import sys
+
+import typer
+
+from lastuse.errors import BudgetError, Error, PlacementError
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+
+
+@app.callback()
+def _root() -> None:
+    """Run or train a PyTorch model inside a number of bytes."""
+
+
+def main() -> None:
+    """Exit with 0 when done, 1 for findings or no fit, and 2 for bad input."""
+    try:
+        app(prog_name="lastuse")
+    except Error as error:
+        print(f"lastuse: {error}", file=sys.stderr)
+        sys.exit(1 if isinstance(error, BudgetError | PlacementError) else 2)

@@ -1,0 +1,43 @@
+"""Every error that lastuse raises on purpose."""
+
+from __future__ import annotations
+
+
+class Error(Exception):
+    """The base of all of lastuse's errors."""
+
+
+class UsageError(Error, ValueError, TypeError):
+    """An argument that cannot be used. It is also each built-in error that a caller might expect."""
+
+
+class CaptureError(Error):
+    """The model cannot be turned into one program."""
+
+
+class BudgetError(Error):
+    """No plan fits. `smallest` is a budget, in bytes, that works."""
+
+    def __init__(self, message: str, smallest: int = 0) -> None:
+        super().__init__(message)
+        self.smallest = smallest
+
+
+class ProgramError(Error):
+    """A program is malformed, or failed as it ran."""
+
+
+class PlacementError(Error):
+    """No layout was found. `proved` is true if none exists, and false if time ran out."""
+
+    def __init__(self, message: str, proved: bool = False) -> None:
+        super().__init__(message)
+        self.proved = proved
+
+
+class UnusedInputError(Error):
+    """A strict audit found a tensor that is kept but never read."""
+
+
+class FormatError(Error):
+    """A file is not in the format that it should have."""

@@ -1,0 +1,1 @@
+"""Building C++ on first use."""

@@ -1,0 +1,1 @@
+"""What each operator reads, writes, aliases and costs, and how it tiles."""

@@ -1,0 +1,84 @@
+"""What users have declared about their own operators."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+
+from lastuse.errors import UsageError
+from lastuse.ops.equation import Equation, parse_equation
+
+
+@dataclass(frozen=True)
+class Declaration:
+    shape_only: frozenset[str] = frozenset()
+    tiling: Equation | None = None
+
+
+_declarations: dict[OpOverload, Declaration] = {}
+_version = 0
+
+
+def register_op(
+    op: Any, *, shape_only: Iterable[str | int] | str | int = (), tiling: str | None = None
+) -> None:
+    """Declare facts about a custom operator. A later call replaces an earlier one.
+
+    `shape_only` names (or numbers) the inputs whose data the operator never reads.
+
+    `tiling` is an einsum-like equation over its tensor inputs and results, such as `"...*, * -> ...*"`.
+    A letter that reaches the results is a dimension that passes through, one that reaches none is
+    summed over, `*` is a dimension that must stay whole, and `...` stands for leading dimensions that
+    pass through. Giving one also declares that the operator has no effects.
+    """
+    global _version
+    overload = _overload(op)
+    tensors = [argument.name for argument in overload._schema.arguments if "Tensor" in str(argument.type)]
+    items = [shape_only] if isinstance(shape_only, str | int) else shape_only
+    names = frozenset(_input_name(overload, item, tensors) for item in items)
+    if tiling is not None and overload._schema.is_mutable:
+        raise UsageError(f"{overload} changes its inputs, so it cannot be tiled")
+    equation = None if tiling is None else parse_equation(tiling, len(tensors), len(overload._schema.returns))
+    _declarations[overload] = Declaration(names, equation)
+    _version += 1
+
+
+def declared(op: OpOverload) -> Declaration:
+    return _declarations.get(op, Declaration())
+
+
+def version() -> int:
+    """Changes with every declaration, so that plans made before it are not reused."""
+    return _version
+
+
+def _overload(op: Any) -> OpOverload:
+    if isinstance(op, str):
+        namespace, _, rest = op.replace("::", ".").partition(".")
+        name, _, overload = rest.partition(".")
+        found = getattr(getattr(torch.ops, namespace), name, None) if name else None
+        op = (getattr(found, overload, None) if overload else found) or op
+    op = getattr(op, "_opoverload", op)
+    if isinstance(op, OpOverloadPacket):
+        overloads = op.overloads()
+        if len(overloads) != 1:
+            raise UsageError(f"{op} has the overloads {', '.join(overloads)}: name one of them")
+        op = getattr(op, overloads[0])
+    if not isinstance(op, OpOverload):
+        raise UsageError(f"{op!r} is not a registered operator: pass torch.ops.NAMESPACE.NAME or a custom_op")
+    return op
+
+
+def _input_name(op: OpOverload, item: str | int, tensors: list[str]) -> str:
+    arguments = op._schema.arguments
+    name = arguments[item].name if isinstance(item, int) and 0 <= item < len(arguments) else item
+    if name not in tensors:
+        raise UsageError(f"{op} has no tensor input {item!r}; its tensor inputs are {', '.join(tensors)}")
+    written = next(argument for argument in arguments if argument.name == name).alias_info
+    if written is not None:
+        raise UsageError(f"{op} changes or returns its input {name!r}, so it needs more than its shape")
+    return str(name)
