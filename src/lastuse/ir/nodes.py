@@ -1,0 +1,185 @@
+"""Programs: functions in A-normal form, whose operations may hold nested blocks.
+
+    program  := function*
+    function := name, block, borrowed parameters
+    block    := parameters, operation*, results
+    operation:= results = name(arguments) block*
+
+An operation whose name has a dot is a kernel, such as `aten.add.Tensor`. The others are structural:
+
+    for(extent, step) { index, count -> ... }   index = 0, step, ... and count = min(step, extent - index)
+    if(condition) { ... } { ... }               the chosen block's results
+    drop(value, ...)                            gives up one reference to each value
+
+A nested block sees the variables around it. Nodes are immutable and compare by identity.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from lastuse.ir.types import TensorType, Type
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where an operation came from. `module` is the path of the submodule that ran it."""
+
+    file: str = ""
+    line: int = 0
+    module: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}" if self.file else "unknown line"
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Var:
+    """A value, defined once. The name is a hint for readers and need not be unique."""
+
+    name: str
+    type: Type
+
+    @property
+    def tensor(self) -> TensorType:
+        assert isinstance(self.type, TensorType), self
+        return self.type
+
+
+@dataclass(frozen=True)
+class Name:
+    """One of torch's named constants: a dtype, a layout or a memory format."""
+
+    text: str
+
+
+# A Var, a Name, a size, None, a bool, a number, a string, or a tuple of these.
+Argument: TypeAlias = Any
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """`unpack` says that a kernel returns a sequence, with one item for each result."""
+
+    name: str
+    args: tuple[Argument, ...] = ()
+    kwargs: Mapping[str, Argument] = field(default_factory=dict)
+    results: tuple[Var, ...] = ()
+    source: Source = Source()
+    blocks: tuple[Block, ...] = ()
+    unpack: bool = False
+
+    @property
+    def is_kernel(self) -> bool:
+        return "." in self.name
+
+    @property
+    def result(self) -> Var:
+        (only,) = self.results
+        return only
+
+    @cached_property
+    def operands(self) -> tuple[Var, ...]:
+        """The variables among the arguments, in order, with repeats."""
+        return tuple(variables((*self.args, *self.kwargs.values())))
+
+    @cached_property
+    def uses(self) -> tuple[Var, ...]:
+        """The operands and the variables that the blocks take from around them, each once."""
+        return tuple(dict.fromkeys([*self.operands, *(var for block in self.blocks for var in block.free)]))
+
+    def with_arg(self, position: int, value: Argument) -> Op:
+        return replace(self, args=(*self.args[:position], value, *self.args[position + 1 :]))
+
+    def with_operands(self, operands: Iterable[Argument], results: tuple[Var, ...] | None = None) -> Op:
+        """The same call with each of `self.operands` replaced in turn."""
+        supply = iter(operands)
+        args = map_variables(self.args, lambda _: next(supply))
+        kwargs = {key: map_variables(value, lambda _: next(supply)) for key, value in self.kwargs.items()}
+        results = self.results if results is None else results
+        return Op(self.name, args, kwargs, results, self.source, self.blocks, self.unpack)
+
+    def substitute(self, mapping: Mapping[Var, Var]) -> Op:
+        """The same operation, reading `mapping[var]` wherever it read `var`."""
+        if not any(var in mapping for var in self.uses):
+            return self
+        changed = self.with_operands(mapping.get(var, var) for var in self.operands)
+        if self.blocks:
+            return replace(changed, blocks=tuple(block.substitute(mapping) for block in self.blocks))
+        return changed
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    params: tuple[Var, ...]
+    ops: tuple[Op, ...]
+    results: tuple[Argument, ...] = ()
+
+    @cached_property
+    def returned(self) -> tuple[Var, ...]:
+        return tuple(variables(self.results))
+
+    @cached_property
+    def free(self) -> tuple[Var, ...]:
+        """The variables that the block takes from around it."""
+        bound = {*self.params, *(var for op in self.ops for var in op.results)}
+        used = [*(var for op in self.ops for var in op.uses), *self.returned]
+        return tuple(var for var in dict.fromkeys(used) if var not in bound)
+
+    def with_ops(self, ops: Iterable[Op]) -> Block:
+        return Block(self.params, tuple(ops), self.results)
+
+    def substitute(self, mapping: Mapping[Var, Var]) -> Block:
+        results = map_variables(self.results, lambda var: mapping.get(var, var))
+        return Block(self.params, tuple(op.substitute(mapping) for op in self.ops), results)
+
+    def walk(self) -> Iterator[Op]:
+        """Every operation in printed order. A position in this order is an instruction's number."""
+        for op in self.ops:
+            yield op
+            for block in op.blocks:
+                yield from block.walk()
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """A function never drops a `borrowed` parameter. It owns its reference to each of the others."""
+
+    name: str
+    body: Block
+    borrowed: frozenset[Var] = frozenset()
+
+    def with_body(self, body: Block) -> Function:
+        return replace(self, body=body)
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    functions: Mapping[str, Function]
+
+    @property
+    def main(self) -> Function:
+        return self.functions["main"]
+
+
+def variables(arguments: Iterable[Argument]) -> Iterator[Var]:
+    for argument in arguments:
+        if type(argument) is Var:
+            yield argument
+        elif type(argument) is tuple:
+            yield from variables(argument)
+
+
+def map_variables(argument: Argument, function: Callable[[Var], Argument]) -> Argument:
+    if type(argument) is Var:
+        return function(argument)
+    if type(argument) is tuple:
+        return tuple([map_variables(item, function) for item in argument])
+    return argument
+
+
+def map_blocks(op: Op, function: Callable[[Block], Block]) -> Op:
+    return replace(op, blocks=tuple(map(function, op.blocks))) if op.blocks else op

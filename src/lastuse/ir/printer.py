@@ -1,0 +1,105 @@
+"""Programs as text."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+
+from lastuse.ir.nodes import Argument, Block, Function, Name, Op, Program, Var
+from lastuse.ir.sizes import is_symbolic, size_text
+from lastuse.ir.types import FunctionType, NamedType, SizeType, TensorType, TupleType, Type
+
+
+def program_text(program: Program) -> str:
+    return "\n\n".join(map(function_text, program.functions.values()))
+
+
+def function_text(function: Function) -> str:
+    printer = Printer()
+    params = ", ".join(
+        ("borrowed " if var in function.borrowed else "") + printer.binding(var)
+        for var in function.body.params
+    )
+    return "\n".join([f"def @{function.name}({params}) {{", *printer.block(function.body, "  "), "}"])
+
+
+def op_text(op: Op) -> str:
+    """One line that shows `op`, for messages."""
+    return next(Printer().op(op, "")).rstrip(";{ ")
+
+
+def type_text(type_: Type) -> str:
+    if isinstance(type_, TensorType):
+        parts = [_group(list(map(size_text, type_.shape))), type_.dtype]
+        if not type_.is_contiguous:
+            parts.append(f"strides={_group(list(map(size_text, type_.strides)))}")
+        if type_.device != "cpu":
+            parts.append(f"device={json.dumps(type_.device)}")
+        return f"Tensor[{', '.join(parts)}]"
+    if isinstance(type_, SizeType):
+        return f"Size[{size_text(type_.size)}]"
+    if isinstance(type_, NamedType) and type_.args:
+        return f"{type_.name}[{', '.join(map(type_text, type_.args))}]"
+    if isinstance(type_, TupleType):
+        return _group(list(map(type_text, type_.items)))
+    if isinstance(type_, FunctionType):
+        return f"fn({', '.join(map(type_text, type_.params))}) -> {type_text(type_.result)}"
+    return type_.name
+
+
+def _group(items: list[str]) -> str:
+    return f"({', '.join(items)}{',' if len(items) == 1 else ''})"
+
+
+class Printer:
+    """Gives each variable one unique name."""
+
+    def __init__(self) -> None:
+        self._names: dict[Var, str] = {}
+        self._counts: dict[str, int] = {}
+
+    def name(self, var: Var) -> str:
+        if var not in self._names:
+            stem = re.sub(r"[^A-Za-z0-9_]", "_", var.name) or "v"
+            name = stem
+            while name in self._counts:
+                self._counts[stem] += 1
+                name = f"{stem}_{self._counts[stem]}"
+            self._counts[name] = 0
+            self._names[var] = f"%{name}"
+        return self._names[var]
+
+    def binding(self, var: Var) -> str:
+        return f"{self.name(var)}: {type_text(var.type)}"
+
+    def argument(self, value: Argument) -> str:
+        if isinstance(value, Var):
+            return self.name(value)
+        if isinstance(value, tuple):
+            return f"[{', '.join(map(self.argument, value))}]"
+        if isinstance(value, Name):
+            return value.text
+        if is_symbolic(value):
+            return f"${{{size_text(value)}}}"
+        if value is None or isinstance(value, bool):
+            return str(value).lower()
+        return json.dumps(value) if isinstance(value, str) else repr(value)
+
+    def block(self, block: Block, indent: str) -> Iterator[str]:
+        for op in block.ops:
+            yield from self.op(op, indent)
+        results = list(map(self.argument, block.results))
+        yield indent + (results[0] if len(results) == 1 else _group(results))
+
+    def op(self, op: Op, indent: str) -> Iterator[str]:
+        arguments = [*map(self.argument, op.args), *(f"{k}={self.argument(v)}" for k, v in op.kwargs.items())]
+        bindings = list(map(self.binding, op.results))
+        target = _group(bindings) if op.unpack or len(bindings) > 1 else "".join(bindings)
+        line = f"{indent}{f'let {target} = ' if bindings else ''}{op.name}({', '.join(arguments)})"
+        for block in op.blocks:
+            params = f" |{', '.join(map(self.binding, block.params))}|" if block.params else ""
+            yield f"{line} {{{params}"
+            yield from self.block(block, indent + "  ")
+            line = indent + "}"
+        yield line + ";"

@@ -1,0 +1,119 @@
+"""Sizes: integers, or expressions over named integers.
+
+A symbol gets its value from the first function parameter that has it as a whole dimension (or as its
+`SizeType`), or from the loop that has it as a parameter. Symbols whose names start with `u` stand for
+sizes that depend on data: they describe types, and a running program never evaluates them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from types import CodeType
+from typing import Any, TypeAlias
+
+import sympy
+
+Size: TypeAlias = Any  # int | sympy.Expr
+Sizes: TypeAlias = Mapping[str, int]
+
+_NAMESPACE = {"__builtins__": {}, "min": min, "max": max}
+
+
+def symbol(name: str) -> Size:
+    return sympy.Symbol(name, integer=True, nonnegative=True)
+
+
+def is_symbolic(value: object) -> bool:
+    return isinstance(value, sympy.Basic)
+
+
+def is_symbol(value: object) -> bool:
+    return isinstance(value, sympy.Symbol)
+
+
+def normal(size: Size) -> Size:
+    """An `int` if `size` is a number."""
+    return int(size) if isinstance(size, sympy.Integer) else size
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    total = 1
+    for size in sizes:
+        total = total * size
+    return normal(total)
+
+
+def floor_divide(size: Size, divisor: Size) -> Size:
+    if isinstance(size, int) and isinstance(divisor, int):
+        return size // divisor
+    return normal(sympy.floor(sympy.sympify(size) / divisor))
+
+
+@lru_cache(maxsize=1 << 14)
+def exact_quotient(size: Size, divisor: Size) -> Size | None:
+    """`size / divisor` if that is a whole number whatever the symbols are."""
+    if divisor == 0:
+        return None
+    if isinstance(size, int) and isinstance(divisor, int):
+        return None if size % divisor else size // divisor
+    numerator, denominator = sympy.cancel(sympy.sympify(size) / divisor).as_numer_denom()
+    return normal(numerator) if denominator == 1 else None
+
+
+def same(first: Size, second: Size) -> bool:
+    """Whether two sizes are equal whatever the symbols are."""
+    if first == second:
+        return True
+    return is_symbolic(first) and is_symbolic(second) and _difference(first, second) == 0
+
+
+@lru_cache(maxsize=1 << 14)
+def _difference(first: Size, second: Size) -> Size:
+    return sympy.expand(first - second)
+
+
+@lru_cache(maxsize=1 << 14)
+def symbols_of(size: Size) -> frozenset[str]:
+    return frozenset(item.name for item in size.free_symbols) if is_symbolic(size) else frozenset()
+
+
+def depends_on_data(size: Size) -> bool:
+    return not isinstance(size, int) and any(name.startswith("u") for name in symbols_of(size))
+
+
+def evaluate(size: Size, sizes: Sizes) -> int:
+    return size if isinstance(size, int) else eval(_code(size), _NAMESPACE, sizes)
+
+
+@lru_cache(maxsize=1 << 14)
+def _code(size: Size) -> CodeType:
+    return compile(size_text(size), "<size>", "eval")
+
+
+def size_text(size: Size) -> str:
+    """`size` as a Python expression over integers, built from checked parts only."""
+    if isinstance(size, int | sympy.Integer):
+        return str(int(size))
+    if isinstance(size, sympy.Symbol) and size.name.isidentifier() and size.name.isascii():
+        return str(size.name)
+    if isinstance(size, sympy.floor):
+        numerator, denominator = sympy.together(size.args[0]).as_numer_denom()
+        return f"({_factor_text(numerator)} // {_factor_text(denominator)})"
+    if isinstance(size, sympy.Mod):
+        return f"({_factor_text(size.args[0])} % {_factor_text(size.args[1])})"
+    if isinstance(size, sympy.Min | sympy.Max):
+        return f"{type(size).__name__.lower()}({', '.join(map(size_text, size.args))})"
+    if isinstance(size, sympy.Add):
+        return " + ".join(map(size_text, size.as_ordered_terms())).replace("+ -", "- ")
+    if isinstance(size, sympy.Mul):
+        return "*".join(map(_factor_text, size.args)).replace("(-1)*", "-", 1)
+    if isinstance(size, sympy.Pow) and size.exp.is_Integer and size.exp > 0:
+        return "*".join([_factor_text(size.base)] * int(size.exp))
+    raise ValueError(f"{size} is not an integer expression")
+
+
+def _factor_text(size: Size) -> str:
+    text = size_text(size)
+    compound = isinstance(size, sympy.Add | sympy.Mul | sympy.Pow) or text.startswith("-")
+    return f"({text})" if compound else text

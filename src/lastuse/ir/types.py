@@ -1,0 +1,150 @@
+"""Types. All are immutable and compare by value."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from math import prod
+from typing import TypeAlias
+
+from lastuse.ir.sizes import Size, Sizes, depends_on_data, evaluate, normal, product
+
+ALIGNMENT = 64
+
+
+@lru_cache
+def itemsize(dtype: str) -> int:
+    """Bytes an element, read from the width in the dtype's name."""
+    digits = "".join(character if character.isdigit() else " " for character in dtype).split()
+    return max(1, int(digits[0]) // 8) if digits else 1
+
+
+def aligned(count: int) -> int:
+    return -(-count // ALIGNMENT) * ALIGNMENT
+
+
+@dataclass(frozen=True)
+class TensorType:
+    """A tensor of known rank. `strides` are those expected: speed may rest on them, but no result does."""
+
+    dtype: str
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    device: str = "cpu"
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.dtype, self.shape, self.strides, self.device))
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_floating(self) -> bool:
+        return "float" in self.dtype
+
+    @cached_property
+    def is_static(self) -> bool:
+        return all(isinstance(size, int) for size in self.shape)
+
+    @cached_property
+    def depends_on_data(self) -> bool:
+        return any(map(depends_on_data, self.shape))
+
+    @cached_property
+    def numel(self) -> Size:
+        return product(self.shape)
+
+    @cached_property
+    def order(self) -> tuple[int, ...]:
+        """The dimensions from the outermost in memory to the innermost."""
+        placed = [dim for dim in range(self.rank) if self.shape[dim] != 1 and self.strides[dim] != 0]
+        by_stride = iter(sorted(placed, key=lambda dim: -evaluate(self.strides[dim], _LARGE)))
+        return tuple(next(by_stride) if dim in placed else dim for dim in range(self.rank))
+
+    @cached_property
+    def is_contiguous(self) -> bool:
+        return self.has_strides(dense_strides(self.shape))
+
+    def has_strides(self, strides: Sequence[Size]) -> bool:
+        """Whether `strides` reach the same elements: those of dimensions of size 1 do not matter."""
+        return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, strides, strict=True))
+
+    def sizes_at(self, sizes: Sizes) -> tuple[int, ...]:
+        return self.shape if self.is_static else tuple(evaluate(size, sizes) for size in self.shape)
+
+    def bytes_at(self, sizes: Sizes) -> int:
+        """The bytes of a dense tensor of this type."""
+        return (self.numel if self.is_static else prod(self.sizes_at(sizes))) * itemsize(self.dtype)
+
+
+class _Large(dict[str, int]):
+    def __missing__(self, name: str) -> int:
+        if name in ("min", "max"):
+            raise KeyError(name)
+        return 1 << 20
+
+
+_LARGE = _Large()
+
+
+def dense_strides(shape: Sequence[Size], order: Sequence[int] | None = None) -> tuple[Size, ...]:
+    strides: list[Size] = [1] * len(shape)
+    step: Size = 1
+    for dim in reversed(range(len(shape)) if order is None else order):
+        strides[dim] = step
+        step = normal(step * shape[dim])
+    return tuple(strides)
+
+
+def tensor(
+    dtype: str, shape: Sequence[Size], device: str = "cpu", order: Sequence[int] | None = None
+) -> TensorType:
+    """A dense tensor type, contiguous unless `order` says otherwise."""
+    return TensorType(dtype, tuple(shape), dense_strides(shape, order), device)
+
+
+@dataclass(frozen=True)
+class SizeType:
+    """An integer that equals `size`."""
+
+    size: Size
+
+
+@dataclass(frozen=True)
+class NamedType:
+    """`Int`, `Float`, `Bool`, a `Tensor` of unknown shape, `Ref[A]`, `Weak[A]`, or a declared data type."""
+
+    name: str
+    args: tuple[Type, ...] = ()
+
+
+@dataclass(frozen=True)
+class TupleType:
+    items: tuple[Type, ...] = ()
+
+
+@dataclass(frozen=True)
+class FunctionType:
+    params: tuple[Type, ...]
+    result: Type
+
+
+@dataclass(frozen=True)
+class TypeVariable:
+    name: str
+
+
+Type: TypeAlias = TensorType | SizeType | NamedType | TupleType | FunctionType | TypeVariable
+
+INT, FLOAT, BOOL, ANY_TENSOR = NamedType("Int"), NamedType("Float"), NamedType("Bool"), NamedType("Tensor")
+UNIT = TupleType()
+
+
+def is_tensor(type_: Type) -> bool:
+    return isinstance(type_, TensorType) or type_ == ANY_TENSOR

@@ -1,0 +1,76 @@
+"""From names in the IR to torch's operators and constants, and back."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from lastuse.errors import ProgramError
+from lastuse.ir.nodes import Argument, Name, Op
+
+# Arithmetic on Python numbers, for sizes and scalars that depend on data.
+_ARITHMETIC = "add sub mul truediv floordiv mod pow neg abs eq ne lt le gt ge and_ or_ not_"
+SCALAR_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{f"py.{name}": getattr(operator, name) for name in _ARITHMETIC.split()},
+    "py.min": min,
+    "py.max": max,
+    "py.float": float,
+    "py.int": int,
+}
+
+
+@cache
+def overload(name: str) -> OpOverload | None:
+    """The operator called `namespace.name.overload`; None for one of lastuse's own kernels."""
+    from lastuse.ops.kernels import KERNELS
+
+    if name in KERNELS or name in SCALAR_FUNCTIONS:
+        return None
+    found: Any = torch.ops
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    if not isinstance(found, OpOverload):
+        raise ProgramError(f"there is no operator {name}; import the library that registers it")
+    return found
+
+
+@cache
+def kernel(name: str) -> Callable[..., Any]:
+    """The function that runs the operator."""
+    from lastuse.ops.kernels import KERNELS
+
+    found = overload(name)
+    return found._op if found is not None else KERNELS.get(name) or SCALAR_FUNCTIONS[name]
+
+
+@cache
+def base_name(name: str) -> str:
+    """`add` for `aten.add.Tensor`. Other namespaces stay in the name, so they never match ATen's tables."""
+    return name.split(".")[1] if name.startswith("aten.") else ".".join(name.split(".")[:2])
+
+
+def arguments(op: Op) -> dict[str, Argument]:
+    """The arguments of a call of one of torch's operators, by their names in its schema."""
+    return {**dict(zip(_argument_names(op.name), op.args, strict=False)), **op.kwargs}
+
+
+@cache
+def _argument_names(name: str) -> tuple[str, ...]:
+    found = overload(name)
+    return () if found is None else tuple(argument.name for argument in found._schema.arguments)
+
+
+def constant(name: Name) -> Any:
+    value = getattr(torch, name.text, None)
+    if not isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+        raise ProgramError(f"{name.text} is not a dtype, a layout or a memory format")
+    return value
+
+
+def name_of(value: torch.dtype | torch.layout | torch.memory_format) -> str:
+    return str(value).removeprefix("torch.")

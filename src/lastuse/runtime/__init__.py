@@ -1,0 +1,1 @@
+"""What programs run on: the arena, and counted objects."""
