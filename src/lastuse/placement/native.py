@@ -1,0 +1,73 @@
+"""The algorithms in cpp/, which are built on first use."""
+
+from __future__ import annotations
+
+import ctypes
+from enum import IntEnum
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from lastuse.native.build import BuildError, load_library, notice
+from lastuse.placement.effort import Effort
+from lastuse.placement.problem import Integers, Problem
+
+_SOURCES = Path(__file__).parent / "cpp"
+_OUT_OF_MEMORY = -1
+
+
+class Outcome(IntEnum):
+    UNKNOWN = 0
+    FOUND = 1
+    IMPOSSIBLE = 2
+
+
+def available() -> bool:
+    return _library() is not None
+
+
+def fill_skyline(problem: Problem, order: Integers, effort: Effort) -> Integers | None:
+    """See cpp/skyline.h. `None` if the effort ran out."""
+    finished, offsets = _call("lastuse_fill_skyline", problem, effort, order)
+    return offsets if finished else None
+
+
+def first_fit(problem: Problem, order: Integers, effort: Effort) -> Integers | None:
+    """See cpp/first_fit.h. `None` if the effort ran out."""
+    finished, offsets = _call("lastuse_first_fit", problem, effort, order)
+    return offsets if finished else None
+
+
+def search(problem: Problem, capacity: int, seed: int, effort: Effort) -> tuple[Outcome, Integers]:
+    """See cpp/search.h. The offsets mean something only if a layout was found."""
+    highest = problem.highest_offsets(capacity)
+    outcome, offsets = _call("lastuse_search", problem, effort, highest, ctypes.c_uint64(seed))
+    return Outcome(outcome), offsets
+
+
+def _call(
+    name: str, problem: Problem, effort: Effort, column: Integers, *rest: object
+) -> tuple[int, Integers]:
+    offsets = np.zeros(len(problem), np.int64)
+    column = np.ascontiguousarray(column, np.int64)
+    shape = ctypes.c_size_t(len(problem)), ctypes.c_int64(problem.sections)
+    function = getattr(_library(), name)
+    result = function(
+        problem.table.ctypes, *shape, offsets.ctypes, ctypes.byref(effort), column.ctypes, *rest
+    )
+    if result == _OUT_OF_MEMORY:
+        raise MemoryError(f"out of memory while placing {len(problem)} buffers")
+    return result, offsets
+
+
+@cache
+def _library() -> ctypes.CDLL | None:
+    source = (_SOURCES / "library.cpp").read_text(encoding="utf-8")
+    headers = "".join(path.read_text(encoding="utf-8") for path in sorted(_SOURCES.glob("*.h")))
+    try:
+        # Fused multiply-adds would make the search take another path on another processor.
+        return load_library("placement", source, [f"-I{_SOURCES}", "-ffp-contract=off"], key=headers)
+    except BuildError as error:
+        notice(f"buffers are placed by heuristics alone, which may take more memory: {error}")
+        return None
