@@ -2,81 +2,95 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from itertools import count
+from collections.abc import Iterator
+from itertools import count, cycle
 
-import numpy as np
-
-from lastuse.placement import native, portable
+from lastuse.placement import native
 from lastuse.placement.effort import UNLIMITED, Effort
-from lastuse.placement.problem import FREE, Integers, Problem
-from lastuse.placement.repair import repair, searchable_count
+from lastuse.placement.problem import Integers, Problem
+from lastuse.placement.repair import repair, search_work
+from lastuse.placement.wheels import Wheel, make_wheels
 
-Heuristic = Callable[[Problem, Integers, Effort], Integers | None]
-
-_FIRST_SEARCH_WORK = 4_000_000
-_BISECTIONS = 4
+_FIRST_WORK = 4_000_000
+_EARLY_SEARCH_WORK = 200_000_000
+_LAST_DOUBLING = 36
+_TARGETS_PER_ROUND = 4
 
 
 class Descent:
-    """The lowest layout found, and a number of bytes below which there is none.
-
-    It starts with a layout, and each of `steps` may lower `height` or raise `bound`.
-    """
+    """The lowest layout found, its `height` in bytes, and a `bound` below which there is none."""
 
     def __init__(self, problem: Problem, bound: int) -> None:
         self.problem = problem
         self.bound = bound
-        self._algorithms = native if native.available() else portable
-        length, size = problem.last - problem.first, problem.size
-        self._keys = [(-length * size.astype(float),), (-size, -length), (-length, -size)]
-        offsets = self._algorithms.fill_skyline(problem, self._order(0), Effort(UNLIMITED))
+        self._wheels = cycle(make_wheels(problem))
+        offsets = next(self._wheels).spin(Effort(UNLIMITED))
         assert offsets is not None
         self.offsets = offsets
         self.height = problem.height_bytes(offsets)
-        self._drafts = [offsets.copy()]
 
     def steps(self, capacity: int | None, effort: Effort) -> Iterator[None]:
-        """Work towards `capacity`, or else towards the lowest layout, pausing before each step."""
-        skyline, first_fit = self._algorithms.fill_skyline, self._algorithms.first_fit
-        for heuristic, key in [(skyline, 1), (skyline, 2), (first_fit, 1), (first_fit, 0), (first_fit, 2)]:
-            yield
-            offsets = heuristic(self.problem, self._order(key), effort)
-            if offsets is not None:
-                self._offer(offsets)
-                self._drafts.append(offsets)
-        if self._algorithms is not native:
-            return
-        self._drafts = self._drafts[1:2] + self._drafts[:1] + self._drafts[2:3]
-        for turn in count():
-            work = _FIRST_SEARCH_WORK << min(2 * turn, 36)
-            for target in self._targets() if capacity is None else [capacity]:
-                yield
-                self._search(target, work, turn, effort)
+        """Work towards `capacity`, or else towards the lowest layout, for as long as the caller iterates.
 
-    def _order(self, key: int) -> Integers:
-        return np.lexsort((*self._keys[key], self.problem.fixed == FREE))
+        It yields before each step. Searches and heuristics take turns, with more work in each round.
+        """
+        yield
+        # This layout has the long lives at the bottom, out of the way of repairs.
+        draft = self._spin(next(self._wheels), effort)
+        for turn in count():
+            work = _FIRST_WORK << min(turn, _LAST_DOUBLING)
+            if native.available() and draft is not None:
+                yield from self._searches(draft, capacity, work, turn, effort)
+            enough = effort.left - work // 2
+            while effort.left > enough:
+                yield
+                self._spin(next(self._wheels), effort)
+
+    def _searches(
+        self, draft: Integers, capacity: int | None, work: int, turn: int, effort: Effort
+    ) -> Iterator[None]:
+        """Search the whole problem if `work` is enough for that, and windows of it if not."""
+        needed = search_work(self.problem)
+        for attempt, target in enumerate(self._targets() if capacity is None else [capacity]):
+            yield
+            if needed <= work:
+                self._search(target, work, turn, effort)
+                continue
+            self._repair(draft, target, work, turn, effort)
+            if (
+                turn == attempt == 0
+                and self.height > target
+                and needed <= min(effort.left, _EARLY_SEARCH_WORK)
+            ):
+                yield
+                # Windows cannot move long lives, and this can.
+                self._search(target, 3 * needed, turn, effort)
+
+    def _spin(self, wheel: Wheel, effort: Effort) -> Integers | None:
+        offsets = wheel.spin(effort)
+        if offsets is not None:
+            self._offer(offsets)
+        return offsets
 
     def _targets(self) -> Iterator[int]:
         """The bound, which can most often be met, and then a bisection of what lies above it."""
-        padded = int(self.problem.loads.max()) * self.problem.unit_bytes
+        padded = self.problem.peak * self.problem.unit_bytes
         target = padded if self.bound < padded < self.height else self.bound
         low = self.bound
-        for _ in range(_BISECTIONS):
+        for _ in range(_TARGETS_PER_ROUND):
             yield target
             low = max(self.bound, target + 1 if self.height > target else low)
             if low >= self.height:
                 return
             target = (low + self.height) // 2
 
+    def _repair(self, draft: Integers, capacity: int, work: int, seed: int, effort: Effort) -> None:
+        for offsets in (draft, self.offsets.copy()):
+            if self.height > capacity:
+                repair(self.problem, offsets, capacity, work, seed, effort)
+                self._offer(offsets)
+
     def _search(self, capacity: int, work: int, seed: int, effort: Effort) -> None:
-        if len(self.problem) > searchable_count(work):
-            for draft in self._drafts:
-                fits = repair(self.problem, draft, capacity, work, seed, effort)
-                self._offer(draft)
-                if fits:
-                    return
-            return
         with effort.at_most(work):
             outcome, offsets = native.search(self.problem, capacity, seed, effort)
         if outcome is native.Outcome.FOUND:

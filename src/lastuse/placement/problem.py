@@ -75,6 +75,10 @@ class Problem:
         np.subtract.at(changes, self.last, self.size)
         return changes.cumsum()[:-1]
 
+    @cached_property
+    def peak(self) -> int:
+        return int(self.loads.max(initial=0))
+
     def lower_bound_bytes(self) -> int:
         """The fullest section's load, less the padding that its top buffer can do without."""
         if not len(self):
@@ -82,7 +86,7 @@ class Problem:
         fullest = self.loads.argmax()
         padding = self.size * self.unit_bytes - self.exact_bytes
         alive = (self.first <= fullest) & (fullest < self.last)
-        return int(self.loads[fullest] * self.unit_bytes - padding[alive].max())
+        return self.peak * self.unit_bytes - int(padding[alive].max())
 
     def ends_bytes(self, offsets: Integers) -> Integers:
         return offsets * self.unit_bytes + self.exact_bytes

@@ -7,7 +7,7 @@ live within a window around such a place are placed anew, and those that cross i
 
 from __future__ import annotations
 
-import math
+from bisect import bisect_left
 
 import numpy as np
 
@@ -15,41 +15,48 @@ from lastuse.placement import native
 from lastuse.placement.effort import Effort
 from lastuse.placement.problem import FREE, Integers, Problem
 
-_LEAST_REACH = 40
-_WORK_PER_PAIR = 12
+_LEAST_REACH = 32
+_WINDOW_WORK, _LEAST_WORK = 200_000, 500_000
+_WORK_PER_BUFFER, _WORK_PER_PAIR = 4_000, 3
 
 
-def searchable_count(work: int) -> int:
-    """The most buffers that a search can be expected to place with `work`."""
-    return math.isqrt(work // _WORK_PER_PAIR)
+def search_work(problem: Problem) -> int:
+    """About what a search takes if it seldom has to go back."""
+    return len(problem) * (_WORK_PER_BUFFER + _WORK_PER_PAIR * len(problem))
 
 
-def repair(problem: Problem, offsets: Integers, capacity: int, work: int, seed: int, effort: Effort) -> bool:
+def repair(problem: Problem, offsets: Integers, capacity: int, work: int, seed: int, effort: Effort) -> None:
     """Change `offsets` to fit `capacity`, with up to `work` for each window. They always stay valid."""
-    too_high = np.flatnonzero(problem.ends_bytes(offsets) > capacity)
-    for index in too_high[np.argsort(-problem.ends_bytes(offsets)[too_high], kind="stable")].tolist():
+    effort.spend(10 * len(problem))
+    highest = problem.highest_offsets(capacity)
+    for index in np.flatnonzero(offsets > highest).tolist():
         reach = _LEAST_REACH
-        while offsets[index] * problem.unit_bytes + problem.exact_bytes[index] > capacity:
-            window = _window(problem, offsets, index, reach)
-            effort.spend(200_000 + 2 * len(problem))
-            if effort.exhausted or len(window) > searchable_count(work) or reach > 2 * len(problem):
-                return False
-            with effort.at_most(min(work, 4 * _WORK_PER_PAIR * len(window) ** 2)):
+        while offsets[index] > highest[index]:
+            window = _window(problem, offsets, *_edges(problem, index, reach))
+            effort.spend(_WINDOW_WORK + len(problem))
+            if effort.exhausted or search_work(window) > work or reach > problem.sections:
+                return
+            with effort.at_most(min(work, _LEAST_WORK + 2 * search_work(window))):
                 outcome, found = native.search(window, capacity, seed, effort)
             if outcome is native.Outcome.FOUND:
                 is_free = window.fixed == FREE
                 offsets[window.origins[is_free]] = found[is_free]
-            reach += reach // 2
-    return True
+            reach *= 2
 
 
-def _window(problem: Problem, offsets: Integers, index: int, reach: int) -> Problem:
-    """The problem over the life of buffer `index`, and the starts of about `reach` buffers on each side."""
-    start = problem.first[max(index - reach, 0)]
-    after = np.searchsorted(problem.first, problem.last[index]) + reach
-    stop = problem.first[after] if after < len(problem) else problem.sections
-    origins = np.flatnonzero(problem.last[:after] > start)
-    origins = origins[problem.first[origins] < stop]
+def _edges(problem: Problem, index: int, reach: int) -> tuple[int, int]:
+    """Sections some way before and after a buffer's life: the emptiest, where a seam does least harm."""
+    start, stop = int(problem.first[index]) - reach, int(problem.last[index]) + 2 * reach
+    before, after = problem.loads[max(start, 0) :][: reach // 2], problem.loads[stop:][: reach // 2]
+    return (
+        start + int(before.argmin()) if start > 0 else 0,
+        stop + int(after.argmin()) if len(after) else problem.sections,
+    )
+
+
+def _window(problem: Problem, offsets: Integers, start: int, stop: int) -> Problem:
+    """The problem within the sections `[start, stop)`, with the buffers that cross an edge fixed."""
+    origins = np.flatnonzero(problem.last[: bisect_left(problem.first, stop)] > start)
     table = problem.table[origins]
     first, last, _, alignment, fixed = table.T
     crosses = (first < start) | (last > stop)

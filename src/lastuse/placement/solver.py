@@ -60,12 +60,14 @@ def solve_repeatably(buffers: Sequence[Buffer]) -> list[int]:
     The less there is left to save, the less work is spent on it.
     """
     descent = _start(buffers)
-    padded_bound = int(descent.problem.loads.max(initial=0)) * descent.problem.unit_bytes
-    effort = Effort(_MOST_WORK)
+    padded_bound = descent.problem.peak * descent.problem.unit_bytes
+    effort = Effort(allowed := _MOST_WORK)
     for _ in descent.steps(None, effort):
         waste = descent.height / max(descent.bound, padded_bound, 1) - 1
-        worth = _LEAST_WORK + _MOST_WORK * waste / _WASTE_WORTH_MOST_WORK
-        if waste <= 0 or effort.exhausted or _MOST_WORK - effort.left >= worth:
+        worth = min(allowed, _LEAST_WORK + int(_MOST_WORK * waste / _WASTE_WORTH_MOST_WORK))
+        effort.spend(allowed - worth)
+        allowed = worth
+        if waste <= 0 or effort.exhausted:
             break
     return _offsets(buffers, descent)
 

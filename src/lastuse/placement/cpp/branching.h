@@ -39,9 +39,10 @@ class Branching {
         changes_(problem.sections + 1),
         effort_(effort) {}
 
-  // The site in `part` with the least freedom. There is none if all of `part` is placed.
+  // The site with the least freedom, among the valleys that overlap `part`.
   std::optional<Site> choose_site(Stretch part) {
     Choice choice;
+    while (wall(part.first, part.first - 1) == partial_.floor(part.first)) --part.first;
     effort_.spend(2 * part.length());
     for (Index first = part.first, last; first < part.last && choice.freedom > 0; first = last) {
       const Offset level = partial_.floor(first);

@@ -25,11 +25,11 @@ class Preferences {
     for (Index index = 0; index < std::ssize(buffers_); ++index) {
       const double length = buffers_[index].life.length(), size = buffers_[index].size;
       const double base = measure == 0 ? length * size : measure == 1 ? length : size;
-      const double noise = 1 + kNoise * (random_() >> 11) * 0x1p-53;
-      priority_[index] = base * noise * (1 + kBlameBoost * buffer_blame_[index] / most_blame);
+      priority_[index] = base * (1 + kNoise * uniform()) * (1 + kBlameBoost * buffer_blame_[index] / most_blame);
       if (index > 0 && buffers_[index] == buffers_[index - 1]) priority_[index] = priority_[index - 1];
     }
-    for (double& blame : section_blame_) blame *= kFading;
+    // Ties between sections fall at random: a wide valley is then split, and not nibbled at from one end.
+    for (double& blame : section_blame_) blame = blame * kFading + kTieBreak * uniform();
     for (double& blame : buffer_blame_) blame *= kFading;
   }
 
@@ -57,7 +57,10 @@ class Preferences {
   bool likes_corners() const { return likes_corners_; }
 
  private:
-  static constexpr double kNoise = 0.3, kBlameBoost = 5, kFading = 0.9;
+  static constexpr double kNoise = 0.3, kBlameBoost = 5, kFading = 0.9, kTieBreak = 0.001;
+
+  // The standard's distributions differ from one library to another.
+  double uniform() { return (random_() >> 11) * 0x1p-53; }
 
   std::span<const Buffer> buffers_;
   std::mt19937_64 random_;

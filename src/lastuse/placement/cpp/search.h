@@ -1,8 +1,8 @@
 // The exact search: depth first over the moves of branching.h, with restarts.
 //
 // Every dead end comes with the stretch of time that caused it. The search goes back to the latest move that
-// touched that stretch, since no other choice in between could help. It also finishes one part before it
-// turns to another, where parts are stretches that no waiting buffer crosses between.
+// touched that stretch, since no other choice in between could help. So where no buffer crosses, the two
+// sides are in effect solved apart. The search stays near its last move, which keeps both steps and jumps short.
 #pragma once
 
 #include "branching.h"
@@ -37,10 +37,11 @@ class Search {
   }
 
  private:
-  static constexpr std::int64_t kConflictsPerRun = 100, kNodeWork = 150, kRestartWork = 20;
+  static constexpr std::int64_t kConflictsPerRun = 100, kNodeWork = 250, kRestartWork = 20;
+  static constexpr Index kReach = 32;
 
   struct Node {
-    Stretch part;
+    Stretch part;            // where to look for the next site
     std::size_t first_move;  // its untried moves are those in `moves_` from here on
     Stretch reason;          // what its moves and their failures depend on
     Stretch touched{};       // by the move being tried
@@ -67,22 +68,27 @@ class Search {
     return Outcome::kFound;
   }
 
-  // Look in the current part, and then in ever larger parts that it was split from.
+  // Look near the last site, and then ever farther from it. There is none once all buffers are placed.
   std::optional<Site> next_site() {
-    Stretch finished{0, 0};
-    for (auto node = path_.rbegin(); node != path_.rend(); ++node) {
-      effort_.spend(1);
-      if (finished.holds(node->part)) continue;
-      if (finished.length() > 0 && !node->part.holds(finished)) continue;
-      if (const std::optional<Site> site = branching_.choose_site(node->part)) return site;
-      finished = node->part;
+    const Stretch whole{0, problem_.sections};
+    Stretch part = path_.empty() ? whole : path_.back().part;
+    for (Index reach = kReach;; reach *= 2) {
+      const std::optional<Site> site = branching_.choose_site(part);
+      if (site || part == whole) return site;
+      part = {std::max(whole.first, part.first - reach), std::min(whole.last, part.last + reach)};
     }
-    return branching_.choose_site({0, problem_.sections});
+  }
+
+  // The sections near `gap`, short of any boundary that no waiting buffer crosses.
+  Stretch part_around(Stretch gap) const {
+    Stretch part = gap;
+    while (partial_.is_linked(part.first) && part.first > gap.first - kReach) --part.first;
+    while (partial_.is_linked(part.last) && part.last < gap.last + kReach) ++part.last;
+    return part;
   }
 
   void open(const Site& site) {
-    const Stretch valley = site.valley.stretch;
-    path_.push_back({partial_.flooded(valley, kUnreachable), moves_.size(), partial_.with_walls(valley)});
+    path_.push_back({part_around(site.gap), moves_.size(), partial_.with_walls(site.valley.stretch)});
     branching_.list_moves(site, moves_);
     if (moves_.size() == path_.back().first_move) note_conflict(site.gap.first);
     effort_.spend(kNodeWork);
