@@ -19,9 +19,15 @@ from lastuse.errors import (
 )
 
 if TYPE_CHECKING:
+    from lastuse.diagnose.retained.block import leaks
+    from lastuse.diagnose.unread.block import audit
+    from lastuse.frontends.text import parse
     from lastuse.ops.registry import register_op
 
 _HOMES = {
+    "audit": "lastuse.diagnose.unread.block",
+    "leaks": "lastuse.diagnose.retained.block",
+    "parse": "lastuse.frontends.text",
     "register_op": "lastuse.ops.registry",
 }
 _SUBPACKAGES = ("placement",)
@@ -34,6 +40,9 @@ __all__ = [
     "PlacementError",
     "ProgramError",
     "UnusedInputError",
+    "audit",
+    "leaks",
+    "parse",
     "register_op",
 ]
 

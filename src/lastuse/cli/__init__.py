@@ -6,11 +6,14 @@ import sys
 
 import typer
 
+from lastuse.cli import audit, leaks
 from lastuse.errors import BudgetError, Error, PlacementError
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
+app.command(context_settings=audit.PASS_THROUGH)(audit.audit)
+app.command(context_settings=audit.PASS_THROUGH)(leaks.leaks)
 
 
 @app.callback()

@@ -1,0 +1,149 @@
+"""`lastuse.leaks`."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+
+from lastuse.diagnose.observer import Observer, never_compiled, observing
+from lastuse.diagnose.report import Finding, Report
+from lastuse.diagnose.retained.births import Birth, Births
+from lastuse.diagnose.retained.findings import cycle_finding, held_findings, merged, native_holders
+from lastuse.diagnose.retained.holders import Holder
+from lastuse.diagnose.retained.survey import Survey, survey
+from lastuse.diagnose.tensors import storages_of, tensors_in
+from lastuse.errors import UsageError
+
+# The collector is off inside the block, or chance would decide which cycles are seen. So that garbage
+# stays bounded, it is recorded and collected whenever this much has piled up.
+_SWEEP_BYTES = 1 << 30
+_SWEEP_OBJECTS = 2_000_000
+
+
+class LeakReport(Report):
+    tool = "leaks"
+
+    def __init__(self, tracker: Tracker) -> None:
+        super().__init__()
+        self._tracker: Tracker | None = tracker
+
+    def step(self) -> None:
+        """Mark an iteration. From then on, only what grows from step to step is reported as `held`."""
+        if self._tracker is None:
+            raise UsageError("report.step() marks an iteration, so call it inside the `with` block")
+        self._tracker.step()
+
+
+class Tracker(Observer):
+    """For a `whole_script`, top-level variables are its results, and growth counts even if it ends."""
+
+    def __init__(self, whole_script: bool) -> None:
+        super().__init__()
+        with torch._C.DisableTorchFunction():
+            self.births = Births()
+        self._whole_script = whole_script
+        self._sweep_at = _SWEEP_BYTES
+        self._cycles: list[Finding] = []
+        self._grown: list[tuple[Finding, list[Birth]]] = []
+
+    def observe(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = function(*args, **kwargs)
+        with torch._C.DisableTorchFunction():
+            for tensor in tensors_in(result):
+                for storage in storages_of(tensor):
+                    self.births.add(storage)
+        if self.births.live_bytes > self._sweep_at or gc.get_count()[0] > _SWEEP_OBJECTS:
+            self._collect(survey(self.births), final=False)
+            self._sweep_at = max(_SWEEP_BYTES, 2 * self.births.live_bytes)
+        return result
+
+    @never_compiled
+    def step(self) -> None:
+        with torch._C.DisableTorchFunction():
+            searched = self.births.mark_step()
+        if self._whole_script and searched and self.births.is_anything_growing():
+            self._grown = list(held_findings(survey(self.births).holders, self.births))
+
+    def findings(self) -> list[Finding]:
+        with torch._C.DisableTorchFunction():
+            self.births.search()
+        found = survey(self.births)
+        in_cycles = self._collect(found, final=True) if found.unreached else set()
+        holders = [holder for holder in found.holders if not self._is_result(holder)]
+        holders += native_holders(found.unreached - in_cycles, self.births)
+        held = {
+            (each.name, each.source): each for each, births in self._grown if self.births.are_growing(births)
+        }
+        held |= {(each.name, each.source): each for each, _ in held_findings(holders, self.births)}
+        return [*merged(self._cycles), *held.values()]
+
+    def _is_result(self, holder: Holder) -> bool:
+        plain = holder.is_variable and set(holder.keys) <= set(holder.direct)
+        return self._whole_script and plain and not self.births.steps
+
+    def _collect(self, found: Survey, final: bool) -> set[int]:
+        """Record the cycles that are garbage, and return their storages.
+
+        A cycle that native code keeps looks the same as garbage, so the collector has the last word,
+        except about cycles that it cannot see.
+        """
+        candidates = [(cycle, cycle_finding(cycle, self.births)) for cycle in found.cycles]
+        gc.collect()
+        keys: set[int] = set()
+        for cycle, finding in candidates:
+            if (final and cycle.through_autograd) or not all(key in self.births.alive for key in cycle.keys):
+                keys.update(cycle.keys)
+                self._cycles += [] if cycle.made_by_import else [finding]
+        return keys
+
+
+def leaks() -> AbstractContextManager[LeakReport]:
+    """Find tensor storage that is made inside the block and is still alive at its end."""
+    return _finding_leaks(whole_script=False)
+
+
+@contextmanager
+def leaks_of_script() -> Iterator[LeakReport]:
+    """For code that cannot call `report.step()`: each step of the first optimizer marks an iteration."""
+    pacer: list[weakref.ref[Optimizer]] = []
+
+    def after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+        if torch.compiler.is_compiling():
+            return
+        if not pacer or pacer[0]() is None:
+            pacer[:] = [weakref.ref(optimizer)]
+        if pacer[0]() is optimizer:
+            report.step()
+
+    with _finding_leaks(whole_script=True) as report, register_optimizer_step_post_hook(after_step):
+        yield report
+
+
+@contextmanager
+def _finding_leaks(whole_script: bool) -> Iterator[LeakReport]:
+    collecting = gc.isenabled()
+    tracker = Tracker(whole_script)
+    report = LeakReport(tracker)
+    gc.disable()
+    try:
+        with observing(tracker):
+            yield report
+    except BaseException:
+        report.notes.append(
+            "the block ended in an exception, whose traceback keeps tensors; nothing was searched."
+        )
+        raise
+    else:
+        report.set_findings(tracker.findings())
+        if tracker.births.steps == 1:
+            report.notes.append("one step cannot show growth, so only cycles were looked for.")
+    finally:
+        report._tracker = None
+        if collecting:
+            gc.enable()

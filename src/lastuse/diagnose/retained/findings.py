@@ -1,0 +1,96 @@
+"""From holders and cycles to findings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from lastuse.diagnose.report import Finding, counted
+from lastuse.diagnose.retained.births import Birth, Births
+from lastuse.diagnose.retained.holders import Holder
+from lastuse.diagnose.sources import UNKNOWN
+from lastuse.units import format_bytes
+
+if TYPE_CHECKING:
+    from lastuse.diagnose.retained.cycles import Cycle
+
+NATIVE = "<native code>"
+
+
+def cycle_finding(cycle: Cycle, births: Births) -> Finding:
+    fate = "Garbage that reference counting cannot free, so it waits for the collector."
+    if cycle.through_autograd:
+        fate = "Garbage in a cycle through autograd's C++ nodes, which the collector may never free."
+    size = sum(map(births.size_of, cycle.keys))
+    detail = f"{fate} It keeps {counted(len(cycle.keys), 'tensor')}, the nearest at `{cycle.keeps}`."
+    source = _source(births_of(cycle.keys, births))
+    return Finding("cycle", cycle.name, size, source, 1, detail, f"{cycle.cut} (docs/leaks.md#cycle).")
+
+
+def merged(findings: Iterable[Finding]) -> Iterable[Finding]:
+    """One finding for all the cycles of one shape from one line."""
+    totals: dict[tuple[str, str], Finding] = {}
+    for finding in findings:
+        first = totals.get(key := (finding.name, finding.source))
+        totals[key] = (
+            replace(first, bytes=first.bytes + finding.bytes, count=first.count + 1) if first else finding
+        )
+    return totals.values()
+
+
+def native_holders(keys: Iterable[int], births: Births) -> list[Holder]:
+    """For storages that live on though nothing in sight keeps them: one holder for each line."""
+    by_source: dict[str, list[int]] = {}
+    for key in keys:
+        if key in births.alive:
+            by_source.setdefault(births.alive[key].source, []).append(key)
+    return [Holder(NATIVE, False, group, group) for group in by_source.values()]
+
+
+def held_findings(holders: list[Holder], births: Births) -> Iterator[tuple[Finding, list[Birth]]]:
+    """Each storage is charged once: to the holder that keeps the most, or to the nearer of two equals."""
+    if births.steps:
+        holders = [holder for holder in holders if births.are_growing(births_of(holder.keys, births))]
+    charged: set[int] = set()
+    for holder in sorted(holders, key=lambda holder: -sum(map(births.size_of, holder.keys))):
+        keys = [key for key in holder.keys if key not in charged and key in births.alive]
+        charged.update(keys)
+        if keys and (not births.steps or births.are_growing(births_of(keys, births))):
+            yield _held_finding(holder, keys, births), births_of(keys, births)
+
+
+def births_of(keys: Iterable[int], births: Births) -> list[Birth]:
+    return [birth for key in keys if (birth := births.alive.get(key)) is not None]
+
+
+def _held_finding(holder: Holder, keys: list[int], births: Births) -> Finding:
+    direct = set(holder.direct).intersection(keys)
+    size = sum(map(births.size_of, keys))
+    in_graph = size - sum(map(births.size_of, direct))
+    detail = "This chain of references keeps it alive."
+    if holder.name == NATIVE:
+        detail = "No Python name leads to it: an extension, a hook on a node or a C++ Function keeps it."
+    if in_graph:
+        detail += f" {format_bytes(in_graph)} of it is in the autograd graph behind the tensor."
+    if births.steps:
+        detail += f" It has grown over {counted(births.steps, 'step')}."
+    fix = f"{_remedy(holder, bool(in_graph))} (docs/leaks.md#held)."
+    return Finding("held", holder.name, size, _source(births_of(keys, births)), len(direct) or 1, detail, fix)
+
+
+def _remedy(holder: Holder, has_graph: bool) -> str:
+    if "lru_cache" in holder.name:
+        return "the cache keeps every argument and result, `self` too; cache on the instance, or clear it"
+    if "tb_frame" in holder.name:
+        return "a traceback keeps its frames' variables; store `str(error)` or `error.with_traceback(None)`"
+    if has_graph:
+        return "keep `.detach()` or `.item()` of it, or compute it under torch.no_grad()"
+    if holder.is_variable:
+        return f"`del {holder.name}` after its last use, or move the code into a function"
+    return "drop the reference after its last use, or keep only the part that is needed"
+
+
+def _source(births: list[Birth]) -> str:
+    """The line of the nearest storage whose line is known."""
+    return next((birth.source for birth in births if birth.source != UNKNOWN), UNKNOWN)

@@ -1,0 +1,122 @@
+"""Looking into tensors and autograd nodes without unpacking, copying or keeping anything."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.autograd.function import BackwardCFunction
+
+Node = Any  # autograd's node types share no base class
+
+_PREFIX = "_raw_saved_"
+_COMPRESSED_ROWS = ("crow_indices", "col_indices", "values")
+_COMPRESSED_COLUMNS = ("ccol_indices", "row_indices", "values")
+_SPARSE_PARTS = {
+    torch.sparse_coo: ("_indices", "_values"),
+    torch.sparse_csr: _COMPRESSED_ROWS,
+    torch.sparse_bsr: _COMPRESSED_ROWS,
+    torch.sparse_csc: _COMPRESSED_COLUMNS,
+    torch.sparse_bsc: _COMPRESSED_COLUMNS,
+}
+
+
+class Saved(NamedTuple):
+    """One thing that a node keeps. Under a saved-tensor hook, `value` is what the hook returned."""
+
+    name: str
+    value: object
+    unpack_hook: object = None
+
+
+def is_tensor(value: object) -> bool:
+    """Unlike `isinstance`, this runs none of the value's own code, which proxies and mocks have."""
+    return issubclass(type(value), Tensor)
+
+
+def tensors_in(value: Any, depth: int = 3) -> Iterator[Tensor]:
+    """The tensors in a value or in its nested tuples, lists and dicts."""
+    kind = type(value)
+    if issubclass(kind, Tensor):
+        yield value
+    elif depth and issubclass(kind, tuple | list | dict):
+        for item in dict.values(value) if issubclass(kind, dict) else value:
+            yield from tensors_in(item, depth - 1)
+
+
+def is_wrapper(tensor: Any) -> bool:
+    """Whether Python code stands behind the tensor's operators, as it does for a fake tensor."""
+    return bool(tensor._python_dispatch)
+
+
+def storage_of(tensor: Tensor) -> UntypedStorage | None:
+    """The memory behind a strided tensor; None if it is fake, empty, wrapped or of another layout."""
+    if is_wrapper(tensor) or tensor.is_meta or torch._is_functional_tensor(tensor):
+        return None
+    try:
+        storage = Tensor.untyped_storage(tensor)
+    except (RuntimeError, NotImplementedError):
+        return None
+    return storage if storage.nbytes() else None
+
+
+def storages_of(tensor: Tensor) -> list[UntypedStorage]:
+    """As `storage_of`, and the parts of a sparse tensor too."""
+    parts = [tensor]
+    if tensor.layout in _SPARSE_PARTS and not is_wrapper(tensor):
+        with torch.no_grad():
+            parts = [getattr(tensor, part)() for part in _SPARSE_PARTS[tensor.layout]]
+    return [storage for part in parts if (storage := storage_of(part)) is not None]
+
+
+def node_of(tensor: Tensor) -> Node | None:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # autograd refuses some views whose base has changed since
+        return None
+
+
+def is_function(node: Node) -> bool:
+    """Whether the node is the `ctx` of a Function written in Python."""
+    return issubclass(type(node), BackwardCFunction)
+
+
+@cache
+def is_node_type(kind: type) -> bool:
+    return issubclass(kind, BackwardCFunction) or (
+        kind.__module__ == "builtins" and hasattr(kind, "next_functions")
+    )
+
+
+def next_nodes(node: Node) -> list[Node | None]:
+    """The node for each input's gradient; None where no gradient is needed."""
+    try:
+        return [following for following, _ in node.next_functions]
+    except RuntimeError:  # a `ctx` that has outlived its graph
+        return []
+
+
+def saved_by(node: Node) -> Iterator[Saved]:
+    """What the node still keeps for backward. No unpack hook runs, so nothing is recomputed."""
+    for attribute in _saved_attributes(BackwardCFunction if is_function(node) else type(node)):
+        try:
+            slots = getattr(node, attribute)
+        except RuntimeError:  # released by a backward pass
+            continue
+        name = "saved" if is_function(node) else attribute.removeprefix(_PREFIX)
+        named = (
+            [(f"{name}_{i}", slot) for i, slot in enumerate(slots)]
+            if type(slots) is tuple
+            else [(name, slots)]
+        )
+        for label, slot in named:
+            if slot is not None and (value := slot.data) is not None:
+                yield Saved(label, value, slot.unpack_hook)
+
+
+@cache
+def _saved_attributes(kind: type) -> tuple[str, ...]:
+    return tuple(name for name in dir(kind) if name.startswith(_PREFIX))

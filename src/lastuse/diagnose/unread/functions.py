@@ -1,0 +1,67 @@
+"""Stepping in around custom autograd Functions, whose calls no mode sees."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
+
+from lastuse.diagnose.observer import Patch, is_tracing, never_compiled
+from lastuse.diagnose.unread.recorder import GENERATED_PREFIX, METADATA_KEY, Recorder
+
+
+@never_compiled
+def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Stands behind `Function.apply`, so it also catches a `swish = Swish.apply` bound earlier."""
+    result = super(_SingleLevelFunction, function).apply(*args, **kwargs)
+    recorder = Recorder.innermost()
+    if recorder is None or recorder.paused or torch.compiler.is_compiling() or is_tracing():
+        return result
+    if not function.__name__.startswith(GENERATED_PREFIX):  # the operator's call has better names
+        recorder.record(result, {**_by_parameter(function, args), **kwargs})
+    return result
+
+
+def _by_parameter(function: Any, args: Sequence[Any]) -> dict[str, object]:
+    try:
+        parameters = list(inspect.signature(function.forward).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    takes_ctx = function.setup_context is _SingleLevelFunction.setup_context
+    names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD][takes_ctx:]
+    names += [f"input_{index}" for index in range(len(names), len(args))]
+    return dict(zip(names, args, strict=False))
+
+
+def _around_backward(original: Callable[..., Any]) -> Callable[..., Any]:
+    @never_compiled
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        recorder, record = _metadata(ctx).get(METADATA_KEY, (None, None))
+        if record is None or record.closed:
+            return original(ctx, *gradients)
+        with recorder:  # a backward may run a forward again, as reentrant checkpointing does
+            return record.run_backward(lambda: original(ctx, *gradients))
+
+    return backward
+
+
+def _metadata(ctx: Any) -> dict[str, Any]:
+    try:
+        return dict(ctx.metadata)
+    except RuntimeError:  # a `ctx` that has outlived its graph
+        return {}
+
+
+AROUND_FUNCTIONS = Patch(
+    {
+        (_SingleLevelFunction, "apply"): classmethod(_apply),
+        **{
+            (BackwardCFunction, name): _around_backward(getattr(BackwardCFunction, name))
+            for name in ("apply", "apply_boxed")
+            if hasattr(BackwardCFunction, name)
+        },
+    }
+)

@@ -1,0 +1,96 @@
+"""The record that the audit attaches to each autograd node that saves something.
+
+The node owns its record, and the record refers to no tensor and no node, so it changes no lifetime.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lastuse.diagnose.observer import is_tracing, never_compiled
+from lastuse.diagnose.tensors import Node, storage_of
+from lastuse.diagnose.unread.evidence import Site, Use
+from lastuse.diagnose.unread.ledger import Ledger, Role, Save
+from lastuse.diagnose.unread.reads import OperatorRunner, Watch
+
+
+class NodeRecord:
+    """A node that is not `watched` runs as it would without the audit, and counts as reading everything."""
+
+    def __init__(self, name: str, ledger: Ledger, run_operator: OperatorRunner, watched: bool) -> None:
+        self.closed = False
+        self._name = name
+        self._ledger = ledger
+        self._run_operator = run_operator
+        self._watched = watched
+        self._saves: list[Save] = []
+        self._hooks: list[Any] = []
+        self._watch: Watch | None = None
+
+    def add(self, site: Site, tensor: Tensor, role: Role, freed_by_backward: bool) -> None:
+        storage = storage_of(tensor)
+        if storage is not None:
+            save = Save(site, storage._cdata, weakref.ref(self), self._ledger.clock, freed_by_backward)
+            self._saves.append(save)
+            self._ledger.add(storage, role, save)
+
+    def hook_into(self, node: Node) -> None:
+        self._hooks = [node.register_prehook(self._before), node.register_hook(self._after)]
+
+    def close(self) -> None:
+        self.closed = True
+        for hook in self._hooks:
+            hook.remove()
+
+    def run_backward(self, backward: Callable[[], Any]) -> Any:
+        """Run the backward of a Function that is written in Python."""
+        watch = self._begin()
+        if watch is None:
+            result = backward()
+        else:
+            with watch.over_python():
+                result = backward()
+        self._finish(watch, result)
+        return result
+
+    @never_compiled
+    def _before(self, gradients: Sequence[Tensor | None]) -> None:
+        self._watch = self._begin()
+        if self._watch is not None:
+            self._watch.start()
+
+    @never_compiled
+    def _after(self, results: Sequence[Tensor | None], gradients: Sequence[Tensor | None]) -> None:
+        watch, self._watch = self._watch, None
+        if watch is not None:
+            watch.stop()
+        if any(gradient is not None for gradient in gradients):  # or else the node did no work
+            self._finish(watch, results)
+
+    def _begin(self) -> Watch | None:
+        self._ledger.clock += 1
+        for save in self._saves:
+            save.ran = True
+        if not self._watched or is_tracing():
+            return None
+        return Watch((save.storage_key for save in self._saves), self._run_operator)
+
+    def _finish(self, watch: Watch | None, results: object) -> None:
+        if watch is not None:
+            watch.note_result(results)
+            if watch.blind_spot:
+                self._ledger.evidence.unseen[
+                    f"what {self._name} reads, because it uses {watch.blind_spot}"
+                ] += 1
+        released = not torch._C._autograd._get_current_graph_task_keep_graph()
+        for save in self._saves:
+            save.use = (
+                Use.DATA if watch is None else max(save.use or Use.NONE, watch.use_of(save.storage_key))
+            )
+            if released and save.freed_by_backward:
+                save.released_at = self._ledger.clock

@@ -1,0 +1,185 @@
+"""Watching a stretch of code to learn whether it reads some storages, takes their shape, or neither.
+
+Operators are judged by the table in `lastuse.ops.shape_only`. Python code can also ask for a shape
+or take a pointer, which a torch function mode sees, or call a native extension, which a profile hook
+sees. Whatever cannot be judged counts as a read.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType, GetSetDescriptorType
+from typing import Any
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lastuse.diagnose.observer import Observer, never_compiled
+from lastuse.diagnose.sources import is_machinery
+from lastuse.diagnose.tensors import is_wrapper, storage_of, tensors_in
+from lastuse.diagnose.unread.evidence import Use
+from lastuse.ops.shape_only import DEVICES, shape_only_inputs
+
+# Runs a custom operator on behalf of a watch, and tells the watch how it used its inputs.
+OperatorRunner = Callable[["Watch", OpOverload, Sequence[Any], dict[str, Any]], Any]
+
+_TORCH_NAMESPACES = frozenset({"aten", "prim", "prims", "profiler", "mkldnn", "quantized", "inductor"})
+
+# Functions that reach data without an operator, or with none but a view.
+_RAW_READERS = frozenset(
+    "numpy tolist data_ptr const_data_ptr untyped_storage storage _typed_storage tensor as_tensor asarray "
+    "__array__ __dlpack__ __reduce_ex__ __deepcopy__ __repr__ __format__ __set__ apply_ map_ map2_".split()
+)
+# Functions that, if they run no operator on a tensor, have taken only facts about it.
+_FACT_READERS = frozenset(
+    "size dim ndimension numel nelement stride storage_offset element_size dim_order get_device type "
+    "is_contiguous is_floating_point is_complex is_conj is_neg is_signed is_same_size result_type "
+    "__len__ __hash__ new new_tensor to type_as view_as reshape_as expand_as".split()
+)
+
+
+def is_custom(function: object) -> bool:
+    if isinstance(function, OpOverloadPacket):
+        return function._qualified_op_name.partition("::")[0] not in _TORCH_NAMESPACES
+    return isinstance(function, OpOverload) and function.namespace not in _TORCH_NAMESPACES
+
+
+def by_name(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {**dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)), **kwargs}
+
+
+def storage_keys(value: object) -> list[int]:
+    return [storage._cdata for tensor in tensors_in(value) if (storage := storage_of(tensor)) is not None]
+
+
+class Watch:
+    """The strongest use seen so far of each storage. `blind_spot` names what hid the truth, if anything."""
+
+    def __init__(self, keys: Iterable[int], run_operator: OperatorRunner) -> None:
+        self.uses = dict.fromkeys(keys, Use.NONE)
+        self.blind_spot: str | None = None
+        self.operators = _Operators(self, run_operator)
+        self.functions = _Functions(self)
+        self.sightings: Counter[int] = Counter()
+
+    def note(self, keys: Iterable[int], use: Use) -> None:
+        for key in keys:
+            if key in self.uses:
+                self.uses[key] = max(self.uses[key], use)
+                self.sightings[key] += 1
+
+    def note_call(self, op: OpOverload, arguments: dict[str, Any]) -> None:
+        """Judge an operator by the table. A view reads nothing; what reads the view is judged later."""
+        shape_only = shape_only_inputs(op, arguments)
+        for name, value in arguments.items():
+            known = name in shape_only and all(t.device.type in DEVICES for t in tensors_in(value))
+            viewed = op.is_view and op.namespace == "aten" and name == op._schema.arguments[0].name
+            self.note(storage_keys(value), Use.SHAPE if known or viewed else Use.DATA)
+
+    def note_result(self, result: object) -> None:
+        """Whoever gets a storage back may read it."""
+        with torch._C.DisableTorchFunction():
+            self.note(storage_keys(result), Use.DATA)
+
+    def use_of(self, key: int) -> Use:
+        return self.uses[key] if self.blind_spot is None else Use.DATA
+
+    def start(self) -> None:
+        """For a built-in node. If it raises, autograd's engine restores both stacks of modes."""
+        torch._C._push_on_torch_dispatch_stack(self.operators)
+        torch._C._push_on_torch_function_stack(self.functions)
+
+    def stop(self) -> None:
+        torch._C._pop_torch_function_stack()
+        torch._C._pop_torch_dispatch_stack(None)
+
+    @contextmanager
+    def over_python(self) -> Iterator[None]:
+        previous = sys.getprofile()
+        ours = previous is None or isinstance(previous, _NativeCalls)
+        with self.operators, self.functions:
+            if ours:
+                sys.setprofile(_NativeCalls(self, previous))
+            try:
+                yield
+            finally:
+                if ours:
+                    sys.setprofile(previous)
+
+
+class _Operators(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, watch: Watch, run_operator: OperatorRunner) -> None:
+        super().__init__()
+        self._watch = watch
+        self._run_operator = run_operator
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # `never_compiled` does that without importing the compiler
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @never_compiled
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunction():
+            plain = isinstance(op, OpOverload) and not any(map(is_wrapper, tensors_in((args, kwargs))))
+            if plain and not is_custom(op):
+                self._watch.note_call(op, by_name(op, args, kwargs))
+                return op(*args, **kwargs)
+        if plain:
+            return self._run_operator(self._watch, op, args, kwargs)
+        self._watch.blind_spot = "a tensor subclass or a higher-order operator"
+        return op(*args, **kwargs)
+
+
+class _Functions(Observer):
+    def __init__(self, watch: Watch) -> None:
+        super().__init__()
+        self._watch = watch
+
+    def observe(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        watch = self._watch
+        with torch._C.DisableTorchFunction():
+            before = {key: watch.sightings[key] for key in storage_keys((args, kwargs)) if key in watch.uses}
+        result = function(*args, **kwargs)
+        if before:
+            with torch._C.DisableTorchFunction():
+                self._judge(function, before, storage_keys(result))
+        return result
+
+    def _judge(self, function: Any, sightings_before: dict[int, int], returned: list[int]) -> None:
+        name = getattr(function, "__name__", "")
+        is_getter = isinstance(getattr(function, "__self__", None), GetSetDescriptorType)
+        for key, sightings in sightings_before.items():
+            if name in _RAW_READERS:
+                self._watch.note([key], Use.DATA)
+            elif self._watch.sightings[key] == sightings:
+                harmless = is_getter or name in _FACT_READERS or key in returned
+                self._watch.note([key], Use.SHAPE if harmless else Use.DATA)
+
+
+class _NativeCalls:
+    """A profile hook that notices calls of extension modules, which can read any tensor unseen."""
+
+    def __init__(self, watch: Watch, outer: Any) -> None:
+        self._watches: list[Watch] = [watch, *(outer._watches if outer else ())]
+
+    @never_compiled
+    def __call__(self, frame: FrameType, event: str, function: Any) -> None:
+        if event != "c_call":
+            return
+        module = function.__module__ or type(function.__self__).__module__
+        if issubclass(type(function.__self__), torch.Tensor | dict | list | tuple | set | str | type):
+            return
+        if function.__name__ == "_to_dlpack" or not (is_machinery(module) or module.startswith("numpy")):
+            for watch in self._watches:
+                watch.blind_spot = f"the native function {module}.{function.__name__}"
