@@ -4,20 +4,29 @@ An engine turns a program into a runner. A runner takes the list of `main`'s arg
 so that it holds the only reference it was given, and a cursor. Before each kernel it writes the
 instruction's number to `cursor[0]`, which is how the arena knows whose allocations it is serving.
 It returns `main`'s results as a tuple.
+
+All engines work on the objects of `runtime.objects`, and call each other's functions through `Code`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, MutableSequence
-from typing import Any, TypeAlias
+from dataclasses import replace
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from lastuse.errors import UsageError
 from lastuse.ir.nodes import Program
+from lastuse.recursion import room_for_nesting
+
+if TYPE_CHECKING:
+    from lastuse.engines.linker import Linker
+    from lastuse.runtime.objects import Code
 
 Cursor: TypeAlias = MutableSequence[int]
 Runner: TypeAlias = Callable[[list[Any], Cursor], tuple[Any, ...]]
 
-ENGINES = ("auto", "interp", "aot")
+ENGINES = ("auto", "interp", "vm", "aot")
 
 
 def check_engine(engine: object) -> None:
@@ -25,8 +34,38 @@ def check_engine(engine: object) -> None:
         raise UsageError(f"there is no engine {engine!r}; choose from {', '.join(ENGINES)}")
 
 
-def build_runner(program: Program, engine: str) -> Runner:
-    from lastuse.engines import aot, interp
-
+def load(linker: Linker, engine: str) -> Code:
+    """Make every function of the linker's program callable, and return `main`."""
     check_engine(engine)
-    return interp.build(program) if engine == "interp" else aot.build(program)
+    with room_for_nesting():
+        import_module(f"lastuse.engines.{'aot' if engine == 'auto' else engine}").load(linker)
+    return linker.codes["main"]
+
+
+def listing(program: Program, engine: str) -> str:
+    """What `vm` or `aot` makes of a program, for reading. Externs need not be supplied."""
+    from lastuse.engines import aot, bytecode
+    from lastuse.engines.linker import Linker
+
+    linker = Linker(replace(program, supplied=dict.fromkeys(program.externs, print)))
+    with room_for_nesting():
+        return bytecode.disassemble(linker) if engine == "vm" else aot.source_text(linker)
+
+
+def build_runner(program: Program, engine: str) -> Runner:
+    """An error in a flat program passes as the kernel raised it. In any other it is a `ProgramError`."""
+    from lastuse.engines.linker import Linker
+    from lastuse.runtime.calls import enter, forget_frames
+
+    linker = Linker(program)
+    main, flat, single = load(linker, engine), linker.is_flat, len(program.main.body.results) == 1
+
+    def run(inputs: list[Any], cursor: Cursor) -> tuple[Any, ...]:
+        try:
+            results = main.entry(inputs, cursor, 1) if flat else enter(main, inputs, cursor, True)
+        except BaseException as error:
+            forget_frames(error)
+            raise
+        return (results,) if single else results
+
+    return run

@@ -8,8 +8,11 @@
 An operation whose name has a dot is a kernel, such as `aten.add.Tensor`. The others are structural:
 
     for(extent, step) { index, count -> ... }   index = 0, step, ... and count = min(step, extent - index)
+    while() { ... condition } { ... }           the second block, for as long as the first gives true
     if(condition) { ... } { ... }               the chosen block's results
     drop(value, ...)                            gives up one reference to each value
+
+`ownership` lists the operations that calls, closures, data structures and references add.
 
 A nested block sees the variables around it. Nodes are immutable and compare by identity.
 """
@@ -21,7 +24,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
-from lastuse.ir.types import TensorType, Type
+from lastuse.ir.types import DataType, FunctionType, TensorType, Type
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,24 @@ class Name:
     text: str
 
 
-# A Var, a Name, a size, None, a bool, a number, a string, or a tuple of these.
+@dataclass(frozen=True)
+class Global:
+    """A function or an extern of the program."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """A constructor with a pattern for each field. The name of a tuple is empty, and `_` fits anything."""
+
+    name: str
+    items: tuple[Pattern, ...] = ()
+
+
+WILDCARD = Pattern("_")
+
+# A Var, a Name, a Global, a Pattern, a size, None, a bool, a number, a string, or a tuple of these.
 Argument: TypeAlias = Any
 
 
@@ -146,7 +166,7 @@ class Block:
 
 @dataclass(frozen=True, eq=False)
 class Function:
-    """A function never drops a `borrowed` parameter. It owns its reference to each of the others."""
+    """A function never drops a `borrowed` parameter, or a field of one. It owns each other variable."""
 
     name: str
     body: Block
@@ -158,7 +178,23 @@ class Function:
 
 @dataclass(frozen=True, eq=False)
 class Program:
+    """`externs` has the declared type of each extern, and `supplied` the Python object behind it."""
+
     functions: Mapping[str, Function]
+    types: Mapping[str, DataType] = field(default_factory=dict)
+    externs: Mapping[str, FunctionType] = field(default_factory=dict)
+    supplied: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        from lastuse.ir.printer import program_text
+
+        return program_text(self)
+
+    def __repr__(self) -> str:
+        return f"<Program of {', '.join(f'@{name}' for name in self.functions)}>"
+
+    def map_functions(self, change: Callable[[Function], Function]) -> Program:
+        return replace(self, functions={name: change(old) for name, old in self.functions.items()})
 
     @property
     def main(self) -> Function:

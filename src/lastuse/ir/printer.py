@@ -6,22 +6,26 @@ import json
 import re
 from collections.abc import Iterator
 
-from lastuse.ir.nodes import Argument, Block, Function, Name, Op, Program, Var
-from lastuse.ir.sizes import is_symbolic, size_text
-from lastuse.ir.types import FunctionType, NamedType, SizeType, TensorType, TupleType, Type
+from lastuse.ir.nodes import Argument, Block, Function, Global, Name, Op, Pattern, Program, Var
+from lastuse.ir.sizes import Size, is_symbolic, size_text
+from lastuse.ir.types import DataType, FunctionType, NamedType, SizeType, TensorType, TupleType, Type
+from lastuse.recursion import room_for_nesting
+
+# The first word of a printed program. It tells `lastuse.parse` that no types are left to infer.
+HEADER = "lowered"
 
 
 def program_text(program: Program) -> str:
-    return "\n\n".join(map(function_text, program.functions.values()))
+    declarations = [HEADER, *map(_declaration_text, program.types.values())]
+    declarations += [f"extern @{name}{type_text(type_)[2:]}" for name, type_ in program.externs.items()]
+    return "\n\n".join(["\n".join(declarations), *map(function_text, program.functions.values())])
 
 
 def function_text(function: Function) -> str:
-    printer = Printer()
-    params = ", ".join(
-        ("borrowed " if var in function.borrowed else "") + printer.binding(var)
-        for var in function.body.params
-    )
-    return "\n".join([f"def @{function.name}({params}) {{", *printer.block(function.body, "  "), "}"])
+    printer = Printer(function.borrowed)
+    params = ", ".join(map(printer.binding, function.body.params))
+    with room_for_nesting():
+        return "\n".join([f"def @{function.name}({params}) {{", *printer.block(function.body, "  "), "}"])
 
 
 def op_text(op: Op) -> str:
@@ -31,14 +35,14 @@ def op_text(op: Op) -> str:
 
 def type_text(type_: Type) -> str:
     if isinstance(type_, TensorType):
-        parts = [_group(list(map(size_text, type_.shape))), type_.dtype]
+        parts = [_group(list(map(_size_text, type_.shape))), type_.dtype]
         if not type_.is_contiguous:
-            parts.append(f"strides={_group(list(map(size_text, type_.strides)))}")
+            parts.append(f"strides={_group(list(map(_size_text, type_.strides)))}")
         if type_.device != "cpu":
             parts.append(f"device={json.dumps(type_.device)}")
         return f"Tensor[{', '.join(parts)}]"
     if isinstance(type_, SizeType):
-        return f"Size[{size_text(type_.size)}]"
+        return f"Size[{_size_text(type_.size)}]"
     if isinstance(type_, NamedType) and type_.args:
         return f"{type_.name}[{', '.join(map(type_text, type_.args))}]"
     if isinstance(type_, TupleType):
@@ -48,6 +52,26 @@ def type_text(type_: Type) -> str:
     return type_.name
 
 
+def pattern_text(pattern: Pattern) -> str:
+    items = list(map(pattern_text, pattern.items))
+    return _applied(pattern.name, items) if pattern.name else _group(items)
+
+
+def _declaration_text(type_: DataType) -> str:
+    params = f"[{', '.join(type_.params)}]" if type_.params else ""
+    cases = [_applied(name, list(map(type_text, fields))) for name, fields in type_.constructors]
+    return f"type {type_.name}{params} {{ {', '.join(cases)} }}"
+
+
+def _size_text(size: Size) -> str:
+    """In the language `/` rounds integers down, and `//` starts a comment."""
+    return size_text(size).replace("//", "/")
+
+
+def _applied(name: str, items: list[str]) -> str:
+    return f"{name}({', '.join(items)})" if items else name
+
+
 def _group(items: list[str]) -> str:
     return f"({', '.join(items)}{',' if len(items) == 1 else ''})"
 
@@ -55,7 +79,8 @@ def _group(items: list[str]) -> str:
 class Printer:
     """Gives each variable one unique name."""
 
-    def __init__(self) -> None:
+    def __init__(self, borrowed: frozenset[Var] = frozenset()) -> None:
+        self._borrowed = borrowed
         self._names: dict[Var, str] = {}
         self._counts: dict[str, int] = {}
 
@@ -71,7 +96,7 @@ class Printer:
         return self._names[var]
 
     def binding(self, var: Var) -> str:
-        return f"{self.name(var)}: {type_text(var.type)}"
+        return f"{'borrowed ' if var in self._borrowed else ''}{self.name(var)}: {type_text(var.type)}"
 
     def argument(self, value: Argument) -> str:
         if isinstance(value, Var):
@@ -80,8 +105,14 @@ class Printer:
             return f"[{', '.join(map(self.argument, value))}]"
         if isinstance(value, Name):
             return value.text
+        if isinstance(value, Global):
+            return f"@{value.name}"
+        if isinstance(value, Pattern):
+            return pattern_text(value)
+        if isinstance(value, complex):
+            return f"complex({value.real!r}, {value.imag!r})"
         if is_symbolic(value):
-            return f"${{{size_text(value)}}}"
+            return f"${{{_size_text(value)}}}"
         if value is None or isinstance(value, bool):
             return str(value).lower()
         return json.dumps(value) if isinstance(value, str) else repr(value)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import prod
@@ -144,6 +144,54 @@ Type: TypeAlias = TensorType | SizeType | NamedType | TupleType | FunctionType |
 
 INT, FLOAT, BOOL, ANY_TENSOR = NamedType("Int"), NamedType("Float"), NamedType("Bool"), NamedType("Tensor")
 UNIT = TupleType()
+
+# Types that only the compiler writes: an `Int` or a `Float`, a cell kept for reuse, and a kernel's list.
+NUMBER, TOKEN, SEQUENCE = NamedType("_Number"), NamedType("_Token"), "_Sequence"
+
+
+@dataclass(frozen=True)
+class DataType:
+    """A declared type: its parameters, and each constructor with the types of its fields."""
+
+    name: str
+    params: tuple[str, ...]
+    constructors: tuple[tuple[str, tuple[Type, ...]], ...]
+
+    def fields(self, constructor: str, args: Sequence[Type]) -> tuple[Type, ...]:
+        mapping = dict(zip(self.params, args, strict=True))
+        return tuple(substitute(item, mapping) for item in dict(self.constructors)[constructor])
+
+
+OPTION = DataType("Option", ("A",), (("None", ()), ("Some", (TypeVariable("A"),))))
+
+# The number of arguments that each built-in type takes.
+BUILT_IN = {
+    **dict.fromkeys(("Int", "Float", "Bool", "Tensor", NUMBER.name, TOKEN.name), 0),
+    **dict.fromkeys(("Ref", "Weak", "Option", SEQUENCE), 1),
+}
+
+
+def parts(type_: Type) -> tuple[Type, ...]:
+    """The types that are written directly inside `type_`."""
+    if isinstance(type_, FunctionType):
+        return (*type_.params, type_.result)
+    if isinstance(type_, TupleType):
+        return type_.items
+    return type_.args if isinstance(type_, NamedType) else ()
+
+
+def with_parts(type_: Type, new: Sequence[Type]) -> Type:
+    if isinstance(type_, FunctionType):
+        return FunctionType(tuple(new[:-1]), new[-1])
+    if isinstance(type_, TupleType):
+        return TupleType(tuple(new))
+    return NamedType(type_.name, tuple(new)) if isinstance(type_, NamedType) and new else type_
+
+
+def substitute(type_: Type, mapping: Mapping[str, Type]) -> Type:
+    if isinstance(type_, TypeVariable):
+        return mapping.get(type_.name, type_)
+    return with_parts(type_, [substitute(part, mapping) for part in parts(type_)])
 
 
 def is_tensor(type_: Type) -> bool:

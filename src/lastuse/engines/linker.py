@@ -1,0 +1,173 @@
+"""What each name and operation of a program stands for at run time. All engines ask here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, TypeAlias
+
+from lastuse.engines.bindings import direct_binding
+from lastuse.errors import ProgramError
+from lastuse.ir.nodes import Argument, Block, Function, Global, Name, Op, Pattern, Program, Var
+from lastuse.ir.ownership import given_up, is_flat
+from lastuse.ops.resolve import constant, kernel
+from lastuse.passes.overwrite import IN_PLACE
+from lastuse.runtime import heap
+from lastuse.runtime.cycles import COLLECTOR
+from lastuse.runtime.meter import TensorMeter
+from lastuse.runtime.objects import Code, Constructor, Weak, constructor
+from lastuse.runtime.tensors import check_annotation, overwriter, tensors_in
+from lastuse.runtime.values import Boundary
+
+# Takes a list of values, to which it may be left the only reference.
+Primitive: TypeAlias = Callable[[list[Any]], Any]
+
+# The way to a part of a value: for each step, whether it is into a cell (or else a tuple), and the position.
+Path: TypeAlias = tuple[tuple[bool, int], ...]
+
+# The constructors that parts of a value must have to fit a pattern, from the outside in.
+Tests: TypeAlias = tuple[tuple[Path, Constructor], ...]
+
+
+def fits(value: Any, tests: Tests) -> bool:
+    for path, kind in tests:
+        part = value
+        for into_cell, position in path:
+            part = part.fields[position] if into_cell else part[position]
+        if part.constructor is not kind:
+            return False
+    return True
+
+
+def _nesting(block: Block) -> int:
+    return 1 + max((_nesting(inner) for op in block.ops for inner in op.blocks), default=0)
+
+
+def _expect(values: list[Any]) -> None:
+    named: dict[str, int] = {}
+    for start in range(0, len(values), 3):
+        check_annotation(values[start], values[start + 1], values[start + 2], named)
+
+
+def _write_suspect(values: list[Any]) -> tuple[()]:
+    heap.SUSPECTS[values[0]] = None
+    return heap.write(values[0], values.pop())
+
+
+def _write_and_collect(values: list[Any]) -> tuple[()]:
+    _write_suspect(values)
+    COLLECTOR.note_write()
+    return ()
+
+
+_PRIMITIVES: dict[str, Primitive] = {
+    "tuple": tuple,
+    "move": lambda values: values[0],
+    "dup": lambda values: heap.dup(values[0]),
+    "recycle": lambda values: heap.recycle(values[0]),
+    "closure": lambda values: heap.close(values[0], tuple(values[1:])),
+    "member": lambda values: heap.member(values[0], values[1]),
+    "field": lambda values: heap.dup(values[0].fields[values[1]]),
+    "project": lambda values: heap.dup(values[0][values[1]]),
+    "ref_read": lambda values: heap.dup(values[0].fields[0]),
+    "ref_write": lambda values: heap.write(values[0], values[1]),
+    "weak": lambda values: Weak(values[0]),
+    "upgrade": lambda values: heap.upgrade(values[0]),
+    "expect": _expect,
+    "poll": lambda values: COLLECTOR.note_bytes(sum(tensor.nbytes for tensor in tensors_in(values))),
+}
+_BORROWING: dict[str, Primitive] = {
+    "field": lambda values: values[0].fields[values[1]],
+    "project": lambda values: values[0][values[1]],
+}
+
+
+@dataclass
+class Linker:
+    """A `meter` counts the tensors that kernels make. Without `collects`, cycles are left alone."""
+
+    program: Program
+    meter: TensorMeter | None = None
+    collects: bool = True
+    codes: dict[str, Code] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.codes = {name: Code() for name in self.program.functions}
+
+    @cached_property
+    def is_flat(self) -> bool:
+        return is_flat(self.program)
+
+    @cached_property
+    def nesting(self) -> int:
+        return max(_nesting(function.body) for function in self.program.functions.values())
+
+    @cached_property
+    def boundary(self) -> Boundary:
+        return Boundary(self.program.types)
+
+    def constant(self, argument: Argument) -> Any:
+        if isinstance(argument, Global):
+            return self.codes[argument.name]
+        if isinstance(argument, Pattern):
+            return self.constructor(argument.name)
+        return constant(argument) if isinstance(argument, Name) else argument
+
+    def constructor(self, name: str) -> Constructor:
+        return constructor(self.boundary.owners[name], name)
+
+    def arms(self, match: Op) -> list[tuple[Tests, Block]]:
+        """A match is exhaustive, so its last arm needs no test."""
+        tests = [tuple(self._tests(pattern, ())) for pattern in match.args[1:-1]]
+        return list(zip([*tests, ()], match.blocks, strict=True))
+
+    def _tests(self, pattern: Pattern, path: Path) -> Iterator[tuple[Path, Constructor]]:
+        if pattern.name in self.boundary.owners and len(self.boundary.owners[pattern.name].constructors) > 1:
+            yield path, self.constructor(pattern.name)
+        for position, item in enumerate(pattern.items):
+            yield from self._tests(item, (*path, (bool(pattern.name), position)))
+
+    def given_up(self, op: Op, function: Function) -> list[Var]:
+        return given_up(op, function, self.program.functions)
+
+    def kernel(self, op: Op) -> Callable[..., Any]:
+        return self._watched((None if self.is_flat else direct_binding(op)) or kernel(op.name))
+
+    def primitive(self, op: Op, function: Function) -> tuple[Primitive, tuple[Argument, ...]]:
+        """What to call, and on what, for any operation but a kernel, a call, a drop or one with blocks."""
+        if op.name == "construct":
+            kind = self.constructor(op.args[0].name)
+            arguments = (op.kwargs.get("reuse"), *op.args[1:])
+            return lambda values: heap.construct(kind, tuple(values[1:]), values[0]), arguments
+        if op.name == "extern":
+            return self._extern(op.args[0].name), op.args[1:]
+        if op.name == "overwrite":
+            return self._overwrite(op), op.args[1:]
+        if op.name == "ref":
+            return lambda values: heap.new_ref(values[0], op.source), op.args
+        if op.kwargs.get("cyclic"):
+            return _write_and_collect if self.collects else _write_suspect, op.args
+        if op.name == "poll" and not self.collects:
+            return len, ()
+        borrows = op.name in _BORROWING and op.result in function.borrowed
+        return (_BORROWING if borrows else _PRIMITIVES)[op.name], op.args
+
+    def _extern(self, name: str) -> Primitive:
+        if name not in self.program.supplied:
+            raise ProgramError(f"nothing was supplied for the extern @{name}; pass externs={{{name!r}: ...}}")
+        function = self._watched(self.program.supplied[name])
+        return self.boundary.extern(f"@{name}", function, self.program.externs[name])
+
+    def _overwrite(self, op: Op) -> Primitive:
+        name = op.args[0]
+        if name not in IN_PLACE or any(isinstance(value, Var | tuple) for value in op.kwargs.values()):
+            raise ProgramError(f"{op.source}: {name} cannot be run in place")
+        keywords = {key: self.constant(value) for key, value in op.kwargs.items()}
+        plain, in_place = self.kernel(replace(op, name=name, args=op.args[1:])), kernel(IN_PLACE[name].kernel)
+        if keywords:
+            plain, in_place = partial(plain, **keywords), partial(in_place, **keywords)
+        return overwriter(plain, in_place, IN_PLACE[name].keeps_integers and not keywords)
+
+    def _watched(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return function if self.meter is None else self.meter.watching(function)
