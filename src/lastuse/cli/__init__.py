@@ -7,6 +7,8 @@ import sys
 import typer
 
 from lastuse.cli import audit, leaks
+from lastuse.cli.pack import pack
+from lastuse.cli.run import run
 from lastuse.errors import BudgetError, Error, PlacementError
 
 app = typer.Typer(
@@ -19,6 +21,10 @@ app.command(context_settings=audit.PASS_THROUGH)(leaks.leaks)
 @app.callback()
 def _root() -> None:
     """Run or train a PyTorch model inside a number of bytes."""
+
+
+app.command()(run)
+app.command()(pack)
 
 
 def main() -> None:

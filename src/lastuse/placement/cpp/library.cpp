@@ -24,18 +24,20 @@ int guarded(auto&& function) {
 
 extern "C" {
 
-int lastuse_first_fit(const Buffer* buffers, std::size_t count, Index sections, Offset* offsets, Effort* effort,
-                      const Index* order) {
+int lastuse_first_fit(const Buffer* buffers, std::size_t count, Index sections, Offset* offsets,
+                      Effort* effort, const Index* order) {
   return guarded([&] { return first_fit({{buffers, count}, sections}, {order, count}, offsets, *effort); });
 }
 
 int lastuse_fill_skyline(const Buffer* buffers, std::size_t count, Index sections, Offset* offsets,
                          Effort* effort, const Index* order) {
-  return guarded([&] { return fill_skyline({{buffers, count}, sections}, {order, count}, offsets, *effort); });
+  return guarded(
+      [&] { return fill_skyline({{buffers, count}, sections}, {order, count}, offsets, *effort); });
 }
 
 int lastuse_search(const Buffer* buffers, std::size_t count, Index sections, Offset* offsets, Effort* effort,
                    const Offset* highest, std::uint64_t seed) {
-  return guarded([&] { return Search({{buffers, count}, sections}, {highest, count}, seed, *effort).run(offsets); });
+  return guarded(
+      [&] { return Search({{buffers, count}, sections}, {highest, count}, seed, *effort).run(offsets); });
 }
 }

@@ -93,7 +93,8 @@ class Partial {
       const auto& [move, covered, witnesses] = trail_.back();
       for (Section& section : sections_of(move.stretch)) section.floor = move.level;
       for (; covered_.size() > covered; covered_.pop_back())
-        for (Section& section : sections_of(covered_.back().stretch)) section.top_buffer = covered_.back().buffer;
+        for (Section& section : sections_of(covered_.back().stretch))
+          section.top_buffer = covered_.back().buffer;
       for (; old_witnesses_.size() > witnesses; old_witnesses_.pop_back())
         sections_[old_witnesses_.back().section].witness = old_witnesses_.back().buffer;
       if (move.buffer == kNone) continue;
@@ -139,7 +140,8 @@ class Partial {
     offsets_[index] = offset;
     count_waiting(buffers_[index], -1);
     for (Index at = life.first; at < life.last; ++at) {
-      if (at == life.first || covered_.back().buffer != top_buffer(at)) covered_.push_back({{at, at}, top_buffer(at)});
+      if (at == life.first || covered_.back().buffer != top_buffer(at))
+        covered_.push_back({{at, at}, top_buffer(at)});
       ++covered_.back().stretch.last;
       sections_[at].top_buffer = index;
     }

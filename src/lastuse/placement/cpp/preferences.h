@@ -25,7 +25,8 @@ class Preferences {
     for (Index index = 0; index < std::ssize(buffers_); ++index) {
       const double length = buffers_[index].life.length(), size = buffers_[index].size;
       const double base = measure == 0 ? length * size : measure == 1 ? length : size;
-      priority_[index] = base * (1 + kNoise * uniform()) * (1 + kBlameBoost * buffer_blame_[index] / most_blame);
+      priority_[index] =
+          base * (1 + kNoise * uniform()) * (1 + kBlameBoost * buffer_blame_[index] / most_blame);
       if (index > 0 && buffers_[index] == buffers_[index - 1]) priority_[index] = priority_[index - 1];
     }
     // Ties between sections fall at random: a wide valley is then split, and not nibbled at from one end.

@@ -2,7 +2,8 @@
 //
 // Every dead end comes with the stretch of time that caused it. The search goes back to the latest move that
 // touched that stretch, since no other choice in between could help. So where no buffer crosses, the two
-// sides are in effect solved apart. The search stays near its last move, which keeps both steps and jumps short.
+// sides are in effect solved apart. The search stays near its last move, which keeps both steps and jumps
+// short.
 #pragma once
 
 #include "branching.h"

@@ -146,7 +146,8 @@ class Skyline {
 };
 
 // The skyline starts above all fixed buffers. Returns false if the effort ran out.
-inline bool fill_skyline(const Problem& problem, std::span<const Index> order, Offset* offsets, Effort& effort) {
+inline bool fill_skyline(const Problem& problem, std::span<const Index> order, Offset* offsets,
+                         Effort& effort) {
   Offset ground = 0;
   for (Index index : order)
     if (const Buffer& buffer = problem.buffers[index]; buffer.fixed != kNone) {

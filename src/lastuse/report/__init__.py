@@ -1,0 +1,1 @@
+"""Text, JSON and HTML views of plans and layouts."""
