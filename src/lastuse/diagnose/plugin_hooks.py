@@ -64,9 +64,11 @@ class MarkerChecks:
         from lastuse.diagnose.retained.block import leaks
 
         find_leaks, limit = _settings(item)
-        with leaks() if find_leaks else nullcontext() as report:
-            with nullcontext() if limit is None else measuring_peak() as peak:
-                yield
+        with (
+            leaks() if find_leaks else nullcontext() as report,
+            nullcontext() if limit is None else measuring_peak() as peak,
+        ):
+            yield
         faults = [str(report)] if report and report.findings else []
         if peak and limit is not None and peak.bytes > limit:
             faults.append(

@@ -19,6 +19,12 @@ def is_user_frame(frame: FrameType) -> bool:
     return not is_machinery(frame.f_globals.get("__name__"))
 
 
+def is_user_module(name: str, namespace: dict[str, object]) -> bool:
+    """Whether the module is the user's own, rather than installed."""
+    file = namespace.get("__file__")
+    return isinstance(file, str) and "-packages" not in file and not is_machinery(name)
+
+
 def user_line() -> str:
     """`file:line` of the innermost running frame that is not machinery."""
     frame: FrameType | None = sys._getframe(1)

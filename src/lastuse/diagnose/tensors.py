@@ -84,7 +84,6 @@ def is_function(node: Node) -> bool:
     return issubclass(type(node), BackwardCFunction)
 
 
-@cache
 def is_node_type(kind: type) -> bool:
     return issubclass(kind, BackwardCFunction) or (
         kind.__module__ == "builtins" and hasattr(kind, "next_functions")
@@ -101,7 +100,8 @@ def next_nodes(node: Node) -> list[Node | None]:
 
 def saved_by(node: Node) -> Iterator[Saved]:
     """What the node still keeps for backward. No unpack hook runs, so nothing is recomputed."""
-    for attribute in _saved_attributes(BackwardCFunction if is_function(node) else type(node)):
+    kind: Any = BackwardCFunction if is_function(node) else type(node)
+    for attribute in _saved_attributes(kind):
         try:
             slots = getattr(node, attribute)
         except RuntimeError:  # released by a backward pass

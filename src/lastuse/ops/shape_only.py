@@ -1,8 +1,8 @@
 """Inputs that an operator takes for their shape, strides, dtype or device alone.
 
 A fact here says that no requested result depends on the input's data, so the planner may pass
-uninitialised memory in its place. The facts are about strided tensors on `DEVICES`; the tests confirm
-each one by changing the data and comparing the results.
+uninitialised memory in its place. The facts are about strided tensors on `DEVICES`. The tests confirm
+each one, on the devices at hand, by changing the data and comparing the results.
 """
 
 from __future__ import annotations
@@ -75,7 +75,7 @@ RULES: dict[str, Rule] = {
         """
         empty_like zeros_like ones_like full_like rand_like randn_like randint_like
         new_empty new_empty_strided new_zeros new_ones new_full fill bernoulli.p
-        sym_size.int sym_stride.int sym_numel.default sym_storage_offset.default
+        sym_size.int sym_stride.int sym_numel.default
         avg_pool2d_backward avg_pool3d_backward
         _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward
         max_pool2d_with_indices_backward max_pool3d_with_indices_backward

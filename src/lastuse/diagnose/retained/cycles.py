@@ -27,8 +27,9 @@ class Cycle:
     made_by_import: bool
 
 
-def find_cycles(unreached: list[Any], explained: Container[int], wanted: set[int]) -> Iterator[Cycle]:
+def find_cycles(everything: list[Any], explained: Container[int], wanted: set[int]) -> Iterator[Cycle]:
     """Each of the `wanted` storages goes to the outermost cycle that leads to it."""
+    unreached = (value for value in everything if id(value) not in explained)
     objects = {key: value for key, value in closure(unreached, explained).items() if key not in explained}
     keys = {
         key: found for key, value in objects.items() if (found := wanted.intersection(storage_keys([value])))
@@ -46,8 +47,8 @@ def find_cycles(unreached: list[Any], explained: Container[int], wanted: set[int
         if kept:
             claimed.update(kept)
             nearest_first = sorted(kept, key=lambda key: len(kept[key]))
-            paths = [[objects[key] for key in path] for path in (ring, kept[nearest_first[0]])]
-            yield _cycle(*paths, nearest_first, any(_is_import(objects[key]) for key in ways))
+            around, out = ([objects[key] for key in path] for path in (ring, kept[nearest_first[0]]))
+            yield _cycle(around, out, nearest_first, any(_is_import(objects[key]) for key in ways))
 
 
 def _ancestry(objects: dict[int, Any], ends: set[int]) -> networkx.DiGraph:

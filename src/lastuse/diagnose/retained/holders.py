@@ -21,7 +21,7 @@ from lastuse.diagnose.retained.references import (
     storage_keys,
     variables_of,
 )
-from lastuse.diagnose.sources import is_user_frame
+from lastuse.diagnose.sources import is_user_frame, is_user_module
 from lastuse.diagnose.tensors import is_tensor, tensors_in
 
 
@@ -41,22 +41,31 @@ class Holder:
 
 
 class Heap:
-    """Everything that a name leads to, with the shortest chain to it. It keeps all that alive."""
+    """What the user's variables and modules lead to, by the shortest chains. It keeps all that alive."""
 
     def __init__(self) -> None:
         self.parents: dict[int, Any] = {}
         self._objects: list[Any] = []
         self._holds: list[tuple[Any, Any]] = []
         self._names: dict[int, str] = {}
-        self._anchor_types: dict[type, bool] = {}
-        frames = _running_frames()
-        user_frames = [frame for frame in frames if is_user_frame(frame)]
-        self._add_user_variables(user_frames)
-        self._add_modules()
+        self._anchor_types: dict[type, bool] = {dict: False}
+        self._frames = _running_frames()
+        self._modules = [(name, each) for name, each in list(sys.modules.items()) if _is_module(each)]
+        self._add_user_variables([frame for frame in self._frames if is_user_frame(frame)])
+        for name, module in self._modules:
+            self.parents.setdefault(id(module), _Variable(name))
+            self.parents.setdefault(id(_namespace(module)), module)
+        self._add_modules(users=True)
         self._search(0)
+
+    def search_libraries(self) -> None:
+        """Go on from the installed modules, and then from the other running frames. This is the slow part."""
         searched = len(self._objects)
-        for frame in frames:
-            if not is_user_frame(frame):
+        self._add_modules(users=False)
+        self._search(searched)
+        searched = len(self._objects)
+        for frame in self._frames:
+            if not is_user_frame(frame) and frame.f_code.co_name != "<module>":
                 self._add_variables(variables_of(frame), f"<{frame.f_code.co_name}>.")
         self._search(searched)
 
@@ -105,14 +114,14 @@ class Heap:
 
     def _add_variables(self, variables: dict[str, Any], prefix: str = "") -> None:
         for name, value in list(variables.items()):
-            if not issubclass(type(value), ModuleType):
+            if not _is_module(value):
                 self._reach(_Variable(f"{prefix}{name}"), value)
 
-    def _add_modules(self) -> None:
-        for name, module in list(sys.modules.items()):
-            if issubclass(type(module), ModuleType) and id(module) not in self.parents:
-                self._reach(_Variable(name), module)
-                self._reach(module, ModuleType.__getattribute__(module, "__dict__"))
+    def _add_modules(self, users: bool) -> None:
+        for name, module in self._modules:
+            namespace = _namespace(module)
+            if self.parents[id(namespace)] is not None and is_user_module(name, namespace) == users:
+                self._objects.append(namespace)
 
     def _reach(self, owner: Any, value: Any) -> None:
         kind = type(value)
@@ -163,6 +172,15 @@ class Heap:
                 if id(step) not in self._names:
                     self._names[id(step)] = self._general_name(self.parents[id(step)], step)
         return self._names[id(value)]
+
+
+def _is_module(value: object) -> bool:
+    return issubclass(type(value), ModuleType)
+
+
+def _namespace(module: ModuleType) -> Any:
+    """Without waking a lazy module."""
+    return ModuleType.__getattribute__(module, "__dict__")
 
 
 def _running_frames() -> list[FrameType]:

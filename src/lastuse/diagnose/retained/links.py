@@ -13,10 +13,10 @@ from lastuse.diagnose.retained.references import native_links, variables_of
 ANY_ITEM = "[*]"
 
 _MODULE_TABLES = frozenset({"_modules", "_parameters", "_buffers"})
-_BUILT_IN_ATTRIBUTES = (
-    "__traceback__ __context__ __cause__ args tb_frame tb_next f_back f_globals __closure__ __defaults__ "
-    "__kwdefaults__ __globals__ __self__ __func__ __class__ func keywords base _backward_hooks"
-).split()
+_BUILT_IN_ATTRIBUTES = frozenset(
+    {"__traceback__", "__context__", "__cause__", "args", "tb_frame", "tb_next", "f_back", "base"}
+    | {"__defaults__", "__kwdefaults__", "__self__", "__func__", "__class__", "_backward_hooks"}
+)
 
 
 def describe(value: Any) -> str:
@@ -37,8 +37,8 @@ def link(before: Any, owner: Any, target: Any, exact: bool = True) -> str:
     kind = type(owner)
     if kind is CellType or (kind is dict and _is_namespace(owner, before)):
         return "" if kind is CellType else _attribute(_key_of(dict.items(owner), target))
-    if kind is tuple and type(before) is FunctionType and owner is before.__closure__:
-        return f"<closure>.{_key_of(zip(before.__code__.co_freevars, owner, strict=True), target)}"
+    if type(before) is FunctionType and owner is before.__closure__:
+        return f"<closure>.{_key_of(zip(before.__code__.co_freevars, owner or (), strict=True), target)}"
     if _is_namespace(target, owner) or (kind is FunctionType and target is owner.__closure__):
         return ""
     if issubclass(kind, dict | list | tuple | set | frozenset | deque):

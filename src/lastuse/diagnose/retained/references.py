@@ -49,7 +49,9 @@ def gradient_of(tensor: Tensor) -> Tensor | None:
 
 
 def referents(value: Any) -> list[Any]:
-    found = [*python_referents(value), *(target for _, target in native_links(value))]
+    found = python_referents(value)
+    if is_anchor_type(type(value)):
+        found += [target for _, target in native_links(value)]
     return [target for target in found if type(target) not in ATOMS]
 
 
@@ -60,13 +62,16 @@ def own_storages(value: Any) -> list[UntypedStorage]:
 
 
 def closure(starts: Iterable[Any], explained: Container[int]) -> dict[int, Any]:
-    """All that `starts` keep alive, by id, short of the plain objects that are `explained` already."""
+    """All that `starts` keep alive, by id, short of classes and of plain objects `explained` already."""
     found = {id(value): value for value in starts}
     queue = list(found.values())
     for value in queue:
         for target in referents(value):
-            if id(target) not in found and (id(target) not in explained or is_anchor_type(type(target))):
-                found[id(target)] = target
+            key, kind = id(target), type(target)
+            if key not in found and (
+                is_anchor_type(kind) if key in explained else not issubclass(kind, type)
+            ):
+                found[key] = target
                 queue.append(target)
     return found
 

@@ -30,14 +30,21 @@ def survey(births: Births) -> Survey:
     everything = gc.get_objects()  # before the search makes objects of its own
     with torch._C.DisableTorchFunction():
         heap = Heap()
-        result = Survey(list(heap.holders()), [], set(births.alive))
-        wanted = result.unreached - heap.training_state()
-        for holder in result.holders:
-            result.unreached.difference_update(holder.keys)
-            holder.keys = [key for key in holder.keys if key in wanted]
+        result = _reachable(heap, births)
+        if result.unreached:
+            heap.search_libraries()
+            result = _reachable(heap, births)
         if result.unreached:
             from lastuse.diagnose.retained.cycles import find_cycles  # its graph library is slow to import
 
-            unreached = [value for value in everything if id(value) not in heap.parents]
-            result.cycles = list(find_cycles(unreached, heap.parents, result.unreached))
+            result.cycles = list(find_cycles(everything, heap.parents, result.unreached))
+    return result
+
+
+def _reachable(heap: Heap, births: Births) -> Survey:
+    result = Survey(list(heap.holders()), [], set(births.alive))
+    wanted = result.unreached - heap.training_state()
+    for holder in result.holders:
+        result.unreached.difference_update(holder.keys)
+        holder.keys = [key for key in holder.keys if key in wanted]
     return result

@@ -90,8 +90,8 @@ class Ledger:
     def close(self) -> None:
         for key in list(self._accounts):
             self._settle(key, died=False)
-        for key in list(self._changes):
-            self._fold(key)
+        for outcome in list(self._changes):
+            self._fold(outcome)
 
     def _prune(self, account: _Account) -> None:
         """Weights and data sets are saved at every step; a save that they have outlived cost nothing."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch._C import DispatchKey, DispatchKeySet
 from torch._ops import OpOverload
+from torch.overrides import enable_reentrant_dispatch
 
 from lastuse.diagnose.sources import user_line
 from lastuse.diagnose.tensors import storage_of, tensors_in
@@ -30,9 +31,8 @@ class OperatorAudit:
             if backend is None:
                 return self._run_unseen(caller, op, args, kwargs)
         # A dispatch mode runs with autocast and the other upper layers off, but a kernel must not.
-        with torch.overrides.enable_reentrant_dispatch(), torch._C._AutoDispatchBelowAutograd():
-            with watch.over_python():
-                result = op.redispatch(DispatchKeySet(backend), *args, **kwargs)
+        with enable_reentrant_dispatch(), torch._C._AutoDispatchBelowAutograd(), watch.over_python():
+            result = op.redispatch(DispatchKeySet(backend), *args, **kwargs)
         watch.note_result(result)
         for key in watch.uses:
             caller.note([key], watch.use_of(key))

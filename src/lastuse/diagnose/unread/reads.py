@@ -31,14 +31,16 @@ _TORCH_NAMESPACES = frozenset({"aten", "prim", "prims", "profiler", "mkldnn", "q
 
 # Functions that reach data without an operator, or with none but a view.
 _RAW_READERS = frozenset(
-    "numpy tolist data_ptr const_data_ptr untyped_storage storage _typed_storage tensor as_tensor asarray "
-    "__array__ __dlpack__ __reduce_ex__ __deepcopy__ __repr__ __format__ __set__ apply_ map_ map2_".split()
+    {"numpy", "tolist", "data_ptr", "const_data_ptr", "untyped_storage", "storage", "_typed_storage"}
+    | {"tensor", "as_tensor", "asarray", "apply_", "map_", "map2_"}
+    | {"__array__", "__dlpack__", "__reduce_ex__", "__deepcopy__", "__repr__", "__format__", "__set__"}
 )
 # Functions that, if they run no operator on a tensor, have taken only facts about it.
 _FACT_READERS = frozenset(
-    "size dim ndimension numel nelement stride storage_offset element_size dim_order get_device type "
-    "is_contiguous is_floating_point is_complex is_conj is_neg is_signed is_same_size result_type "
-    "__len__ __hash__ new new_tensor to type_as view_as reshape_as expand_as".split()
+    {"size", "dim", "ndimension", "numel", "nelement", "stride", "storage_offset", "element_size"}
+    | {"dim_order", "get_device", "type", "result_type", "__len__", "__hash__", "is_same_size"}
+    | {"is_contiguous", "is_floating_point", "is_complex", "is_conj", "is_neg", "is_signed"}
+    | {"new", "new_tensor", "to", "type_as", "view_as", "reshape_as", "expand_as"}
 )
 
 
@@ -74,6 +76,8 @@ class Watch:
 
     def note_call(self, op: OpOverload, arguments: dict[str, Any]) -> None:
         """Judge an operator by the table. A view reads nothing; what reads the view is judged later."""
+        if op is torch.ops.aten.detach.default:  # autograd itself does this as it unpacks
+            return
         shape_only = shape_only_inputs(op, arguments)
         for name, value in arguments.items():
             known = name in shape_only and all(t.device.type in DEVICES for t in tensors_in(value))

@@ -37,8 +37,8 @@ GENERATED_PREFIX = "GeneratedBackwardFor_"
 
 # Under a dispatch mode these nodes use other formulas, which round differently.
 _UNWATCHED_NODES = frozenset(
-    "ProdBackward0 ProdBackward1 CumprodBackward0 MaskedFillBackward1 "
-    "MaxBackward1 MinBackward1 MedianBackward0 NanmedianBackward0".split()
+    {"ProdBackward0", "ProdBackward1", "CumprodBackward0", "MaskedFillBackward1"}
+    | {"MaxBackward1", "MinBackward1", "MedianBackward0", "NanmedianBackward0"}
 )
 # These nodes do not show what they save.
 _OPAQUE_NODES = frozenset({"CopySlices", "CppFunction"})
@@ -83,7 +83,7 @@ class Recorder(Observer):
 
     def _new_nodes(self, result: object) -> Iterator[Node]:
         first = self._first_node.get(threading.get_ident(), 0)
-        stack = [node_of(tensor) for tensor in tensors_in(result)]
+        stack: list[Node] = [node_of(tensor) for tensor in tensors_in(result)]
         while stack:
             node = stack.pop()
             following = [] if node is None else next_nodes(node)
