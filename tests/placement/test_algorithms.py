@@ -7,8 +7,8 @@ from placement.problems import least_by_brute_force, model_like, scattered, smal
 from lastuse.placement import Buffer, check, native, portable
 from lastuse.placement.effort import UNLIMITED, Effort
 from lastuse.placement.problem import FREE, reduce
-from lastuse.placement.repair import repair
 from lastuse.placement.wheels import make_wheels
+from lastuse.placement.windows import repair
 
 
 def check_reduced(buffers, problem, offsets, capacity=None):

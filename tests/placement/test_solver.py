@@ -85,6 +85,15 @@ def test_nothing_more_is_tried_once_the_bound_is_met(monkeypatch):
     assert height(chain, solve(chain, time_limit=math.inf)) == height(chain, solve_repeatably(chain)) == 256
 
 
+def test_a_large_problem_is_proved_impossible_by_a_small_part():
+    chain = [Buffer(time, time + 2, 2) for time in range(30_000)]
+    buffers = chain + [Buffer(20_000, 20_001, 1, 8)] * 3
+    assert checked_height(buffers, solve(buffers, time_limit=math.inf)) == 17
+    with pytest.raises(PlacementError, match="at least 17") as refusal:
+        solve(buffers, 16)
+    assert refusal.value.proved
+
+
 def test_the_top_buffer_needs_no_padding():
     buffers = [Buffer(0, 1, size, 64) for size in (65, 128, 100)]
     assert checked_height(buffers, solve(buffers)) == 128 + 128 + 65

@@ -8,8 +8,8 @@ from itertools import count, cycle
 from lastuse.placement import native
 from lastuse.placement.effort import UNLIMITED, Effort
 from lastuse.placement.problem import Integers, Problem
-from lastuse.placement.repair import repair, search_work
 from lastuse.placement.wheels import Wheel, make_wheels
+from lastuse.placement.windows import refute, repair, search_work
 
 _FIRST_WORK = 4_000_000
 _EARLY_SEARCH_WORK = 200_000_000
@@ -41,6 +41,8 @@ class Descent:
             work = _FIRST_WORK << min(turn, _LAST_DOUBLING)
             if native.available() and draft is not None:
                 yield from self._searches(draft, capacity, work, turn, effort)
+                yield
+                self._refute(self.height - 1 if capacity is None else capacity, work // 2, turn, effort)
             enough = effort.left - work // 2
             while effort.left > enough:
                 yield
@@ -97,6 +99,11 @@ class Descent:
             self._offer(offsets)
         elif outcome is native.Outcome.IMPOSSIBLE:
             self.bound = self.problem.next_height_bytes(capacity)
+
+    def _refute(self, capacity: int, work: int, seed: int, effort: Effort) -> None:
+        with effort.at_most(work):
+            if refute(self.problem, self.offsets, capacity, seed, effort):
+                self.bound = self.problem.next_height_bytes(capacity)
 
     def _offer(self, offsets: Integers) -> None:
         height = self.problem.height_bytes(offsets)

@@ -1,13 +1,13 @@
-"""Lower a large layout by searching one window of time after another.
+"""Search one window of time, around a buffer that sticks out, in place of the whole problem.
 
-A step of the exact search takes time in proportion to the problem, so it cannot take on a large one whole.
-But a good layout of a model sticks out in a few places, or in the same place of each layer. The buffers that
-live within a window around such a place are placed anew, and those that cross its edges stay where they are.
+The exact search takes more than linear time. But a good layout of a model sticks out in a few places, or in
+the same place of each layer, and what makes a capacity impossible is most often local too.
 """
 
 from __future__ import annotations
 
 from bisect import bisect_left
+from itertools import product
 
 import numpy as np
 
@@ -16,7 +16,8 @@ from lastuse.placement.effort import Effort
 from lastuse.placement.problem import FREE, Integers, Problem
 
 _LEAST_REACH = 32
-_WINDOW_WORK, _LEAST_WORK = 200_000, 500_000
+_PROOF_REACHES = (0, 2, 8, 32)
+_WINDOW_WORK, _SORT_WORK, _LEAST_WORK = 200_000, 200, 500_000
 _WORK_PER_BUFFER, _WORK_PER_PAIR = 4_000, 3
 
 
@@ -26,7 +27,10 @@ def search_work(problem: Problem) -> int:
 
 
 def repair(problem: Problem, offsets: Integers, capacity: int, work: int, seed: int, effort: Effort) -> None:
-    """Change `offsets` to fit `capacity`, with up to `work` for each window. They always stay valid."""
+    """Change `offsets` to fit `capacity`, with up to `work` for each window. They always stay valid.
+
+    The buffers that live within a window are placed anew, and those that cross its edges stay put.
+    """
     effort.spend(10 * len(problem))
     highest = problem.highest_offsets(capacity)
     for index in np.flatnonzero(offsets > highest).tolist():
@@ -44,6 +48,28 @@ def repair(problem: Problem, offsets: Integers, capacity: int, work: int, seed: 
             reach *= 2
 
 
+def refute(problem: Problem, offsets: Integers, capacity: int, seed: int, effort: Effort) -> bool:
+    """Whether a window was found that cannot fit `capacity` even if nothing outside it counts."""
+    too_high = np.flatnonzero(offsets > problem.highest_offsets(capacity))
+    for reach, index in product(_PROOF_REACHES, too_high):
+        start, stop = problem.first[index] - reach, problem.last[index] + reach
+        origins = _alive(problem, start, stop)
+        table = problem.table[origins]
+        table[:, :2] = table[:, :2].clip(start, stop)
+        window = Problem.from_rows(table, problem.exact_bytes[origins], problem.unit_bytes, origins)
+        effort.spend(_WINDOW_WORK + len(problem) + _SORT_WORK * len(window))
+        if effort.exhausted:
+            break
+        with effort.at_most(effort.left // 2):
+            if native.search(window, capacity, seed, effort)[0] is native.Outcome.IMPOSSIBLE:
+                return True
+    return False
+
+
+def _alive(problem: Problem, start: int, stop: int) -> Integers:
+    return np.flatnonzero(problem.last[: bisect_left(problem.first, stop)] > start)
+
+
 def _edges(problem: Problem, index: int, reach: int) -> tuple[int, int]:
     """Sections some way before and after a buffer's life: the emptiest, where a seam does least harm."""
     start, stop = int(problem.first[index]) - reach, int(problem.last[index]) + 2 * reach
@@ -56,7 +82,7 @@ def _edges(problem: Problem, index: int, reach: int) -> tuple[int, int]:
 
 def _window(problem: Problem, offsets: Integers, start: int, stop: int) -> Problem:
     """The problem within the sections `[start, stop)`, with the buffers that cross an edge fixed."""
-    origins = np.flatnonzero(problem.last[: bisect_left(problem.first, stop)] > start)
+    origins = _alive(problem, start, stop)
     table = problem.table[origins]
     first, last, _, alignment, fixed = table.T
     crosses = (first < start) | (last > stop)
