@@ -21,9 +21,9 @@ from lastuse.placement.csv import read_csv
 from lastuse.placement.solver import solve_repeatably
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(ROOT / "tests"))
+sys.path.insert(0, str(ROOT / "tests" / "placement"))
 
-from placement.problems import least_by_brute_force, model_like, small  # noqa: E402
+from problems import least_by_brute_force, model_like, small  # noqa: E402
 
 FORMS = {
     "as given": lambda buffers: buffers,

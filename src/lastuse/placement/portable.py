@@ -60,6 +60,8 @@ class _Waiting:
         self._order = order.tolist()
         self._ranks = np.where(problem.fixed == FREE, order.argsort(), self._taken)
         self._best = np.minimum.reduceat(self._ranks, np.arange(0, len(problem), _BLOCK))
+        # What the last scan of each block found. A ledge that stops no later cannot find better there.
+        self._found, self._found_stop = np.zeros((2, len(self._best)), np.int64)
         self._last = problem.last.copy()
         self._starts = np.searchsorted(problem.first, np.arange(problem.sections + 1)).tolist()
         self._effort = effort
@@ -85,12 +87,19 @@ class _Waiting:
         return int(ranks[ranks.argmin()]) if len(ranks) else self._taken
 
     def _scan_blocks(self, begin: int, end: int, stop: int) -> int:
-        first_block = begin // _BLOCK
+        """Scan the blocks from the most promising on, until none that is left can do better."""
+        blocks = slice(begin // _BLOCK, (end - 1) // _BLOCK + 1)
+        hopes = np.maximum(self._best[blocks], self._found[blocks] * (self._found_stop[blocks] >= stop))
         rank = self._taken
-        for block in (first_block + self._best[first_block : (end - 1) // _BLOCK + 1].argsort()).tolist():
-            if self._best[block] >= rank:
+        for place in hopes.argsort().tolist():
+            if hopes[place] >= rank:
                 break
-            rank = min(rank, self._scan(max(begin, block * _BLOCK), min(end, (block + 1) * _BLOCK), stop))
+            block = blocks.start + place
+            low, high = block * _BLOCK, (block + 1) * _BLOCK
+            found = self._scan(max(begin, low), min(end, high), stop)
+            if begin <= low and high <= end:
+                self._found[block], self._found_stop[block] = found, stop
+            rank = min(rank, found)
         return rank
 
 

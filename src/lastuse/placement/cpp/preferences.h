@@ -1,8 +1,6 @@
 // What the search tries first. This decides how soon a layout is found, never whether one exists.
 #pragma once
 
-#include <random>
-
 #include "partial.h"
 
 namespace lastuse {
@@ -60,12 +58,14 @@ class Preferences {
  private:
   static constexpr double kNoise = 0.3, kBlameBoost = 5, kFading = 0.9, kTieBreak = 0.001;
 
-  // The standard's distributions differ from one library to another.
-  double uniform() { return (random_() >> 11) * 0x1p-53; }
+  // Knuth's linear congruential generator. The standard's distributions differ from one library to another.
+  double uniform() {
+    random_ = random_ * 6364136223846793005u + 1442695040888963407u;
+    return (random_ >> 11) * 0x1p-53;
+  }
 
   std::span<const Buffer> buffers_;
-  std::mt19937_64 random_;
-  std::uint64_t runs_;
+  std::uint64_t random_, runs_;
   bool likes_corners_ = false;
   std::vector<double> section_blame_, buffer_blame_, priority_;
 };
