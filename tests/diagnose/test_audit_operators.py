@@ -94,3 +94,28 @@ def test_a_native_kernel_is_not_judged():
         torch.ops.onednn.qlinear_prepack(torch.ones(2, 2, dtype=torch.int8), [2, 2])
     assert report.findings == []
     assert "whose kernel is native" in report.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("body", "names"),
+    [
+        (lambda x, like: x * len(like), ["Pass.like"]),
+        (lambda x, like: x * float(like.view(-1).detach().numpy()[0]), []),
+    ],
+)
+def test_a_saved_tensor_passed_to_a_custom_operator_is_judged_there(body, names):
+    op = operator(body)
+
+    class Pass(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, like):
+            ctx.save_for_backward(like)
+            return like.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return op(grad, *ctx.saved_tensors)
+
+    with lastuse.audit() as report:
+        Pass.apply(torch.ones(3, requires_grad=True)).sum().backward()
+    assert [finding.name for finding in report.findings if "::" not in finding.name] == names

@@ -112,6 +112,7 @@ def test_a_graph_outlives_the_block(tool):
     assert x.grad.tolist() == [32.0] * 3
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_tracing_and_compiling(tool):
     layer = nn.TransformerEncoderLayer(8, 2, 8, dropout=0, batch_first=True).eval()
     x, graphs = torch.randn(1, 2, 8, requires_grad=True), []
@@ -130,6 +131,7 @@ def test_tracing_and_compiling(tool):
 
     def program():
         torch.compiler.reset()
+        torch.jit.trace(nn.Linear(8, 8), x)
         traced = make_fx(step, tracing_mode="fake")(x)
         exported = torch.export.export(layer, (x.detach(),))
         torch.compile(broken, backend=backend)(x).sum().backward()

@@ -96,6 +96,19 @@ def test_cycles_and_their_repairs(program, name, cut):
     assert report.findings == []
 
 
+@pytest.mark.filterwarnings("ignore:Using backward")
+def test_cycles_through_a_tensors_hook_and_its_gradient():
+    def program():
+        hooked, leaf = WEIGHT.neg(), tensor(requires_grad=True)
+        hooked.register_hook(lambda grad: grad * hooked)
+        leaf.sin().sum().backward(create_graph=True)
+
+    with lastuse.leaks() as report:
+        program()
+    assert [finding.kind for finding in report.findings] == ["cycle", "cycle"]
+    assert "`.grad`" in report.findings[0].fix and "`<closure>.hooked`" in report.findings[1].fix
+
+
 def test_an_exception_in_a_list_holds_its_frames():
     def fail(x):
         raise ValueError

@@ -31,9 +31,8 @@ def never_compiled(function: Function) -> Function:
 
 def is_tracing() -> bool:
     """Whether operators are being recorded or simulated, so that they say nothing about memory."""
-    if torch._C._len_torch_dispatch_stack() == 0:
-        return False
-    return any(torch._C._get_dispatch_mode(key) is not None for key in _TRACERS)
+    modes = _TRACERS if torch._C._len_torch_dispatch_stack() else ()
+    return torch._C._is_tracing() or any(torch._C._get_dispatch_mode(key) is not None for key in modes)
 
 
 def function_modes() -> list[Any]:

@@ -14,9 +14,10 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from lastuse.diagnose.observer import Observer, never_compiled, observing
 from lastuse.diagnose.report import Finding, Report
 from lastuse.diagnose.retained.births import Birth, Births
+from lastuse.diagnose.retained.cycles import Cycle
 from lastuse.diagnose.retained.findings import cycle_finding, held_findings, merged, native_holders
 from lastuse.diagnose.retained.holders import Holder
-from lastuse.diagnose.retained.survey import Survey, survey
+from lastuse.diagnose.retained.survey import survey, young_cycles
 from lastuse.diagnose.tensors import storages_of, tensors_in
 from lastuse.errors import UsageError
 
@@ -59,7 +60,7 @@ class Tracker(Observer):
                 for storage in storages_of(tensor):
                     self.births.add(storage)
         if self.births.live_bytes > self._sweep_at or gc.get_count()[0] > _SWEEP_OBJECTS:
-            self._collect(survey(self.births), final=False)
+            self._collect(young_cycles(self.births), whole_heap=False)
             self._sweep_at = max(_SWEEP_BYTES, 2 * self.births.live_bytes)
         return result
 
@@ -73,8 +74,9 @@ class Tracker(Observer):
     def findings(self) -> list[Finding]:
         with torch._C.DisableTorchFunction():
             self.births.search()
+        self._collect(young_cycles(self.births), whole_heap=False)
         found = survey(self.births)
-        in_cycles = self._collect(found, final=True) if found.unreached else set()
+        in_cycles = self._collect(found.cycles, whole_heap=True) if found.unreached else set()
         holders = [holder for holder in found.holders if not self._is_result(holder)]
         holders += native_holders(found.unreached - in_cycles, self.births)
         held = {
@@ -87,20 +89,23 @@ class Tracker(Observer):
         plain = holder.is_variable and set(holder.keys) <= set(holder.direct)
         return self._whole_script and plain and not self.births.steps
 
-    def _collect(self, found: Survey, final: bool) -> set[int]:
+    def _collect(self, cycles: list[Cycle], whole_heap: bool) -> set[int]:
         """Record the cycles that are garbage, and return their storages.
 
         A cycle that native code keeps looks the same as garbage, so the collector has the last word,
-        except about cycles that it cannot see.
+        except about the cycles that it cannot see.
         """
-        candidates = [(cycle, cycle_finding(cycle, self.births)) for cycle in found.cycles]
-        gc.collect()
-        keys: set[int] = set()
-        for cycle, finding in candidates:
-            if (final and cycle.through_autograd) or not all(key in self.births.alive for key in cycle.keys):
-                keys.update(cycle.keys)
-                self._cycles += [] if cycle.made_by_import else [finding]
-        return keys
+        before = dict(self.births.alive)
+        gc.collect(2 if whole_heap else 0)
+        garbage: set[int] = set()
+        for cycle in cycles:
+            freed = [key for key in cycle.keys if key not in self.births.alive]
+            keys = freed or (cycle.keys if whole_heap and cycle.through_autograd else [])
+            garbage.update(keys)
+            if keys and not cycle.made_by_import:
+                kept = [before[key] for key in keys if key in before]
+                self._cycles.append(cycle_finding(cycle, kept, collected=bool(freed)))
+        return garbage
 
 
 def leaks() -> AbstractContextManager[LeakReport]:

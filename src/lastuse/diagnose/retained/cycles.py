@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from types import FrameType, FunctionType
@@ -11,13 +11,16 @@ from typing import Any
 import networkx
 
 from lastuse.diagnose.retained.links import describe, links
-from lastuse.diagnose.retained.references import HOOK_LINK, closure, native_links, referents, storage_keys
+from lastuse.diagnose.retained.references import HOOK_LINK, native_links, referents, storage_keys
 from lastuse.diagnose.tensors import is_function, is_tensor
 
 
 @dataclass
 class Cycle:
-    """`keeps` is the way from the cycle to a tensor. `gc` cannot free one that is `through_autograd`."""
+    """`keeps` is the way from the cycle to a tensor. `gc` may not see one that is `through_autograd`.
+
+    Importing a module can catch the importing frames in a cycle. That happens once, and is no finding.
+    """
 
     name: str
     keeps: str
@@ -27,10 +30,8 @@ class Cycle:
     made_by_import: bool
 
 
-def find_cycles(everything: list[Any], explained: Container[int], wanted: set[int]) -> Iterator[Cycle]:
-    """Each of the `wanted` storages goes to the outermost cycle that leads to it."""
-    unreached = (value for value in everything if id(value) not in explained)
-    objects = {key: value for key, value in closure(unreached, explained).items() if key not in explained}
+def find_cycles(objects: dict[int, Any], wanted: set[int]) -> Iterator[Cycle]:
+    """The cycles among `objects`, by id. Each `wanted` storage goes to the outermost that leads to it."""
     keys = {
         key: found for key, value in objects.items() if (found := wanted.intersection(storage_keys([value])))
     }
@@ -80,7 +81,7 @@ def _strangeness(value: Any) -> int:
     known = [
         is_tensor(value),
         issubclass(kind, BaseException),
-        kind.__module__ != "builtins",
+        kind.__module__ != "builtins" or kind is type,
         kind is FunctionType,
     ]
     return [*known, kind is FrameType, True].index(True)
@@ -104,6 +105,8 @@ def _cut(ring: list[Any], steps: list[str]) -> str:
     last = next(step for step in reversed(steps) if step)
     if any(HOOK_LINK in step for step in steps):
         return "cut the link from the node to its result: return `tensor.detach()` from the pack hook"
+    if ".grad" in steps:
+        return "cut the link `.grad`: set it to None after use, or take the gradient with torch.autograd.grad"
     for index, owner in enumerate(ring[:-1]):
         if is_function(owner):
             attribute = next(step for step in steps[index:] + steps if step)

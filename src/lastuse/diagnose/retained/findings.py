@@ -4,27 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from lastuse.diagnose.report import Finding, counted
 from lastuse.diagnose.retained.births import Birth, Births
+from lastuse.diagnose.retained.cycles import Cycle
 from lastuse.diagnose.retained.holders import Holder
 from lastuse.diagnose.sources import UNKNOWN
 from lastuse.units import format_bytes
 
-if TYPE_CHECKING:
-    from lastuse.diagnose.retained.cycles import Cycle
-
 NATIVE = "<native code>"
 
 
-def cycle_finding(cycle: Cycle, births: Births) -> Finding:
-    fate = "Garbage that reference counting cannot free, so it waits for the collector."
-    if cycle.through_autograd:
-        fate = "Garbage in a cycle through autograd's C++ nodes, which the collector may never free."
-    size = sum(map(births.size_of, cycle.keys))
-    detail = f"{fate} It keeps {counted(len(cycle.keys), 'tensor')}, the nearest at `{cycle.keeps}`."
-    source = _source(births_of(cycle.keys, births))
+def cycle_finding(cycle: Cycle, kept: list[Birth], collected: bool) -> Finding:
+    fate = "Garbage in a cycle through autograd's C++ nodes, which the collector cannot free."
+    if collected:
+        fate = "Garbage that reference counting cannot free, so it waits for the collector."
+    size, source = sum(birth.bytes for birth in kept), _source(kept)
+    detail = f"{fate} It keeps {counted(len(kept), 'tensor')}, the nearest at `{cycle.keeps}`."
     return Finding("cycle", cycle.name, size, source, 1, detail, f"{cycle.cut} (docs/leaks.md#cycle).")
 
 

@@ -18,6 +18,7 @@ from lastuse.diagnose.retained.references import (
     gradient_of,
     is_anchor_type,
     python_referents,
+    referents,
     storage_keys,
     variables_of,
 )
@@ -142,7 +143,7 @@ class Heap:
             if not anchor_types[type(owner)]:
                 targets = python_referents(owner)
             elif is_tensor(owner):
-                targets = [target for target in python_referents(owner) if not is_anchor_type(type(target))]
+                targets = [target for target in referents(owner) if not is_anchor_type(type(target))]
             else:
                 continue
             for target in targets:

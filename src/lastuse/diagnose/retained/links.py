@@ -15,13 +15,13 @@ ANY_ITEM = "[*]"
 _MODULE_TABLES = frozenset({"_modules", "_parameters", "_buffers"})
 _BUILT_IN_ATTRIBUTES = frozenset(
     {"__traceback__", "__context__", "__cause__", "args", "tb_frame", "tb_next", "f_back", "base"}
-    | {"__defaults__", "__kwdefaults__", "__self__", "__func__", "__class__", "_backward_hooks"}
+    | {"__defaults__", "__kwdefaults__", "__self__", "__func__", "__class__"}
 )
 
 
 def describe(value: Any) -> str:
-    if isinstance(value, FunctionType):
-        return value.__name__
+    if issubclass(type(value), FunctionType | type):
+        return str(value.__name__)
     if type(value) is FrameType:
         return f"{value.f_code.co_name}()"
     return type(value).__name__

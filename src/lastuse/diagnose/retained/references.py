@@ -33,6 +33,7 @@ def native_links(value: Any) -> Iterator[tuple[str, Any]]:
     """What a tensor or a node refers to from C++, each with the text of the link."""
     if is_tensor(value):
         links = [(".grad_fn", node_of(value)), ("._base", value._base), (".grad", gradient_of(value))]
+        links.append(("._backward_hooks", value._backward_hooks))
         yield from (link for link in links if link[1] is not None)
     elif is_node_type(type(value)):
         for saved in saved_by(value):
@@ -76,6 +77,18 @@ def closure(starts: Iterable[Any], explained: Container[int]) -> dict[int, Any]:
     return found
 
 
+def with_graphs(starts: Iterable[Any]) -> dict[int, Any]:
+    """The objects by id, with the tensors and nodes behind them and what those have saved."""
+    found = {id(value): value for value in starts}
+    queue = list(found.values())
+    for value in queue:
+        for _, target in native_links(value):
+            if id(target) not in found:
+                found[id(target)] = target
+                queue.append(target)
+    return found
+
+
 def storage_keys(values: Iterable[Any]) -> list[int]:
     """Each storage once, in the order met."""
     return list({storage._cdata: None for value in values for storage in own_storages(value)})
@@ -85,15 +98,8 @@ def every_storage() -> Iterator[UntypedStorage]:
     """The storage of every tensor that Python knows, with its gradient's and its graph's."""
     everything = gc.get_objects()
     tensor_types = {kind for kind in set(map(type, everything)) if issubclass(kind, Tensor)}
-    found = {id(value): value for value in everything if type(value) in tensor_types}
-    del everything
-    queue = list(found.values())
-    for value in queue:
+    for value in with_graphs(value for value in everything if type(value) in tensor_types).values():
         yield from own_storages(value)
-        for _, target in native_links(value):
-            if id(target) not in found:
-                found[id(target)] = target
-                queue.append(target)
 
 
 def variables_of(frame: FrameType) -> dict[str, Any]:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import gc
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 
 from lastuse.diagnose.retained.births import Births
+from lastuse.diagnose.retained.cycles import Cycle, find_cycles
+from lastuse.diagnose.retained.garbage import young_garbage
 from lastuse.diagnose.retained.holders import Heap, Holder
-
-if TYPE_CHECKING:
-    from lastuse.diagnose.retained.cycles import Cycle
+from lastuse.diagnose.retained.references import closure, with_graphs
 
 
 @dataclass
@@ -22,6 +22,12 @@ class Survey:
     holders: list[Holder] = field(default_factory=list)
     cycles: list[Cycle] = field(default_factory=list)
     unreached: set[int] = field(default_factory=set)
+
+
+def young_cycles(births: Births) -> list[Cycle]:
+    """Most cycles, at a cost that does not depend on the size of the whole heap."""
+    with torch._C.DisableTorchFunction():
+        return list(find_cycles(with_graphs(young_garbage()), set(births.alive)))
 
 
 def survey(births: Births) -> Survey:
@@ -35,9 +41,7 @@ def survey(births: Births) -> Survey:
             heap.search_libraries()
             result = _reachable(heap, births)
         if result.unreached:
-            from lastuse.diagnose.retained.cycles import find_cycles  # its graph library is slow to import
-
-            result.cycles = list(find_cycles(everything, heap.parents, result.unreached))
+            result.cycles = list(find_cycles(_unreached(everything, heap), result.unreached))
     return result
 
 
@@ -48,3 +52,8 @@ def _reachable(heap: Heap, births: Births) -> Survey:
         result.unreached.difference_update(holder.keys)
         holder.keys = [key for key in holder.keys if key in wanted]
     return result
+
+
+def _unreached(everything: list[Any], heap: Heap) -> dict[int, Any]:
+    found = closure((value for value in everything if id(value) not in heap.parents), heap.parents)
+    return {key: value for key, value in found.items() if key not in heap.parents}

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from lastuse.diagnose.observer import Observer, never_compiled
 from lastuse.diagnose.sources import is_machinery
@@ -48,6 +48,10 @@ def is_custom(function: object) -> bool:
     if isinstance(function, OpOverloadPacket):
         return function._qualified_op_name.partition("::")[0] not in _TORCH_NAMESPACES
     return isinstance(function, OpOverload) and function.namespace not in _TORCH_NAMESPACES
+
+
+def is_watching() -> bool:
+    return any(isinstance(mode, _Operators) for mode in _get_current_dispatch_mode_stack())
 
 
 def by_name(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

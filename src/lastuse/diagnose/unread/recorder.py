@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ from lastuse.diagnose.unread.evidence import Owner, Site
 from lastuse.diagnose.unread.ledger import Ledger, Role, role_of
 from lastuse.diagnose.unread.nodes import NodeRecord
 from lastuse.diagnose.unread.operators import OperatorAudit
-from lastuse.diagnose.unread.reads import Watch, by_name, is_custom, storage_keys
+from lastuse.diagnose.unread.reads import Watch, by_name, is_custom, is_watching, storage_keys
 
 # The key, in a node's metadata, of its recorder and its record.
 METADATA_KEY = "lastuse.audit"
@@ -58,7 +59,7 @@ class Recorder(Observer):
 
     def observe(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if is_custom(function):
-            with Watch((), self._operators.run).operators:
+            with nullcontext() if is_watching() else Watch((), self._operators.run).operators:
                 result = function(*args, **kwargs)
             self.record(result, _operator_arguments(function, args, kwargs))
         else:
