@@ -67,6 +67,11 @@ def test_models_come_within_a_hundredth_of_the_bound(count, saved):
         assert checked_height(buffers, solve_repeatably(buffers)) <= 1.01 * lower_bound(buffers)
 
 
+def test_a_thousand_layers_that_each_need_a_search_are_all_mended():
+    buffers = model_like(6, 40_000)
+    assert checked_height(buffers, solve_repeatably(buffers)) <= 1.01 * lower_bound(buffers)
+
+
 def test_a_layout_repeats_and_does_not_depend_on_the_order_of_rows():
     buffers = scattered(1, 300)
     shuffled = random.Random(0).sample(buffers, len(buffers))

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import count, cycle
 
+import numpy as np
+
 from lastuse.placement import native
 from lastuse.placement.effort import UNLIMITED, Effort
 from lastuse.placement.problem import Integers, Problem
@@ -53,20 +55,17 @@ class Descent:
     ) -> Iterator[None]:
         """Search the whole problem if `work` is enough for that, and windows of it if not."""
         needed = search_work(self.problem)
-        for attempt, target in enumerate(self._targets() if capacity is None else [capacity]):
+        for target in self._targets() if capacity is None else [capacity]:
             yield
             if needed <= work:
                 self._search(target, work, turn, effort)
-                continue
-            self._repair(draft, target, work, turn, effort)
-            if (
-                turn == attempt == 0
-                and self.height > target
-                and needed <= min(effort.left, _EARLY_SEARCH_WORK)
-            ):
-                yield
-                # Windows cannot move long lives, and this can.
-                self._search(target, 3 * needed, turn, effort)
+            else:
+                self._repair(draft, target, work, turn, effort)
+        yield
+        if turn == 0 and work < needed <= min(effort.left, _EARLY_SEARCH_WORK):
+            # Windows cannot move long lives, so the whole search gets one try before it is due.
+            target = self.bound + (self.height - self.bound) // 16 if capacity is None else capacity
+            self._search(target, min(4 * needed, effort.left * 3 // 4), turn, effort)
 
     def _spin(self, wheel: Wheel, effort: Effort) -> Integers | None:
         offsets = wheel.spin(effort)
@@ -87,7 +86,7 @@ class Descent:
             target = (low + self.height) // 2
 
     def _repair(self, draft: Integers, capacity: int, work: int, seed: int, effort: Effort) -> None:
-        for offsets in (draft, self.offsets.copy()):
+        for offsets in [draft] if np.array_equal(draft, self.offsets) else [draft, self.offsets.copy()]:
             if self.height > capacity:
                 repair(self.problem, offsets, capacity, work, seed, effort)
                 self._offer(offsets)

@@ -33,6 +33,7 @@ def repair(problem: Problem, offsets: Integers, capacity: int, work: int, seed: 
     """
     effort.spend(10 * len(problem))
     highest = problem.highest_offsets(capacity)
+    answers: dict[bytes, Integers | None] = {}  # Repeated layers give the same window again and again.
     for index in np.flatnonzero(offsets > highest).tolist():
         reach = _LEAST_REACH
         while offsets[index] > highest[index]:
@@ -40,9 +41,12 @@ def repair(problem: Problem, offsets: Integers, capacity: int, work: int, seed: 
             effort.spend(_WINDOW_WORK + len(problem))
             if effort.exhausted or search_work(window) > work or reach > problem.sections:
                 return
-            with effort.at_most(min(work, _LEAST_WORK + 2 * search_work(window))):
-                outcome, found = native.search(window, capacity, seed, effort)
-            if outcome is native.Outcome.FOUND:
+            key = window.table.tobytes() + window.exact_bytes.tobytes()
+            if key not in answers:
+                with effort.at_most(min(work, _LEAST_WORK + 2 * search_work(window))):
+                    outcome, layout = native.search(window, capacity, seed, effort)
+                answers[key] = layout if outcome is native.Outcome.FOUND else None
+            if (found := answers[key]) is not None:
                 is_free = window.fixed == FREE
                 offsets[window.origins[is_free]] = found[is_free]
             reach *= 2
