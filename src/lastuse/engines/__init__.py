@@ -56,13 +56,20 @@ def build_runner(program: Program, engine: str) -> Runner:
     """An error in a flat program passes as the kernel raised it. In any other it is a `ProgramError`."""
     from lastuse.engines.linker import Linker
     from lastuse.runtime.calls import enter, forget_frames
+    from lastuse.runtime.turns import TURN
 
     linker = Linker(program)
-    main, flat, single = load(linker, engine), linker.is_flat, len(program.main.body.results) == 1
+    main, single = load(linker, engine), len(program.main.body.results) == 1
+
+    def on_the_heap(inputs: list[Any], cursor: Cursor, _: int) -> Any:
+        with TURN:
+            return enter(main, inputs, cursor, may_cycle=True)
+
+    start = main.entry if linker.is_flat else on_the_heap
 
     def run(inputs: list[Any], cursor: Cursor) -> tuple[Any, ...]:
         try:
-            results = main.entry(inputs, cursor, 1) if flat else enter(main, inputs, cursor, True)
+            results = start(inputs, cursor, 1)
         except BaseException as error:
             forget_frames(error)
             raise

@@ -13,9 +13,11 @@ from lastuse.ir.checker import size_bindings
 from lastuse.ir.nodes import Argument, Block, Function, Op, Var
 from lastuse.ir.ownership import CALLS, Counting, counting, handed_on, is_owned, tail_operations
 from lastuse.ir.sizes import is_symbolic, size_text
+from lastuse.passes.overwrite import plain_call
 from lastuse.runtime import heap
 from lastuse.runtime.calls import DEPTH_STEP, MAX_DEPTH, deepen, note_failure
 from lastuse.runtime.objects import TailCall
+from lastuse.runtime.tensors import MIN_TO_OVERWRITE
 
 _RUNTIME = {
     **{f"_{item.__name__}": item for item in (heap.dup, heap.drop, heap.construct, heap.recycle, deepen)},
@@ -119,19 +121,16 @@ class _Writer:
             self._write(indent, f"return {self._text(results[0] if len(results) == 1 else results)}")
 
     def _kernel(self, op: Op, indent: int) -> None:
-        target = (
-            (f"[{self._list(op.results)}] = " if op.unpack else f"{self._text(op.result)} = ")
-            if op.results
-            else ""
-        )
+        names = f"[{self._list(op.results)}]" if op.unpack else "".join(map(self._text, op.results))
+        target = f"{names} = " if op.results else ""
         if op.name in _OPERATORS and len(op.args) == 2 and not (op.kwargs or self.linker.is_flat):
-            self._write(
-                indent, f"{target}{self._text(op.args[0])} {_OPERATORS[op.name]} {self._text(op.args[1])}"
-            )
-            return
+            self._write(indent, target + f" {_OPERATORS[op.name]} ".join(map(self._text, op.args)))
+        else:
+            self._write(indent, f"_cursor[0] = {self._numbers[op]}", target + self._kernel_call(op))
+
+    def _kernel_call(self, op: Op) -> str:
         keywords = "".join(f"{_keyword(key, self._text(value))}, " for key, value in op.kwargs.items())
-        call = f"{self._constant(self.linker.kernel(op))}({self._list(op.args)}{keywords})"
-        self._write(indent, f"_cursor[0] = {self._numbers[op]}", target + call)
+        return f"{self._constant(self.linker.kernel(op))}({self._list(op.args)}{keywords})"
 
     def _write_drop(self, op: Op, indent: int) -> None:
         dropped = self.linker.given_up(op, self.function)
@@ -207,6 +206,13 @@ class _Writer:
 
     def _is_loop(self, op: Op) -> bool:
         return op in self._tails and op.name == "call" and op.args[0].name == self.function.name
+
+    def _write_overwrite(self, op: Op, indent: int) -> None:
+        target = self._text(op.args[1])
+        self._write(indent, f"if {target}.numel() < {MIN_TO_OVERWRITE}:")
+        self._define(op, self._kernel_call(plain_call(op)), indent + 1)
+        self._write(indent, "else:")
+        self._primitive(op, indent + 1)
 
     def _write_construct(self, op: Op, indent: int) -> None:
         parts = (op.args[0], op.args[1:], op.kwargs.get("reuse"))

@@ -1,4 +1,4 @@
-"""Torch's own Python functions, which start an operator sooner than `torch.ops` does."""
+"""The quickest way to start each kernel of a program, whose kernels are often small."""
 
 from __future__ import annotations
 
@@ -9,23 +9,32 @@ import torch
 
 from lastuse.ir.nodes import Op, Var
 from lastuse.ir.types import is_tensor
+from lastuse.ops.resolve import kernel, overload
+from lastuse.runtime.tensors import tracked
 
-# Overloads that the function of the same name selects, given any arguments that fit the overload's schema.
-_SELECTED = """
+# Overloads that torch's method or function of the same name selects, given any arguments that fit the
+# overload's schema. Both take less time to call than `torch.ops` does.
+_METHODS = """
 add.Tensor sub.Tensor mul.Tensor div.Tensor neg.default abs.default exp.default log.default sqrt.default
 rsqrt.default relu.default sigmoid.default tanh.default sin.default cos.default maximum.default
 minimum.default mm.default bmm.default addmm.default matmul.default mv.default dot.default addcmul.default
-cat.default stack.default chunk.default t.default transpose.int select.int narrow.default unsqueeze.default
-reshape.default embedding.default index_select.default softmax.int log_softmax.int
+chunk.default t.default transpose.int select.int narrow.default unsqueeze.default index_select.default
+softmax.int log_softmax.int
 """
+_FUNCTIONS = "cat.default stack.default reshape.default embedding.default"
 _BINDINGS: dict[str, Callable[..., Any]] = {
-    **{f"aten.{name}": getattr(torch, name.partition(".")[0]) for name in _SELECTED.split()},
+    **{f"aten.{name}": getattr(torch.Tensor, name.partition(".")[0]) for name in _METHODS.split()},
+    **{f"aten.{name}": getattr(torch, name.partition(".")[0]) for name in _FUNCTIONS.split()},
     "aten.linear.default": torch.nn.functional.linear,
 }
 
 
-def direct_binding(op: Op) -> Callable[..., Any] | None:
-    """Where a schema has `self`, these functions have `input`, and want a tensor for it."""
+def program_kernel(op: Op) -> Callable[..., Any]:
+    """A binding wants a tensor, or a list of them, as its first argument, and by position."""
     first = op.args[0] if op.args else None
-    starts_well = isinstance(first, tuple) or (isinstance(first, Var) and is_tensor(first.type))
-    return _BINDINGS.get(op.name) if starts_well and "self" not in op.kwargs else None
+    if op.name in _BINDINGS and (
+        isinstance(first, tuple) or (isinstance(first, Var) and is_tensor(first.type))
+    ):
+        return _BINDINGS[op.name]
+    known = overload(op.name)
+    return tracked(kernel(op.name)) if known is not None and known._schema.is_mutable else kernel(op.name)

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, TypeAlias
 
-from lastuse.engines.bindings import direct_binding
+from lastuse.engines.bindings import program_kernel
 from lastuse.errors import ProgramError
 from lastuse.ir.nodes import Argument, Block, Function, Global, Name, Op, Pattern, Program, Var
 from lastuse.ir.ownership import given_up, is_flat
 from lastuse.ops.resolve import constant, kernel
-from lastuse.passes.overwrite import IN_PLACE
+from lastuse.passes.overwrite import IN_PLACE, plain_call
 from lastuse.runtime import heap
+from lastuse.runtime.boundary import Boundary
 from lastuse.runtime.cycles import COLLECTOR
 from lastuse.runtime.meter import TensorMeter
 from lastuse.runtime.objects import Code, Constructor, Weak, constructor
 from lastuse.runtime.tensors import check_annotation, overwriter, tensors_in
-from lastuse.runtime.values import Boundary
 
 # Takes a list of values, to which it may be left the only reference.
 Primitive: TypeAlias = Callable[[list[Any]], Any]
@@ -132,7 +132,7 @@ class Linker:
         return given_up(op, function, self.program.functions)
 
     def kernel(self, op: Op) -> Callable[..., Any]:
-        return self._watched((None if self.is_flat else direct_binding(op)) or kernel(op.name))
+        return self._watched(kernel(op.name) if self.is_flat else program_kernel(op))
 
     def primitive(self, op: Op, function: Function) -> tuple[Primitive, tuple[Argument, ...]]:
         """What to call, and on what, for any operation but a kernel, a call, a drop or one with blocks."""
@@ -163,11 +163,12 @@ class Linker:
         name = op.args[0]
         if name not in IN_PLACE or any(isinstance(value, Var | tuple) for value in op.kwargs.values()):
             raise ProgramError(f"{op.source}: {name} cannot be run in place")
-        keywords = {key: self.constant(value) for key, value in op.kwargs.items()}
-        plain, in_place = self.kernel(replace(op, name=name, args=op.args[1:])), kernel(IN_PLACE[name].kernel)
+        keywords = {key: self.constant(value) for key, value in op.kwargs.items() if key != "swapped"}
+        plain, in_place = self.kernel(plain_call(op)), kernel(IN_PLACE[name].kernel)
         if keywords:
             plain, in_place = partial(plain, **keywords), partial(in_place, **keywords)
-        return overwriter(plain, in_place, IN_PLACE[name].keeps_integers and not keywords)
+        keeps_integers = IN_PLACE[name].keeps_integers and not keywords
+        return overwriter(plain, in_place, keeps_integers, swapped="swapped" in op.kwargs)
 
     def _watched(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return function if self.meter is None else self.meter.watching(function)

@@ -40,8 +40,8 @@ class Reach:
         """Whether what is stored in a ref of this type can lead back to that ref."""
         if not _is_ref(ref):
             return True
-        reached = self._reached(parts(ref)[0])
-        return _plain(ref) in reached or any(map(_is_open, reached))
+        ref, reached = _plain(ref), self._reached(parts(ref)[0])
+        return any(_is_open(item) or item == ref or (_is_ref(item) and _is_generic(ref)) for item in reached)
 
     def declarations(self, type_: Type) -> set[str]:
         """The names of the declared types that `type_` is written with, and theirs in turn."""
@@ -77,13 +77,22 @@ class Reach:
         return [substitute(item, mapping) for _, fields in declared.constructors for item in fields]
 
 
-def _plain(type_: Type, depth: int = 0) -> Type:
-    """Without shapes, and cut off where it is very deep: some declarations unfold without end."""
-    if depth > _MAX_DEPTH:
-        return _ANYTHING
-    if is_tensor(type_):
-        return ANY_TENSOR
-    return with_parts(type_, [_plain(part, depth + 1) for part in parts(type_)])
+def _plain(type_: Type) -> Type:
+    """Without shapes. A very deep type stands for anything, since some declarations unfold without end."""
+    layer = [type_]
+    for _ in range(_MAX_DEPTH):
+        layer = [part for item in layer for part in parts(item)]
+        if len(layer) > _MAX_TYPES:
+            break
+    return _ANYTHING if layer else _without_shapes(type_)
+
+
+def _without_shapes(type_: Type) -> Type:
+    return ANY_TENSOR if is_tensor(type_) else with_parts(type_, list(map(_without_shapes, parts(type_))))
+
+
+def _is_generic(type_: Type) -> bool:
+    return isinstance(type_, TypeVariable) or any(map(_is_generic, parts(type_)))
 
 
 def _is_open(type_: Type) -> bool:

@@ -30,10 +30,11 @@ add.Tensor add.Scalar sub.Tensor sub.Scalar mul.Tensor mul.Scalar neg.default ab
 clamp.default clamp_min.default clamp_max.default
 """
 _FLOATING = """
-div.Tensor div.Scalar pow.Tensor_Scalar addcmul.default addcdiv.default exp.default expm1.default log.default
-log1p.default log2.default sqrt.default rsqrt.default reciprocal.default square.default sin.default
-cos.default tan.default tanh.default sigmoid.default erf.default floor.default ceil.default round.default sign.default
-gelu.default silu.default leaky_relu.default elu.default hardtanh.default hardswish.default mish.default
+div.Tensor div.Scalar pow.Tensor_Scalar addcmul.default addcdiv.default exp.default expm1.default
+log.default log1p.default log2.default sqrt.default rsqrt.default reciprocal.default square.default
+sin.default cos.default tan.default tanh.default sigmoid.default erf.default floor.default ceil.default
+round.default sign.default gelu.default silu.default leaky_relu.default elu.default hardtanh.default
+hardswish.default mish.default
 """
 IN_PLACE = {**_table(_CLOSED_ON_INTEGERS, True), **_table(_FLOATING, False)}
 IN_PLACE["aten.pow.Tensor_Scalar"] = InPlace("aten.pow_.Scalar", False)
@@ -42,6 +43,13 @@ _COMMUTATIVE = ("aten.add.Tensor", "aten.mul.Tensor")
 
 def overwrite(function: Function) -> Function:
     return function.with_body(_block(function.body))
+
+
+def plain_call(op: Op) -> Op:
+    """The kernel call that an `overwrite` stands for."""
+    if "swapped" in op.kwargs:
+        return replace(op, name=op.args[0], args=op.args[:0:-1], kwargs={})
+    return replace(op, name=op.args[0], args=op.args[1:])
 
 
 def _block(block: Block) -> Block:
@@ -63,7 +71,8 @@ def _overwriting(op: Op, dying: tuple[Var, ...]) -> Op | None:
     commutes = op.name in _COMMUTATIVE and not op.kwargs and all(map(_is_tensor, op.args))
     for args in (op.args, op.args[::-1]) if commutes else (op.args,):
         if _is_tensor(args[0]) and args[0] in dying:
-            return replace(op, name="overwrite", args=(op.name, *args))
+            kwargs = op.kwargs if args is op.args else {"swapped": True}
+            return replace(op, name="overwrite", args=(op.name, *args), kwargs=kwargs)
     return None
 
 

@@ -14,7 +14,7 @@ from lastuse.recursion import ALLOWANCE
 from lastuse.runtime.cycles import COLLECTOR
 from lastuse.runtime.heap import SUSPECTS
 from lastuse.runtime.objects import Code, call
-from lastuse.runtime.turns import TURN
+from lastuse.runtime.tensors import untracked
 
 # Calls in progress, not counting tail calls.
 MAX_DEPTH = 1 << 21
@@ -28,8 +28,8 @@ _FRAMES_A_FOREIGN_CALL = 4
 
 
 def enter(code: Code, args: list[Any], cursor: MutableSequence[int], may_cycle: bool) -> Any:
-    """Call `code`, which takes over `args`. `may_cycle` says that they may hold refs."""
-    with TURN, ALLOWANCE, torch.no_grad():
+    """Call `code`, while holding the turn. It takes over `args`, which hold no refs unless `may_cycle`."""
+    with ALLOWANCE, torch.no_grad(), untracked():
         try:
             return call(code, args, cursor, 1)
         except BaseException as error:

@@ -12,23 +12,48 @@ from torch import Tensor
 from lastuse.errors import ProgramError
 from lastuse.ops.resolve import name_of
 
-# Below this, proving that a tensor is unique takes longer than allocating another.
-_MIN_BYTES_TO_OVERWRITE = 4096
+# Below this many elements, proving that a tensor is unique takes longer than allocating another.
+MIN_TO_OVERWRITE = 1024
+
+_AUTOGRAD_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
+for _name in ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor"):
+    _AUTOGRAD_KEYS = _AUTOGRAD_KEYS.add(getattr(torch._C.DispatchKey, _name))
+
+# Lets kernels skip the layers of the dispatcher that record history, views and versions.
+untracked = torch._C._AutoDispatchBelowADInplaceOrView
 
 
-def overwriter(plain: Callable[..., Any], in_place: Callable[..., Any], integers: bool) -> Callable[..., Any]:
-    """Runs `in_place` on a list of arguments if nobody could tell, and `plain` otherwise."""
+def tracked(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` with those layers back: for Python code, and for a kernel that changes its input."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if torch.is_inference_mode_enabled():
+            return function(*args, **kwargs)
+        excluded = torch._C._dispatch_tls_local_exclude_set() - _AUTOGRAD_KEYS
+        with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded):
+            return function(*args, **kwargs)
+
+    return run
+
+
+def overwriter(
+    plain: Callable[..., Any], in_place: Callable[..., Any], integers: bool, swapped: bool = False
+) -> Callable[[list[Any]], Any]:
+    """Runs `in_place` on a list of arguments if nobody could tell, and `plain` otherwise.
+
+    `swapped` says that the two arguments were exchanged to bring the dying one to the front.
+    """
 
     def overwrite(args: list[Any]) -> Any:
         if _is_large(args[0]) and _is_unique(args) and _holds_result(args[0], args[1:], integers):
             return in_place(*args)
-        return plain(*args)
+        return plain(args[1], args[0]) if swapped else plain(*args)
 
     return overwrite
 
 
 def _is_large(value: Any) -> bool:
-    return type(value) is Tensor and value.layout is torch.strided and value.nbytes >= _MIN_BYTES_TO_OVERWRITE
+    return type(value) is Tensor and value.numel() >= MIN_TO_OVERWRITE and value.layout is torch.strided
 
 
 def _references(args: list[Any]) -> tuple[int, int, int]:

@@ -36,6 +36,7 @@ class Solver:
         self.tokens = tokens
         self.unifier = Unifier()
         self.chosen: dict[Node, Choice] = {}
+        self._known: dict[tuple[str, str], list[Choice]] = {}
         self._recent: list[_Question] = []
         self._waiting: list[list[_Question]] = []
 
@@ -109,19 +110,17 @@ class Solver:
         return part
 
     def kernel(self, node: Kernel, args: list[Given], kwargs: Mapping[str, Given]) -> Type:
-        from lastuse.frontends.text.overloads import choices, types_in
+        from lastuse.frontends.text.overloads import types_in
 
         result = self.unifier.fresh()
         types = list(types_in([*args, *kwargs.values()]))
 
-        with self.blaming(node):
-            possible = choices(node.name, args, kwargs, self.unifier)
+        possible = self._choices(node, args, kwargs)
         agreed = possible[0].results if len({choice.results for choice in possible}) == 1 else None
 
         def answer(insist: bool) -> bool:
             if node not in self.chosen and (insist or not any(map(self.unifier.is_unknown, types))):
-                with self.blaming(node):
-                    self.chosen[node] = choices(node.name, args, kwargs, self.unifier)[0]
+                self.chosen[node] = self._choices(node, args, kwargs)[0]
                 for given, assumed in self.chosen[node].assumed:
                     self.unify(node, given, assumed)
             results = self.chosen[node].results if node in self.chosen else agreed
@@ -133,6 +132,17 @@ class Solver:
             self.chosen[node] = possible[0]
         self._ask(node, [result, *types], answer)
         return result
+
+    def _choices(self, node: Kernel, args: list[Given], kwargs: Mapping[str, Given]) -> list[Choice]:
+        """A model makes the same few calls over and over, so those without unknowns are remembered."""
+        from lastuse.frontends.text.overloads import arguments_text, choices
+
+        with self.blaming(node):
+            key = (node.name, arguments_text(args, kwargs, self.unifier))
+            found = self._known.get(key) or choices(node.name, args, kwargs, self.unifier)
+        if not any(choice.assumed for choice in found):
+            self._known[key] = found
+        return found
 
     def _returns(self, node: Kernel, types: tuple[Type, ...], result: Type, insist: bool) -> bool:
         """A list of results is a tuple if a pattern or an annotation says how long it is."""

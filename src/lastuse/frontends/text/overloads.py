@@ -71,12 +71,9 @@ def choices(name: str, args: Sequence[Given], kwargs: Mapping[str, Given], unifi
             choice = Choice(str(overload), tuple(filter(None, results)), tuple(fit.assumed))
             found.append((fit.cost + _NOT_A_KERNEL * (not is_kernel), choice))
     if not found:
-        given = [
-            *(_text(arg, unifier) for arg in args),
-            *(f"{k}={_text(v, unifier)}" for k, v in kwargs.items()),
-        ]
+        given = arguments_text(args, kwargs, unifier)
         schemas = [str(item._schema) for item in overloads(name) if "out" not in item._overloadname]
-        raise ProgramError(f"{name} cannot take ({', '.join(given)}); it has " + "; ".join(schemas[:3]))
+        raise ProgramError(f"{name} cannot take ({given}); it has " + "; ".join(schemas[:3]))
     return [choice for _, choice in sorted(found, key=lambda pair: pair[0])]
 
 
@@ -86,6 +83,11 @@ def types_in(given: Given) -> Iterator[Type]:
             yield from types_in(item)
     elif isinstance(given, Type):
         yield given
+
+
+def arguments_text(args: Sequence[Given], kwargs: Mapping[str, Given], unifier: Unifier) -> str:
+    named = [f"{key}={_text(value, unifier)}" for key, value in kwargs.items()]
+    return ", ".join([*(_text(arg, unifier) for arg in args), *named])
 
 
 def _text(given: Given, unifier: Unifier) -> str:
@@ -149,6 +151,10 @@ class _Fit:
         if isinstance(head, NamedType) and head.name == SEQUENCE:
             return self._value(wanted, head.args[0])
         self.cost += 1
+        if head is not None and self.unifier.is_unknown(head) and not (repeats or self.unifier.limit(head)):
+            item = _result_type(wanted)
+            self.assumed.append((given, NamedType(SEQUENCE, (item or ANY_TENSOR,))))
+            return True
         return repeats and self._value(wanted, given)
 
     def _type(self, costs: Mapping[Type, int], given: Type) -> bool:
