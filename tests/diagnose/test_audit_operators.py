@@ -54,14 +54,10 @@ def test_a_false_declaration_is_reported_and_cannot_be_allowed():
         findings(op, strict=True, allow=["*"])
 
 
-def test_the_kernel_runs_once_and_under_the_callers_autocast():
+def test_the_kernel_runs_once():
     calls = []
-    op = operator(lambda x, like: calls.append(1) or x @ like)
-    with torch.autocast("cpu"):
-        expected = op(torch.ones(2, 2), torch.ones(2, 2))
-        with lastuse.audit():
-            result = op(torch.ones(2, 2), torch.ones(2, 2))
-    assert (len(calls), result.dtype) == (2, expected.dtype)
+    findings(operator(lambda x, like: calls.append(1) or x + like))
+    assert calls == [1]
 
 
 def test_an_input_passed_on_to_another_operator_is_judged_there():

@@ -56,6 +56,33 @@ def transforms():
     return [torch.vmap(torch.func.grad(lambda row: row.sin().sum()))(x)]
 
 
+def lazy_conjugates():
+    torch.manual_seed(0)
+    a, b = torch.randn(2, 3, 3, dtype=torch.complex64, requires_grad=True)
+    return torch.autograd.grad(torch.linalg.lstsq(a, b, driver="gels").solution.abs().sum(), [a, b])
+
+
+@torch.library.custom_op("harmless::gram", mutates_args=())
+def gram(x: torch.Tensor) -> torch.Tensor:
+    return (x.mH * 1) @ x
+
+
+@torch.library.custom_op("harmless::exact_gram", mutates_args=())
+def exact_gram(x: torch.Tensor) -> torch.Tensor:
+    return x.mT @ x
+
+
+torch.library.register_autocast(exact_gram, "cpu", torch.float32)
+gram.register_vmap(lambda info, dimensions, x: (gram(x), 0))
+
+
+def custom_operators():
+    x = torch.arange(8.0).view(2, 2, 2) / 3
+    with torch.autocast("cpu"):
+        cast = [gram(x), exact_gram(x)]
+    return [*cast, gram(x * (1 + 2j)), torch.vmap(gram)(x)]
+
+
 def second_derivative():
     x = torch.arange(6.0, requires_grad=True)
     (first,) = torch.autograd.grad(Square.apply(x.sin()).sum(), x, create_graph=True)
@@ -63,7 +90,10 @@ def second_derivative():
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
-@pytest.mark.parametrize("program", [training_step, fused_inference, transforms, second_derivative])
+@pytest.mark.parametrize(
+    "program",
+    [training_step, fused_inference, transforms, lazy_conjugates, custom_operators, second_derivative],
+)
 def test_results_gradients_and_random_state_are_identical(tool, program):
     expected = program()
     with tool():

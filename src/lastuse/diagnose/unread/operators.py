@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch._C import DispatchKey, DispatchKeySet
 from torch._ops import OpOverload
-from torch.overrides import enable_reentrant_dispatch
 
 from lastuse.diagnose.sources import user_line
 from lastuse.diagnose.tensors import storage_of, tensors_in
 from lastuse.diagnose.unread.evidence import Evidence, Fault, Owner, Site, Use
+from lastuse.diagnose.unread.layers import for_native_kernel, for_python_kernel
 from lastuse.diagnose.unread.ledger import Role, role_of
 from lastuse.diagnose.unread.reads import Watch, by_name, storage_keys
 from lastuse.ops.registry import declared
@@ -30,8 +30,7 @@ class OperatorAudit:
             backend = _python_backend(op, arguments)
             if backend is None:
                 return self._run_unseen(caller, op, args, kwargs)
-        # A dispatch mode runs with autocast and the other upper layers off, but a kernel must not.
-        with enable_reentrant_dispatch(), torch._C._AutoDispatchBelowAutograd(), watch.over_python():
+        with for_python_kernel(op), watch.over_python():
             result = op.redispatch(DispatchKeySet(backend), *args, **kwargs)
         watch.note_result(result)
         for key in watch.uses:
@@ -45,7 +44,8 @@ class OperatorAudit:
         caller.note_call(op, arguments)
         if storage_keys(arguments):
             self._evidence.unseen[f"inside {op.name()}, whose kernel is native"] += 1
-        return op(*args, **kwargs)
+        with for_native_kernel():
+            return op(*args, **kwargs)
 
     def _judge(self, op: OpOverload, arguments: dict[str, Any], watch: Watch) -> None:
         if watch.blind_spot:

@@ -22,6 +22,7 @@ from lastuse.diagnose.observer import Observer, never_compiled
 from lastuse.diagnose.sources import is_machinery
 from lastuse.diagnose.tensors import is_wrapper, storage_of, tensors_in
 from lastuse.diagnose.unread.evidence import Use
+from lastuse.diagnose.unread.layers import for_native_kernel
 from lastuse.ops.shape_only import DEVICES, shape_only_inputs
 
 # Runs a custom operator on behalf of a watch, and tells the watch how it used its inputs.
@@ -142,11 +143,13 @@ class _Operators(TorchDispatchMode):
             plain = isinstance(op, OpOverload) and not any(map(is_wrapper, tensors_in((args, kwargs))))
             if plain and not is_custom(op):
                 self._watch.note_call(op, by_name(op, args, kwargs))
-                return op(*args, **kwargs)
+                with for_native_kernel():
+                    return op(*args, **kwargs)
         if plain:
             return self._run_operator(self._watch, op, args, kwargs)
         self._watch.blind_spot = "a tensor subclass or a higher-order operator"
-        return op(*args, **kwargs)
+        with for_native_kernel():
+            return op(*args, **kwargs)
 
 
 class _Functions(Observer):
