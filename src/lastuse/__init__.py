@@ -19,12 +19,17 @@ from lastuse.errors import (
 )
 
 if TYPE_CHECKING:
+    from lastuse.compiled import apply, compile
     from lastuse.diagnose.retained.block import leaks
     from lastuse.diagnose.unread.block import audit
     from lastuse.frontends.text import parse
     from lastuse.ops.registry import register_op
+    from lastuse.training.step import train_step
 
 _HOMES = {
+    "apply": "lastuse.compiled",
+    "compile": "lastuse.compiled",
+    "train_step": "lastuse.training.step",
     "audit": "lastuse.diagnose.unread.block",
     "leaks": "lastuse.diagnose.retained.block",
     "parse": "lastuse.frontends.text",
@@ -40,10 +45,13 @@ __all__ = [
     "PlacementError",
     "ProgramError",
     "UnusedInputError",
+    "apply",
     "audit",
+    "compile",
     "leaks",
     "parse",
     "register_op",
+    "train_step",
 ]
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from lastuse.ir.nodes import Argument, Name, Op, Source, Var
-from lastuse.ir.types import TensorType, Type, tensor
+from lastuse.ir.sizes import Size
+from lastuse.ir.types import TensorType, Type, dense_strides, tensor
 
 
 class Builder:
@@ -32,3 +33,19 @@ class Builder:
 def dense(type_: TensorType, dtype: str | None = None) -> TensorType:
     """`type_` with no gaps or overlap, and its dimensions in the same order."""
     return tensor(dtype or type_.dtype, type_.shape, type_.device, type_.order)
+
+
+def resized(type_: TensorType, dim: int, size: Size, is_view: bool = False) -> TensorType:
+    """The type of some rows of a tensor: made anew, or a view with the strides that it would then have."""
+    shape = (*type_.shape[:dim], size, *type_.shape[dim + 1 :])
+    if is_view and not type_.has_strides(dense_strides(type_.shape, type_.order)):
+        return TensorType(type_.dtype, shape, type_.strides, type_.device)
+    return tensor(type_.dtype, shape, type_.device, type_.order)
+
+
+def narrowed(builder: Builder, var: Var, dim: int, start: Size, length: Size) -> Var:
+    type_ = var.tensor
+    rows = TensorType(
+        type_.dtype, (*type_.shape[:dim], length, *type_.shape[dim + 1 :]), type_.strides, type_.device
+    )
+    return builder.define(Var(var.name, rows), "aten.narrow.default", var, dim, start, length)

@@ -7,7 +7,8 @@ sizes that depend on data: they describe types, and a running program never eval
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import operator
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from types import CodeType
 from typing import Any, TypeAlias
@@ -18,6 +19,14 @@ Size: TypeAlias = Any  # int | sympy.Expr
 Sizes: TypeAlias = Mapping[str, int]
 
 _NAMESPACE = {"__builtins__": {}, "min": min, "max": max}
+_RELATIONS: dict[str, Callable[[int, int], bool]] = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
 
 
 def symbol(name: str) -> Size:
@@ -117,3 +126,13 @@ def _factor_text(size: Size) -> str:
     text = size_text(size)
     compound = isinstance(size, sympy.Add | sympy.Mul | sympy.Pow) or text.startswith("-")
     return f"({text})" if compound else text
+
+
+def holds(condition: Any, sizes: Sizes) -> bool:
+    """Whether a comparison of sizes, or `And`, `Or` or `Not` of such, is true."""
+    if isinstance(condition, sympy.And | sympy.Or):
+        return (all if isinstance(condition, sympy.And) else any)(holds(arg, sizes) for arg in condition.args)
+    if isinstance(condition, sympy.Not):
+        return not holds(condition.args[0], sizes)
+    left, right = (evaluate(normal(side), sizes) for side in condition.args)
+    return _RELATIONS[condition.rel_op](left, right)

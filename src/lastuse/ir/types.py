@@ -144,9 +144,11 @@ Type: TypeAlias = TensorType | SizeType | NamedType | TupleType | FunctionType |
 
 INT, FLOAT, BOOL, ANY_TENSOR = NamedType("Int"), NamedType("Float"), NamedType("Bool"), NamedType("Tensor")
 UNIT = TupleType()
+ONE = SizeType(1)  # the count of a loop that the model wrote, which goes row by row
 
 # Types that only the compiler writes: an `Int` or a `Float`, a cell kept for reuse, and a kernel's list.
 NUMBER, TOKEN, SEQUENCE = NamedType("_Number"), NamedType("_Token"), "_Sequence"
+HOST = NamedType("_Host")  # the caller's object, which a program only passes on to `lastuse.*` kernels
 
 
 @dataclass(frozen=True)
@@ -166,7 +168,7 @@ OPTION = DataType("Option", ("A",), (("None", ()), ("Some", (TypeVariable("A"),)
 
 # The number of arguments that each built-in type takes.
 BUILT_IN = {
-    **dict.fromkeys(("Int", "Float", "Bool", "Tensor", NUMBER.name, TOKEN.name), 0),
+    **dict.fromkeys(("Int", "Float", "Bool", "Tensor", NUMBER.name, TOKEN.name, HOST.name), 0),
     **dict.fromkeys(("Ref", "Weak", "Option", SEQUENCE), 1),
 }
 

@@ -8,7 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lastuse.ir.operators import LOGSUMEXP, MAX, MEAN, MIN
+
 KERNELS: dict[str, Callable[..., Any]] = {}
+
+_aten = torch.ops.aten
+_COMBINE: dict[str, Callable[..., Tensor]] = {
+    MAX: torch.maximum,
+    MIN: torch.minimum,
+    LOGSUMEXP: torch.logaddexp,
+}
 
 
 def _kernel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -24,3 +33,118 @@ def empty(shape: Sequence[int], order: Sequence[int], dtype: torch.dtype, device
 @_kernel
 def zeros(shape: Sequence[int], order: Sequence[int], dtype: torch.dtype, device: str) -> Tensor:
     return empty(shape, order, dtype, device).zero_()
+
+
+@_kernel
+def draw(shape: Sequence[int], order: Sequence[int], probability: float, device: str) -> Tensor:
+    """Dropout's mask at a byte an element. It takes the same numbers from the generator as a float mask."""
+    return empty(shape, order, torch.bool, device).bernoulli_(probability)
+
+
+@_kernel
+def add_to(total: Tensor, part: Tensor) -> None:
+    total.add_(part)
+
+
+@_kernel
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    total.addmm_(left, right)
+
+
+@_kernel
+def add_rows(total: Tensor, rows: Tensor, indices: Tensor, padding_index: int) -> None:
+    """Add an embedding's gradient to `total` without making it."""
+    indices, rows = indices.reshape(-1), rows.reshape(-1, total.size(1))
+    padding = total[padding_index].clone() if padding_index >= 0 else None
+    total.index_add_(0, indices, rows)
+    if padding is not None:
+        total[padding_index] = padding
+
+
+@_kernel
+def combine(total: Tensor, part: Tensor, how: str, index: int, count: int, extent: int) -> None:
+    """Fold the result of `count` rows from `index`, out of `extent`, into `total`, which starts as zeros."""
+    if how == MEAN:
+        total.add_(part, alpha=count / extent)
+    elif index == 0:
+        total.copy_(part)
+    else:
+        _COMBINE[how](total, part, out=total)
+
+
+@_kernel
+def softmax_(self: Tensor, dim: int, log: bool) -> Tensor:
+    """Torch's kernel may overwrite its input only when that is contiguous."""
+    op = _aten._log_softmax if log else _aten._softmax
+    result: Tensor = op.out(self, dim, False, out=self) if self.is_contiguous() else op(self, dim, False)
+    return result
+
+
+def _label_weights(target: Tensor, weight: Tensor | None, ignore_index: int) -> tuple[Tensor, Tensor]:
+    """The labels with 0 for each that is ignored, and what each counts for."""
+    counted = target != ignore_index
+    labels = target.long() * counted
+    return labels, counted if weight is None else torch.where(counted, weight[labels], 0)
+
+
+@_kernel
+def total_weight(target: Tensor, weight: Tensor | None, ignore_index: int, dtype: torch.dtype) -> Tensor:
+    """What a mean loss over class labels divides by."""
+    return _label_weights(target, weight, ignore_index)[1].sum().to(dtype)
+
+
+@_kernel
+def cross_entropy_backward_(
+    self: Tensor, scale: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int
+) -> Tensor:
+    """Turn rows of log-probabilities into the gradient of `scale` times their losses, by their logits."""
+    labels, weights = _label_weights(target, weight, ignore_index)
+    factors = torch.where(weights != 0, scale * weights, 0).unsqueeze(1)
+    return self.exp_().mul_(factors).scatter_add_(1, labels.unsqueeze(1), factors.neg())
+
+
+@_kernel
+def cross_entropy_backward(
+    self: Tensor, scale: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int
+) -> Tensor:
+    result: Tensor = cross_entropy_backward_(self.clone(), scale, target, weight, ignore_index)
+    return result
+
+
+@_kernel
+def causal_attention(query: Tensor, key: Tensor, value: Tensor, offset: int, scale: float | None) -> Tensor:
+    """Causal attention for the queries from position `offset` on, without a mask.
+
+    They see all keys before `offset`, and the rest causally. The two softmaxes merge by their normalisers.
+    """
+    flash = _aten._scaled_dot_product_flash_attention_for_cpu.default
+    query, key, value = (item if item.stride(-1) == 1 else item.contiguous() for item in (query, key, value))
+    near = slice(offset, offset + query.size(2))
+    result, total = flash(query, key[:, :, near], value[:, :, near], 0.0, True, scale=scale)
+    if offset:
+        earlier, earlier_total = flash(query, key[:, :, :offset], value[:, :, :offset], scale=scale)
+        result.lerp_(earlier, earlier_total.sub_(total).sigmoid_().unsqueeze(-1).to(result.dtype))
+    attended: Tensor = result
+    return attended
+
+
+# These three hand over to the caller's own objects, through the `host` that it passes to the program.
+
+
+@_kernel
+def store(host: Any, index: int, value: Tensor) -> None:
+    """Put `value` where the model's own code put it, which lets go of what was there."""
+    host.store(index, value)
+
+
+@_kernel
+def gradient(host: Any, index: int) -> Tensor:
+    """The `.grad` of a parameter, made as zeros if it has none."""
+    result: Tensor = host.gradient(index)
+    return result
+
+
+@_kernel
+def update(host: Any, index: int, parameter: Tensor, gradient: Tensor, scratch: int) -> None:
+    """Let the optimizer change a parameter whose gradient is final."""
+    host.update(index)

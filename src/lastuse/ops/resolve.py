@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import math
 import operator
 from collections.abc import Callable
 from functools import cache
@@ -21,6 +23,11 @@ SCALAR_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "py.max": max,
     "py.float": float,
     "py.int": int,
+    "py.sqrt": math.sqrt,
+    "py.trunc": math.trunc,
+    "py.floor": math.floor,
+    "py.ceil": math.ceil,
+    "py.round": round,
 }
 
 
@@ -55,14 +62,16 @@ def base_name(name: str) -> str:
 
 
 def arguments(op: Op) -> dict[str, Argument]:
-    """The arguments of a call of one of torch's operators, by their names in its schema."""
-    return {**dict(zip(_argument_names(op.name), op.args, strict=False)), **op.kwargs}
+    """The arguments of a call, by their names in the operator's schema."""
+    return {**dict(zip(argument_names(op.name), op.args, strict=False)), **op.kwargs}
 
 
 @cache
-def _argument_names(name: str) -> tuple[str, ...]:
+def argument_names(name: str) -> tuple[str, ...]:
     found = overload(name)
-    return () if found is None else tuple(argument.name for argument in found._schema.arguments)
+    if found is not None:
+        return tuple(argument.name for argument in found._schema.arguments)
+    return () if name in SCALAR_FUNCTIONS else tuple(inspect.signature(kernel(name)).parameters)
 
 
 def constant(name: Name) -> Any:

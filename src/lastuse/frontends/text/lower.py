@@ -57,6 +57,7 @@ class _Lowerer:
         self._used = set(typing.binders.values())
         self._values: dict[Binder, Argument] = {}
         self._ops: list[Op] = []
+        self._results: dict[Var, tuple[Var, ...]] = {}
         self._hints: dict[Node, str] = {}
         self._numbers = count(1)
 
@@ -79,7 +80,9 @@ class _Lowerer:
         outer, self._ops = self._ops, []
         result = fill()
         ops, self._ops = self._ops, outer
-        return Block((), tuple(ops), (result,))
+        used = {result, *(var for op in ops for var in op.uses)}
+        kept = [op for op in ops if op.name != "tuple" or op.result in used or op.result not in self._results]
+        return Block((), tuple(kept), (result,))
 
     def _emit(
         self, node: Node, name: str, *args: Argument, type_: Type | None = None, **rest: Argument
@@ -154,10 +157,19 @@ class _Lowerer:
             return self._emit(node, "py.float", result) if type_ == FLOAT else result
         items = tuple(Var(result.name, item) for item in type_.items)
         self._ops[-1] = replace(self._ops[-1], results=items, unpack=bool(items))
-        return self._emit(node, "tuple", *items) if items else ()
+        if not items:
+            return ()
+        packed = self._emit(node, "tuple", *items)
+        self._results[packed] = items
+        return packed
+
+    def _part(self, node: Node, name: str, whole: Argument, position: int) -> Var:
+        """A kernel's results hold no refs, so they can be named directly and their tuple left out."""
+        known = self._results.get(whole)
+        return known[position] if known else self._emit(node, name, whole, position)
 
     def _projection(self, node: syntax.Projection) -> Argument:
-        return self._emit(node, "project", self._value(node.value), node.position)
+        return self._part(node, "project", self._value(node.value), node.position)
 
     def _negation(self, node: syntax.Negation) -> Argument:
         return self._emit(node, "py.neg", self._value(node.value))
@@ -204,7 +216,7 @@ class _Lowerer:
         self._hints.update((item, item.name.lower()) for item in pattern.items if item.name)
         name = "field" if pattern.name else "project"
         wanted = [(position, item) for position, item in enumerate(pattern.items) if self._is_used(item)]
-        for item, part in [(item, self._emit(item, name, value, position)) for position, item in wanted]:
+        for item, part in [(item, self._part(item, name, value, position)) for position, item in wanted]:
             self._bind(item, part)
 
     def _is_used(self, pattern: Binder | Shape) -> bool:

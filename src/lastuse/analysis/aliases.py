@@ -1,0 +1,90 @@
+"""Which variables share storage.
+
+A storage is named by its *root*: the variable that made it, or through which it entered the block.
+A *pinned* root is one that code outside the analysis may hold or look at. Nothing is written over it, and
+all pinned roots are taken to overlap.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import lru_cache
+
+from lastuse.ir.nodes import Block, Op, Var
+from lastuse.ir.operators import Facts, Operators
+from lastuse.ir.types import is_tensor
+
+
+class Aliases:
+    """`outer` describes the variables that the block takes from around it; without it each is a root."""
+
+    def __init__(self, block: Block, operators: Operators, outer: Aliases | None = None) -> None:
+        self._outer = outer
+        self._roots: dict[Var, tuple[Var, ...]] = {}
+        self._partial: set[Var] = set()
+        self._pinned: set[Var] = set()
+        self.facts = [facts_of(op, operators) for op in block.ops]
+        self.writers: dict[Var, list[int]] = {}
+        for position, (op, facts) in enumerate(zip(block.ops, self.facts, strict=True)):
+            self._add(position, op, facts)
+
+    def _add(self, position: int, op: Op, facts: Facts) -> None:
+        for root in self.roots_of(facts.writes):
+            self.writers.setdefault(root, []).append(position)
+        self._pinned.update(self.roots_of(facts.pins))
+        if facts.allocates:
+            self._roots.update({var: (var,) for var in op.results if is_tensor(var.type)})
+            if facts.views or facts.opaque:
+                self._pinned.update(op.results, self.roots_of(facts.views))
+            return
+        roots = self.roots_of(facts.views)
+        whole = facts.whole and all(map(self.is_whole, facts.views))
+        for result in op.results:
+            self._roots[result] = roots
+            if not whole:
+                self._partial.add(result)
+
+    def roots(self, var: Var) -> tuple[Var, ...]:
+        found = self._roots.get(var)
+        if found is not None:
+            return found
+        if self._outer is not None:
+            return self._outer.roots(var)
+        return (var,) if is_tensor(var.type) else ()
+
+    def roots_of(self, values: Iterable[Var]) -> tuple[Var, ...]:
+        return tuple(dict.fromkeys([root for var in values for root in self.roots(var)])) if values else ()
+
+    def is_whole(self, var: Var) -> bool:
+        """Whether `var` has each element of its root exactly once."""
+        if var in self._roots or self._outer is None:
+            return var not in self._partial
+        return self._outer.is_whole(var)
+
+    def is_pinned(self, root: Var) -> bool:
+        return root in self._pinned or (self._outer is not None and self._outer.is_pinned(root))
+
+    def is_plain(self, var: Var) -> bool:
+        """Whether a copy would serve for `var`: nothing in the block writes its storage or can see it."""
+        return not any(root in self.writers or self.is_pinned(root) for root in self.roots(var))
+
+
+def facts_of(op: Op, operators: Operators) -> Facts:
+    """The facts of a kernel, or of everything inside a structural operation."""
+    return operators.facts(op) if op.is_kernel else _structural_facts(op, operators)
+
+
+@lru_cache(maxsize=256)
+def _structural_facts(op: Op, operators: Operators) -> Facts:
+    outside = [var for var in op.uses if is_tensor(var.type)]
+    if op.name not in ("for", "if"):
+        return Facts(writes=tuple(outside), ordered=True, pins=tuple(outside), opaque=True)
+    inner = [(block, Aliases(block, operators)) for block in op.blocks]
+    returned = {root for block, aliases in inner for root in aliases.roots_of(block.returned)}
+    return Facts(
+        views=tuple(var for var in outside if var in returned),
+        writes=tuple(var for var in outside if any(var in aliases.writers for _, aliases in inner)),
+        ordered=any(facts.ordered for _, aliases in inner for facts in aliases.facts),
+        pins=tuple(var for var in outside if any(aliases.is_pinned(var) for _, aliases in inner)),
+        opaque=op.name == "if",  # an arm may give one tensor for two results
+    )

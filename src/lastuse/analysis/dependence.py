@@ -1,0 +1,64 @@
+"""Which operations must come before which. Operations are named by their positions in the block."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from lastuse.analysis.aliases import Aliases
+from lastuse.ir.nodes import Block, Var
+
+
+@dataclass
+class _History:
+    """Accesses to one storage. Those in `latest` are of one kind and commute; they follow `earlier`."""
+
+    kind: str = "read"
+    latest: list[int] = field(default_factory=list)
+    earlier: list[int] = field(default_factory=list)
+
+    def access(self, position: int, kind: str) -> list[int]:
+        if kind != self.kind or kind == "write":
+            self.kind, self.earlier, self.latest = kind, self.latest, []
+        self.latest.append(position)
+        return self.earlier
+
+
+class Dependence:
+    def __init__(self, block: Block, aliases: Aliases) -> None:
+        self.producer: dict[Var, int] = {var: at for at, op in enumerate(block.ops) for var in op.results}
+        self.consumers: dict[Var, list[int]] = defaultdict(list)
+        # What each operation must follow for the sake of effects, apart from the producers of its operands.
+        self.follows: list[list[int]] = []
+        histories: dict[Var | str, _History] = defaultdict(_History)
+        pinned_written = any(map(aliases.is_pinned, aliases.writers))
+        for position, (op, facts) in enumerate(zip(block.ops, aliases.facts, strict=True)):
+            for var in op.uses:
+                self.consumers[var].append(position)
+            accesses: dict[Var | str, str] = {"effects": "write"} if facts.ordered else {}
+            written = aliases.roots_of(facts.writes)
+            for root in () if facts.is_view or not aliases.writers else aliases.roots_of(op.uses):
+                kind = "read" if root not in written else "add" if facts.accumulates else "write"
+                shared = pinned_written and aliases.is_pinned(root) and not _is_total(root, aliases)
+                if root in aliases.writers or shared:
+                    place = "pinned" if shared else root
+                    accesses[place] = kind if accesses.get(place, kind) == kind else "write"
+            if facts.opaque and facts.ordered and pinned_written:
+                accesses["pinned"] = "write"
+            self.follows.append(
+                [
+                    other
+                    for place, kind in accesses.items()
+                    for other in histories[place].access(position, kind)
+                ]
+            )
+        self._block = block
+
+    def predecessors(self, position: int) -> list[int]:
+        producers = (self.producer.get(var) for var in self._block.ops[position].uses)
+        return [*(at for at in producers if at is not None), *self.follows[position]]
+
+
+def _is_total(root: Var, aliases: Aliases) -> bool:
+    """Only lastuse's own passes make storage that is accumulated into, and it overlaps nothing else."""
+    return any(aliases.facts[position].accumulates for position in aliases.writers.get(root, ()))

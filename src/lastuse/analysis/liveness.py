@@ -1,0 +1,64 @@
+"""When each storage is made and when it dies, and which results can take over an operand's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from lastuse.analysis.aliases import Aliases
+from lastuse.ir.nodes import Block, Op, Var
+from lastuse.ir.operators import Operators
+
+
+class Liveness:
+    """Covers the roots that the block makes, and those from outside that it is `given` to free.
+
+    Positions count operations. A given root is born at -1, and a returned one dies at `len(block.ops)`.
+    """
+
+    def __init__(
+        self, block: Block, operators: Operators, given: Iterable[Var] = (), outer: Aliases | None = None
+    ) -> None:
+        self.block, self.operators = block, operators
+        self.aliases = aliases = Aliases(block, operators, outer)
+        self.born: dict[Var, int] = dict.fromkeys(given, -1)
+        self.dies: dict[Var, int] = dict(self.born)
+        for position, op in enumerate(block.ops):
+            self._use(op.uses, position)
+            if aliases.facts[position].allocates:
+                for root in aliases.roots_of(op.results):
+                    self.born[root] = self.dies[root] = position
+        self._use(block.returned, len(block.ops))
+        self._params = frozenset(block.params)
+        self.overwrites: dict[int, Var] = {
+            position: operand
+            for position, op in enumerate(block.ops)
+            if op.is_kernel and (operand := self._overwritten(position, op))
+        }
+
+    def _use(self, values: Iterable[Var], position: int) -> None:
+        for var in values:
+            for root in self.aliases.roots(var):
+                if root in self.dies:
+                    self.dies[root] = position
+
+    def may_overwrite(self, var: Var) -> bool:
+        """Whether `var` is all of a storage that is this block's alone."""
+        roots = self.aliases.roots(var)
+        return (
+            len(roots) == 1
+            and roots[0] in self.dies
+            and roots[0] not in self._params
+            and self.aliases.is_whole(var)
+            and not self.aliases.is_pinned(roots[0])
+        )
+
+    def _overwritten(self, position: int, op: Op) -> Var | None:
+        """Another view of the same storage among the operands could read an element after it is written."""
+        roots = self.aliases.roots
+        for operand in self.operators.overwritable(op):
+            if self.may_overwrite(operand) and not self.aliases.is_pinned(op.result):
+                (root,) = roots(operand)
+                alone = all(var is operand or root not in roots(var) for var in op.operands)
+                if alone and self.dies[root] == position:
+                    return operand
+        return None

@@ -1,0 +1,110 @@
+"""The modelled bytes alive at each step of a block, and its modelled time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import accumulate
+
+from lastuse.analysis.aliases import Aliases
+from lastuse.analysis.liveness import Liveness
+from lastuse.ir.checker import size_bindings
+from lastuse.ir.nodes import Block, Op, Var
+from lastuse.ir.operators import Operators
+from lastuse.ir.sizes import Sizes, evaluate
+from lastuse.ir.types import TensorType, aligned
+
+
+def bytes_of(var: Var, sizes: Sizes) -> int:
+    return aligned(var.type.bytes_at(sizes)) if isinstance(var.type, TensorType) else 0
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Bytes beyond those alive on entry, `before` each operation (and at the end) and `during` each."""
+
+    liveness: Liveness
+    before: list[int]
+    during: list[int]
+
+    @property
+    def peak(self) -> int:
+        return max(self.during, default=0)
+
+
+def iteration(loop: Op, sizes: Sizes, count: int, index: int = 0) -> Sizes:
+    """The sizes inside one trip of a loop."""
+    params = loop.blocks[0].params
+    values = dict(zip(params, (index, count), strict=True))
+    return {**sizes, **{name: values[var] for name, (var, _) in size_bindings(params).items()}}
+
+
+class Estimator:
+    """Remembers its analyses of nested blocks, which a search asks about many times."""
+
+    def __init__(self, operators: Operators) -> None:
+        self.operators = operators
+        self.work = 0  # operations visited: a measure of effort that is the same on every run
+        self._nested: dict[Block, Liveness] = {}
+
+    def liveness(self, block: Block, given: Iterable[Var] = (), outer: Aliases | None = None) -> Liveness:
+        self.work += 4 * len(block.ops)
+        return Liveness(block, self.operators, given, outer)
+
+    def nested(self, block: Block) -> Liveness:
+        if block not in self._nested:
+            if len(self._nested) > 512:
+                self._nested.clear()
+            self._nested[block] = self.liveness(block)
+        return self._nested[block]
+
+    def profile(self, liveness: Liveness, sizes: Sizes) -> Profile:
+        ops = liveness.block.ops
+        self.work += len(ops)
+        changes, made = [0] * (len(ops) + 2), [0] * len(ops)
+        for root, born in liveness.born.items():
+            size = bytes_of(root, sizes)
+            changes[liveness.dies[root] + 1] -= size
+            if born >= 0:
+                changes[born + 1] += size
+                made[born] += 0 if born in liveness.overwrites else size
+        before = list(accumulate(changes))[:-1]
+        views = [facts.is_view for facts in liveness.aliases.facts]
+        during = [
+            before[at] if views[at] else before[at] + self._inside(op, sizes, made[at])
+            for at, op in enumerate(ops)
+        ]
+        return Profile(liveness, before, during)
+
+    def peak(self, block: Block, sizes: Sizes) -> int:
+        """The peak of a nested block."""
+        return self.profile(self.nested(block), sizes).peak
+
+    def _inside(self, op: Op, sizes: Sizes, made: int) -> int:
+        if op.is_kernel:
+            return made + self.operators.scratch(op, sizes)
+        if op.name == "for":
+            return self.peak(op.blocks[0], iteration(op, sizes, min(evaluate(arg, sizes) for arg in op.args)))
+        return max([made, *(self.peak(block, sizes) for block in op.blocks)])
+
+    def seconds(self, ops: Iterable[Op], sizes: Sizes) -> float:
+        total = 0.0
+        for op in ops:
+            self.work += 1
+            if op.is_kernel:
+                total += self.operators.seconds(op, sizes)
+            elif op.name == "for":
+                total += self.loop_seconds(op, sizes, evaluate(op.args[1], sizes))
+            else:
+                total += max((self.seconds(block.ops, sizes) for block in op.blocks), default=0)
+        return total
+
+    def loop_seconds(self, loop: Op, sizes: Sizes, step: int) -> float:
+        extent = evaluate(loop.args[0], sizes)
+        trips, rest = divmod(extent, step)
+        parts = ((trips, step, trips // 2 * step), (bool(rest), rest, extent - rest))
+        return sum(
+            times * self.seconds(loop.blocks[0].ops, iteration(loop, sizes, count, index))
+            for times, count, index in parts
+            if times
+        )

@@ -1,0 +1,216 @@
+"""Find regions of a block that can run as one loop over a dimension.
+
+A dimension is followed from a seed value through the operators' axes. An edge between two operations is
+*tight* if the one makes exactly the part that the other reads. A set of operations is a region if every
+path between two of them has only tight edges: nothing then needs the whole of a value made inside it.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+
+from lastuse.analysis.dependence import Dependence
+from lastuse.analysis.liveness import Liveness
+from lastuse.analysis.profile import bytes_of
+from lastuse.analysis.splits import Cut, Part, Split, Splitter
+from lastuse.ir.nodes import Var
+from lastuse.ir.sizes import Size, Sizes
+
+# A larger region is worth trying as well if the bytes at its boundary are below this share of the last one's.
+_NOTABLY_LESS = 0.8
+
+
+@dataclass(frozen=True)
+class Region:
+    """The loop counts `extent` units, or None if tiles overlap. `boundary` is the bytes that stay whole."""
+
+    extent: Size | None
+    splits: dict[int, Split]
+    boundary: int
+
+
+class Regions:
+    """Looks only at the operations in `window`."""
+
+    def __init__(self, liveness: Liveness, dependence: Dependence, sizes: Sizes, window: range) -> None:
+        self._ops, self._liveness = liveness.block.ops, liveness
+        self._dependence, self._sizes, self._window = dependence, sizes, window
+        self._weights: dict[Var, int] = {}
+
+    def label(self, seed: Var, cut: Cut, splitter: Splitter) -> dict[int, Split]:
+        """How each operation that the dimension reaches would be split. Large values have the first say."""
+        splits: dict[int, Split] = {}
+        tick = count()
+        queue: list[tuple[int, int, Var, Part]] = [(0, next(tick), seed, cut)]
+        seen: set[tuple[Var, Part]] = {(seed, cut)}
+        while queue:
+            _, _, var, part = heapq.heappop(queue)
+            for position in self._touching(var):
+                split = None if position in splits else self._split(position, var, part, splitter)
+                if split is None:
+                    continue
+                splits[position] = split
+                for item in split.cuts(self._ops[position]):
+                    if item not in seen and self._weight(item[0]):
+                        seen.add(item)
+                        heapq.heappush(queue, (-self._weight(item[0]), next(tick), *item))
+        return splits
+
+    def _split(self, position: int, var: Var, cut: Part, splitter: Splitter) -> Split | None:
+        op, aliases = self._ops[position], self._liveness.aliases
+        facts = aliases.facts[position]
+        if not op.is_kernel or any(map(aliases.is_pinned, aliases.roots_of(op.results))):
+            return None
+        if facts.is_view and not self._may_view(op.results[0], position):
+            return None
+        return splitter.split(op, var, cut)
+
+    def _may_view(self, view: Var, position: int) -> bool:
+        """A tile of a view may be a copy, so nothing may write to its storage from here on."""
+        writers = self._liveness.aliases.writers
+        return all(writers.get(root, [-1])[-1] < position for root in self._liveness.aliases.roots(view))
+
+    def _touching(self, var: Var) -> Iterator[int]:
+        producer = self._dependence.producer.get(var)
+        for position in (producer, *self._dependence.consumers.get(var, ())):
+            if position is not None and position in self._window:
+                yield position
+
+    def _weight(self, var: Var) -> int:
+        """The bytes that `var` keeps alive, if they are the block's. Other views barely count."""
+        if var not in self._weights:
+            roots = [root for root in self._liveness.aliases.roots(var) if root in self._liveness.born]
+            made = var in self._dependence.producer
+            self._weights[var] = sum(bytes_of(root, self._sizes) for root in roots) or int(made)
+        return self._weights[var]
+
+    def grow(self, seed: Var, splits: dict[int, Split], extent: Size | None) -> list[Region]:
+        """Regions around `seed`, each inside the next: those with the least boundary so far."""
+        paths = _Paths(self._liveness, self._dependence, splits)
+        boundary = _Boundary(self._liveness, self._dependence, self._sizes)
+        members: list[int] = []
+        records: list[tuple[int, int]] = []
+        tick = count()
+        queue = [(0, next(tick), position) for position in self._touching(seed) if position in splits]
+        while queue:
+            added = paths.add(heapq.heappop(queue)[2])
+            for position in added:
+                boundary.add(position)
+                for var, _ in splits[position].cuts(self._ops[position]):
+                    for other in self._touching(var) if self._weight(var) else ():
+                        if other in splits and not paths.has(other):
+                            heapq.heappush(queue, (-self._weight(var), next(tick), other))
+            members += added
+            if added and (not records or boundary.total < records[-1][1]):
+                records.append((len(members), boundary.total))
+        chosen = _notable(records)
+        if records and len(members) > records[-1][0] and boundary.total <= 3 * records[-1][1]:
+            chosen.append((len(members), boundary.total))
+        return [
+            Region(extent, {at: splits[at] for at in sorted(members[:size])}, held) for size, held in chosen
+        ]
+
+
+def _notable(records: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """The last record of each stretch over which the boundary hardly changes."""
+    chosen: list[tuple[int, int]] = []
+    for size, held in reversed(records):
+        if not chosen or held * _NOTABLY_LESS > chosen[-1][1]:
+            chosen.append((size, held))
+    return chosen[::-1]
+
+
+class _Paths:
+    """Keeps a growing set convex. Sets of labelled operations are integers, with a bit for each."""
+
+    def __init__(self, liveness: Liveness, dependence: Dependence, splits: dict[int, Split]) -> None:
+        self._positions = sorted(splits)
+        self._bits = {position: 1 << rank for rank, position in enumerate(self._positions)}
+        self._ancestors: dict[int, int] = {}
+        self._barred: dict[int, int] = {}  # ancestors with a path to here that is not tight
+        edges = {}
+        for position in range(self._positions[0], self._positions[-1] + 1) if splits else ():
+            edges[position] = list(_edges(liveness, dependence, splits, position))
+            ancestors = barred = 0
+            for other, tight in edges[position]:
+                if other in edges:
+                    behind = self._ancestors[other] | self._bits.get(other, 0)
+                    ancestors |= behind
+                    barred |= self._barred[other] if tight else behind
+            self._ancestors[position], self._barred[position] = ancestors, barred
+        self._descendants = dict.fromkeys(edges, 0)
+        for position in reversed(edges):
+            ahead = self._descendants[position] | self._bits.get(position, 0)
+            for other, _ in edges[position]:
+                if other in edges:
+                    self._descendants[other] |= ahead
+        self._members = self._above = self._below = self._excluded = 0
+
+    def has(self, position: int) -> bool:
+        return bool(self._members & self._bits[position])
+
+    def add(self, position: int) -> list[int]:
+        """Add an operation and those between it and the set, if it may join. Returns all that are new."""
+        bit = self._bits[position]
+        if bit & (self._members | self._excluded) or self._barred[position] & self._members:
+            return []
+        between = (self._ancestors[position] & self._below) | (self._descendants[position] & self._above)
+        new, added = (between | bit) & ~self._members, []
+        self._members |= new
+        while new:
+            lowest = new & -new
+            new ^= lowest
+            added.append(member := self._positions[lowest.bit_length() - 1])
+            self._above |= self._ancestors[member]
+            self._below |= self._descendants[member]
+            self._excluded |= self._barred[member]
+        return added
+
+
+def _edges(
+    liveness: Liveness, dependence: Dependence, splits: dict[int, Split], position: int
+) -> Iterator[tuple[int, bool]]:
+    """The operations that one depends on, and whether each edge is tight."""
+    ops, split = liveness.block.ops, splits.get(position)
+    if split is None:
+        yield from ((other, False) for other in dependence.predecessors(position))
+        return
+    yield from ((other, False) for other in dependence.follows[position])
+    for var, cut in zip(ops[position].operands, split.operands, strict=True):
+        other = dependence.producer.get(var)
+        if other is not None:
+            made = splits[other].results[ops[other].results.index(var)] if other in splits else None
+            yield other, cut is not None and cut == made
+
+
+class _Boundary:
+    """The bytes of the block's storage that a growing region reads from outside or must hand on."""
+
+    def __init__(self, liveness: Liveness, dependence: Dependence, sizes: Sizes) -> None:
+        self._liveness, self._dependence, self._sizes = liveness, dependence, sizes
+        self._returned = frozenset(liveness.block.returned)
+        self._members: set[int] = set()
+        self._crossing: dict[
+            Var, dict[Var, int]
+        ] = {}  # for each root, its variables that cross, and their bytes
+        self.total = 0
+
+    def add(self, position: int) -> None:
+        self._members.add(position)
+        op = self._liveness.block.ops[position]
+        for var in (*op.uses, *op.results):
+            consumers = self._dependence.consumers.get(var, ())
+            made_inside = self._dependence.producer.get(var) in self._members
+            crosses = not made_inside or var in self._returned or not self._members.issuperset(consumers)
+            for root in self._liveness.aliases.roots(var):
+                if root in self._liveness.born and not self._liveness.aliases.is_pinned(root):
+                    self._set(root, var, bytes_of(var if made_inside else root, self._sizes) * crosses)
+
+    def _set(self, root: Var, var: Var, size: int) -> None:
+        crossing, most = self._crossing.setdefault(root, {}), bytes_of(root, self._sizes)
+        self.total -= min(most, sum(crossing.values()))
+        crossing[var] = size
+        self.total += min(most, sum(crossing.values()))

@@ -1,0 +1,138 @@
+"""What analyses and passes may ask about a kernel. `lastuse.ops` answers for torch's operators."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from lastuse.ir.nodes import Op, Var
+from lastuse.ir.sizes import Size, Sizes, evaluate
+from lastuse.ir.types import TensorType
+
+# How the results of tiles combine when the tiled dimension is reduced away.
+SUM, MEAN, MAX, MIN, LOGSUMEXP = "sum", "mean", "max", "min", "logsumexp"
+
+# The kernel `add_to(total, part)`, and the dtypes of a total that lose nothing by many small additions.
+ADD_TO = "lastuse.add_to"
+WIDE = ("float32", "float64")
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What one call does besides reading its operands and making new results."""
+
+    views: tuple[Var, ...] = ()  # operands whose storage the results may share
+    allocates: bool = True  # false if the results are expected to be nothing but views
+    whole: bool = False  # the result is a view that has each element of its operand once
+    writes: tuple[Var, ...] = ()
+    accumulates: bool = False  # it only adds to what it writes, so such calls commute
+    ordered: bool = False  # it has effects: never dropped, repeated, or moved past another that has
+    pins: tuple[Var, ...] = ()  # operands that it may keep, or whose layout in memory it can see
+    opaque: bool = False  # it runs code that planning must not run
+
+    @property
+    def is_pure(self) -> bool:
+        return not (self.writes or self.ordered or self.opaque)
+
+    @property
+    def is_view(self) -> bool:
+        return bool(self.views) and not self.allocates and self.is_pure
+
+
+@dataclass(frozen=True)
+class Window:
+    """The result has `spread` rows for each `stride` of the operand.
+
+    `before` and `after` are how far the kernel reaches past the operand's ends, in rows times `spread`.
+    """
+
+    stride: int = 1
+    spread: int = 1
+    before: int = 0
+    after: int = 0
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One way to run a call in tiles: the dimension of each operand and result that is cut.
+
+    None stands for an operand that is needed whole, or a result that is absent. A string says how partial
+    results combine. The dimensions may differ in size, as those of a reshape do: any number that divides
+    them all cuts each into that many equal, consecutive parts. With a `window`, parts overlap.
+    """
+
+    operands: tuple[int | None, ...]
+    results: tuple[int | str | None, ...]
+    window: Window | None = None
+
+
+@dataclass(frozen=True)
+class View:
+    """A tensor as a kernel really meets it."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    device: str = "cpu"
+    requires_grad: bool = False  # some kernels choose their method by it
+
+    @staticmethod
+    def of(type_: TensorType, sizes: Sizes) -> View:
+        strides = tuple(evaluate(stride, sizes) for stride in type_.strides)
+        return View(type_.dtype, type_.sizes_at(sizes), strides, type_.device)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One result: its storage is the call's `allocation`th, or that of some of its operands, or either."""
+
+    view: View | None
+    allocation: int | None = None
+    operands: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What one call allocates. An event `n >= 0` takes `n` bytes, and `~k` frees the `k`th allocation."""
+
+    events: tuple[int, ...]
+    outcomes: tuple[Outcome, ...]
+    hidden: int = 0  # scratch that bypasses the allocator
+    unmeasured: str = ""  # why the events are only modelled, which keeps them out of the arena
+
+
+class Operators(Protocol):
+    lessons: int  # how often a footprint has shown the model of scratch to be too low, and corrected it
+
+    def forget(self) -> None:
+        """Undo those corrections."""
+
+    def facts(self, op: Op) -> Facts: ...
+
+    def shape_only(self, op: Op) -> Sequence[int]:
+        """The positions in `op.operands` whose data the call never reads."""
+
+    def axes(self, op: Op) -> Sequence[Axis]: ...
+
+    def resize(self, tile: Op, axis: Axis, start: Size) -> Op:
+        """Mend a call whose operands and results were replaced by their parts from row `start` on."""
+
+    def overwritable(self, op: Op) -> Sequence[Var]:
+        """The operands over which the result can be written."""
+
+    def overwrite(self, op: Op, operand: Var) -> Op: ...
+
+    def plain_form(self, op: Op) -> Op | None:
+        """The call that returns what an in-place one leaves in its operand."""
+
+    def repeatable(self, op: Op) -> Op | None:
+        """A call without effects that gives the same results again."""
+
+    def seconds(self, op: Op, sizes: Sizes) -> float: ...
+
+    def scratch(self, op: Op, sizes: Sizes) -> int:
+        """The modelled bytes that the call holds beyond its operands and results."""
+
+    def footprint(self, op: Op, operands: Sequence[Any], sizes: Sizes) -> Footprint:
+        """`operands` has a `View` for each tensor, the value of each known number, and otherwise None."""

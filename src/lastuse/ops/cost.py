@@ -1,0 +1,217 @@
+"""A model of a kernel's time and scratch. It is the same on every run, so plans repeat.
+
+Only ratios matter: the search compares plans with each other. What makes small tiles slow is that each
+call has a fixed cost, and that a product or a convolution packs its weights again for each.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from math import prod
+
+from lastuse.ir.nodes import Op, Var
+from lastuse.ir.sizes import Sizes
+from lastuse.ir.types import TensorType, itemsize
+from lastuse.ops.equation import labels
+from lastuse.ops.resolve import arguments, base_name
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Rates are per second."""
+
+    call_seconds: float
+    product_flops: float
+    convolution_flops: float
+    packed_bytes: float  # operands through a product's or a convolution's packing
+    cached_bytes: float
+    memory_bytes: float
+    cache_size: int
+
+
+CPU = Machine(4e-6, 140e9, 280e9, 14e9, 120e9, 45e9, 8 << 20)
+GPU = Machine(12e-6, 30e12, 30e12, 1e12, 1e12, 1e12, 0)
+_VIEW_SECONDS = 1.5e-6
+_CONVOLUTION_CALL_SECONDS = 30e-6
+
+_PRODUCTS = frozenset(["linear", "mm", "bmm", "matmul", "addmm", "baddbmm", "lastuse.add_product"])
+_RECURRENT = frozenset(["lstm", "gru", "rnn_tanh", "rnn_relu"])
+# Passes over memory that an operator's arithmetic is worth, where that is not one.
+_PASSES = {
+    **dict.fromkeys(["tanh", "erf", "gelu", "gelu_backward", "mish", "sin", "cos", "log", "pow", "softplus"], 4),
+    **dict.fromkeys(["exp", "sigmoid", "silu", "silu_backward", "softmax", "_softmax", "log_softmax", "_log_softmax"], 2),
+    **dict.fromkeys(["layer_norm", "native_layer_norm", "native_batch_norm", "group_norm", "native_group_norm"], 2),
+    **dict.fromkeys(["max_pool2d", "max_pool2d_with_indices", "sort", "topk", "lastuse.draw"], 10),
+    **dict.fromkeys(["lastuse.empty", "empty", "empty_like"], 0),
+}
+# Scratch as a multiple of the first operand: copies that the kernel makes through the allocator ...
+_COPIES = {"logsumexp": 1, "rms_norm": 2, "cross_entropy_loss": 2, "cosine_similarity": 3, "einsum": 1}
+# ... and memory that it takes behind the allocator's back.
+_HIDDEN = {"sort": 4, "argsort": 4, "unique": 4, "_unique2": 4, "median": 2, "kthvalue": 2}
+_WANT_CONTIGUOUS = frozenset(
+    ["linear", "layer_norm", "native_layer_norm", "softmax", "_softmax", "log_softmax", "_log_softmax", "group_norm"]
+)
+
+
+def _bytes(var: object, sizes: Sizes) -> int:
+    return var.type.bytes_at(sizes) if isinstance(var, Var) and isinstance(var.type, TensorType) else 0
+
+
+def _distinct_bytes(var: Var, sizes: Sizes) -> int:
+    """An expanded tensor's repeats are not counted."""
+    if not isinstance(var.type, TensorType) or 0 not in var.type.strides:
+        return _bytes(var, sizes)
+    shape = zip(var.type.sizes_at(sizes), var.type.strides, strict=True)
+    return prod(size for size, stride in shape if stride != 0) * itemsize(var.type.dtype)
+
+
+@cache
+def _family(name: str) -> str:
+    name = base_name(name)
+    if name in _PRODUCTS:
+        return "product"
+    if "attention" in name:
+        return "attention"
+    return "convolution" if name.startswith("conv") else "recurrent" if name in _RECURRENT else name
+
+
+def seconds(op: Op, sizes: Sizes, is_view: bool) -> float:
+    if is_view:
+        return _VIEW_SECONDS
+    tensors = [var for var in (*op.results, *op.operands) if isinstance(var.type, TensorType)]
+    machine = GPU if tensors and tensors[0].tensor.device not in ("cpu", "meta") else CPU
+    moved = sum(_distinct_bytes(var, sizes) for var in tensors)
+    family = _family(op.name)
+    if family in _FLOPS and (flops := _FLOPS[family](op, sizes)):
+        if family == "convolution":
+            weights = _bytes(arguments(op)["weight"], sizes)
+            fixed = _CONVOLUTION_CALL_SECONDS + weights / machine.packed_bytes
+            return fixed + flops / machine.convolution_flops + moved / machine.packed_bytes
+        if family == "product" and tensors[1].tensor.rank > 2 and not tensors[1].tensor.is_contiguous:
+            moved += _bytes(tensors[0], sizes) + _bytes(tensors[1], sizes)  # a copy in, and the bias apart
+        return machine.call_seconds + flops / machine.product_flops + moved / machine.packed_bytes
+    if family == "embedding":
+        moved = 2 * _bytes(op.result, sizes)
+    elif family == "lastuse.add_rows":
+        moved = 3 * _bytes(op.args[1], sizes)
+    rate = machine.cached_bytes if moved <= machine.cache_size else machine.memory_bytes
+    passes = _PASSES.get(family, 1)
+    return machine.call_seconds + (max(passes * moved / machine.cached_bytes, moved / rate) if passes else 0)
+
+
+def _product_flops(op: Op, sizes: Sizes) -> int:
+    left = op.operands[1 if "add" in op.name else 0].tensor.sizes_at(sizes)
+    result = (op.results or op.operands)[0].tensor.sizes_at(sizes)
+    return 2 * prod(result) * left[-1]
+
+
+def _attention_flops(op: Op, sizes: Sizes) -> int:
+    """Blocks of few queries run below the kernel's best rate."""
+    given = arguments(op)
+    if "key" not in given:
+        return 0
+    query, key = (given[name].tensor.sizes_at(sizes) for name in ("query", "key"))
+    causal = bool(given.get("is_causal")) or "offset" in given
+    penalty = 1.0 if query[-2] >= 768 else 1.08 if query[-2] >= 192 else 1.2
+    return int(
+        (10 if "backward" in op.name else 4) * prod(query) * key[-2] * penalty * (0.6 if causal else 1)
+    )
+
+
+def _convolution_flops(op: Op, sizes: Sizes) -> int:
+    given = arguments(op)
+    transposed = given.get("transposed") or "transpose" in op.name
+    walked = given.get("input") if transposed else given.get("grad_output") or op.results[0]
+    passes = sum(given["output_mask"][:2]) if "output_mask" in given else 1
+    if walked is None or "weight" not in given:
+        return 0
+    return int(
+        2 * passes * prod(walked.tensor.sizes_at(sizes)) * prod(given["weight"].tensor.sizes_at(sizes)[1:])
+    )
+
+
+def _einsum_flops(op: Op, sizes: Sizes) -> int:
+    extents: dict[str, int] = {}
+    for term, var in zip(op.args[0].replace(" ", "").split("->")[0].split(","), op.args[1], strict=True):
+        for label, size in zip(labels(term, var.tensor.rank) or [], var.tensor.sizes_at(sizes), strict=False):
+            extents[label] = max(extents.get(label, 1), size)
+    return 2 * prod(extents.values())
+
+
+def _recurrent_flops(op: Op, sizes: Sizes) -> int:
+    """The weights are read again at each step, which costs as much as 20 more sequences."""
+    given = arguments(op)
+    shape = op.operands[0].tensor.sizes_at(sizes)
+    steps = shape[int(bool(given.get("batch_first")))]
+    weights = sum(prod(var.tensor.sizes_at(sizes)) for var in given["params"])
+    return int(2 * (prod(shape[:-1]) + 20 * steps) * weights)
+
+
+_FLOPS: dict[str, Callable[[Op, Sizes], int]] = {
+    "product": _product_flops,
+    "attention": _attention_flops,
+    "convolution": _convolution_flops,
+    "einsum": _einsum_flops,
+    "recurrent": _recurrent_flops,
+}
+
+
+def scratch(op: Op, sizes: Sizes, threads: int) -> int:
+    """What the kernel takes from the allocator and gives back before it returns."""
+    family, name = _family(op.name), base_name(op.name)
+    if family == "attention":
+        return _attention_scratch(op, sizes, threads)
+    if family == "convolution":
+        return _convolution_scratch(op, sizes)
+    if name == "lastuse.update":
+        return int(op.args[4])
+    if name == "lastuse.draw":
+        return 4 * _bytes(op.result, sizes)
+    if name in ("max_pool2d", "max_pool3d"):
+        return 8 * prod(op.result.tensor.sizes_at(sizes))
+    if name in _COPIES:
+        return _COPIES[name] * _bytes(op.operands[0], sizes)
+    copied = op.operands if name == "matmul" else op.operands[:1] if name in _WANT_CONTIGUOUS else ()
+    return sum(_bytes(var, sizes) for var in copied if var.tensor.rank > 2 and not var.tensor.is_contiguous)
+
+
+def hidden_scratch(op: Op, sizes: Sizes, threads: int) -> int:
+    name = base_name(op.name)
+    if name == "topk":
+        shape = op.args[0].tensor.sizes_at(sizes)
+        return (
+            int(16 * shape[op.args[2]] * min(threads, prod(shape) // shape[op.args[2]]))
+            if prod(shape) > 1
+            else 0
+        )
+    factor = 2 if "fft" in name or name == "stft" else _HIDDEN.get(name, 0)
+    return factor * _bytes(op.operands[0], sizes) if factor and op.operands else 0
+
+
+def _attention_scratch(op: Op, sizes: Sizes, threads: int) -> int:
+    given = arguments(op)
+    if "key" not in given:
+        return 0
+    query, key, value = (given[name].tensor.sizes_at(sizes) for name in ("query", "key", "value"))
+    if len(query) != 4 or given.get("dropout_p") or query[-1] != value[-1] or query[0] != key[0]:
+        return int(10 * prod(query[:-1]) * key[-2] + 4 * (prod(query) + prod(key)))
+    rows = min(query[-2], 256 if query[-2] >= 768 else 64 if query[-2] >= 192 else 32)
+    total = 4 * threads * rows * (min(key[-2], 512) + query[-1] + 2) + 4 * prod(query[:-1])
+    mask = given.get("attn_mask")
+    if mask is not None and mask.tensor.dtype == "bool":
+        total += 4 * _bytes(mask, sizes)
+    doubled = "backward" in op.name or "offset" in given
+    return int(2 * total + _bytes(given["query"], sizes) if doubled else total)
+
+
+def _convolution_scratch(op: Op, sizes: Sizes) -> int:
+    """oneDNN works in a blocked layout of its own: it copies its operands in, and its result out."""
+    given = arguments(op)
+    data, weight = _bytes(given.get("input"), sizes), _bytes(given.get("weight"), sizes)
+    if "grad_output" in given:
+        return _bytes(given["grad_output"], sizes) + data + weight
+    if op.operands[0].tensor.order[-1] == 1:
+        return weight
+    return max(_bytes(op.results[0], sizes), data + weight)

@@ -1,0 +1,151 @@
+"""What an operator aliases, writes and otherwise does. This is the one place that decides it.
+
+The schema is trusted where it speaks. An operator that ATen composes from others may return an operand
+without saying so, and one from outside ATen may do anything unless `register_op` says otherwise.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import torch
+
+from lastuse.ir.nodes import Op, Var, variables
+from lastuse.ir.operators import Facts
+from lastuse.ir.types import is_tensor
+from lastuse.ops.registry import declared
+from lastuse.ops.resolve import argument_names, arguments, base_name, overload
+from lastuse.ops.rules import is_known
+from lastuse.ops.shape_only import DEVICES, shape_only_inputs
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_UNDECLARED_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes unsafe_chunk")
+_WHOLE_VIEWS = _names(
+    "alias detach view reshape _unsafe_view permute transpose t squeeze unsqueeze flatten contiguous"
+)
+_SEES_LAYOUT = _names(
+    """as_strided as_strided_copy as_strided_scatter _reshape_alias view_as_complex view.dtype sym_stride
+    sym_storage_offset is_set_to"""
+)
+_UPDATES_STATISTICS = _names(
+    """batch_norm native_batch_norm _batch_norm_impl_index cudnn_batch_norm miopen_batch_norm instance_norm
+    batch_norm_update_stats"""
+)
+_STATISTICS = ("running_mean", "running_var")
+_PURE_NAMESPACES = _names("aten prims py")
+_ADDS = _names("lastuse.add_to lastuse.add_product lastuse.add_rows")
+_DECIDES = _names("floor ceil round trunc sign sgn floor_divide remainder fmod frac heaviside")
+
+
+@dataclass(frozen=True)
+class _Schema:
+    views: tuple[str, ...]
+    writes: tuple[str, ...]
+    may_return_operand: bool
+    random: bool
+    checks: bool
+
+
+@cache
+def _schema(name: str) -> _Schema:
+    op = overload(name)
+    assert op is not None
+    annotated = [item for item in op._schema.arguments if item.alias_info is not None]
+    writes = tuple(item.name for item in annotated if item.alias_info and item.alias_info.is_write)
+    aliased = any(item.alias_info is not None for item in op._schema.returns)
+    views = tuple(item.name for item in annotated) if aliased else ()
+    composite = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    return _Schema(
+        ("self",) if base_name(name) in _UNDECLARED_VIEWS else views,
+        writes,
+        may_return_operand=composite and not is_known(name),
+        random=torch.Tag.nondeterministic_seeded in op.tags,
+        checks=not op._schema.returns and not writes,
+    )
+
+
+def facts(op: Op) -> Facts:
+    if op.name.startswith("py."):
+        return Facts()
+    if op.name.startswith("lastuse."):
+        return _own_facts(op)
+    schema, given, name = _schema(op.name), arguments(op), base_name(op.name)
+    tensors = tuple(var for var in op.operands if is_tensor(var.type))
+    views = tuple(variables(given.get(item) for item in schema.views))
+    writes = tuple(variables(given.get(item) for item in schema.writes))
+    if _is_foreign(op):
+        unread = shape_only(op)
+        read = tuple(var for at, var in enumerate(op.operands) if at not in unread and is_tensor(var.type))
+        return Facts(views, not views, writes=writes, ordered=True, pins=read, opaque=True)
+    if name in _UPDATES_STATISTICS and given.get("training", given.get("use_input_stats", True)):
+        writes += tuple(variables(given.get(item) for item in _STATISTICS))
+    return Facts(
+        views=views or (tensors if schema.may_return_operand else ()),
+        allocates=not views,
+        whole=bool(views) and (name in _WHOLE_VIEWS or views == writes) and len(op.results) == 1,
+        writes=writes,
+        ordered=schema.checks or (schema.random and _draws(given)),
+        pins=tensors if name in _SEES_LAYOUT or op.name.removeprefix("aten.") in _SEES_LAYOUT else (),
+    )
+
+
+def _is_foreign(op: Op) -> bool:
+    found = overload(op.name)
+    return found is not None and found.namespace not in _PURE_NAMESPACES and declared(found).tiling is None
+
+
+def _draws(given: dict[str, Any]) -> bool:
+    """Attention and recurrent layers count as random, but draw nothing without dropout."""
+    return all(given.get(name, 1) != 0 for name in ("dropout_p", "dropout", "train", "training"))
+
+
+def _own_facts(op: Op) -> Facts:
+    if op.name in _ADDS:
+        return Facts(writes=(op.args[0],), accumulates=True)
+    if op.name == "lastuse.combine":
+        return Facts(writes=(op.args[0],))
+    if op.name.endswith("_"):
+        return Facts(views=(op.args[0],), allocates=False, writes=(op.args[0],))
+    if op.name == "lastuse.store":
+        return Facts(ordered=True, opaque=True)
+    if op.name == "lastuse.update":
+        return Facts(writes=(op.args[2],), opaque=True)
+    return Facts(ordered=op.name == "lastuse.draw", opaque=op.name == "lastuse.gradient")
+
+
+def shape_only(op: Op) -> tuple[int, ...]:
+    found, given = overload(op.name), arguments(op)
+    names = shape_only_inputs(found, given) if found is not None else ()
+    if not names:
+        return ()
+    owners = [name for name, value in given.items() for _ in variables((value,))]
+    return tuple(
+        position
+        for position, (name, var) in enumerate(zip(owners, op.operands, strict=True))
+        if name in names and getattr(var.type, "device", "").split(":")[0] in DEVICES
+    )
+
+
+def repeatable(op: Op) -> Op | None:
+    """Choices made from floating-point data are never made twice: rounding could change them."""
+    if _chooses(op):
+        return None
+    if base_name(op.name) in ("batch_norm", "native_batch_norm") and arguments(op)["training"]:
+        names = argument_names(op.name)
+        args = tuple(None if name in _STATISTICS else arg for name, arg in zip(names, op.args, strict=True))
+        return replace(op, args=args)
+    return op if facts(op).is_pure else None
+
+
+def _chooses(op: Op) -> bool:
+    def floats(var: Var) -> bool:
+        return bool(getattr(var.type, "is_floating", False))
+
+    discrete = any(is_tensor(var.type) and not floats(var) for var in op.results)
+    return (discrete or base_name(op.name) in _DECIDES) and any(map(floats, op.operands))

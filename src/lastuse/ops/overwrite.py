@@ -1,0 +1,104 @@
+"""Which operators can write their result over an operand, with the same bits as they would give anew."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cache
+
+import torch
+
+from lastuse.ir.nodes import Op, Var
+from lastuse.ir.types import TensorType
+from lastuse.ops.resolve import arguments, base_name, overload
+
+# Each reads an element and writes it at the same position. A test holds each to its plain form.
+IN_PLACE = frozenset(
+    ["add", "sub", "mul", "div", "neg", "abs", "pow", "square", "reciprocal", "sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "tanh", "sigmoid", "erf", "relu", "relu6", "gelu", "silu", "mish", "elu", "selu", "celu", "leaky_relu", "hardtanh", "hardswish", "hardsigmoid", "clamp", "clamp_min", "clamp_max", "masked_fill", "floor", "ceil", "trunc", "sign", "addcmul", "addcdiv", "bitwise_not", "bitwise_and", "bitwise_or"]
+)
+BY_GRAD_INPUT = frozenset(
+    ["threshold_backward", "gelu_backward", "silu_backward", "tanh_backward", "sigmoid_backward"]
+)
+_PURIFIED = IN_PLACE | {"tril", "triu"}
+_COMMUTES = frozenset({"aten.add.Tensor", "aten.mul.Tensor"})
+_SOFTMAX = frozenset({"softmax", "_softmax", "log_softmax", "_log_softmax"})
+_FUSED = "lastuse.cross_entropy_backward"
+
+
+@cache
+def variant(name: str) -> str | None:
+    """The in-place overload with the same arguments as a plain one, and the other way round."""
+    base, known = base_name(name), overload(name)
+    twin = base.removesuffix("_") if base.endswith("_") else f"{base}_"
+    packet = getattr(torch.ops.aten, twin, None) if name.startswith("aten.") else None
+    if known is None or packet is None:
+        return None
+    wanted = [(item.name, str(item.type)) for item in known._schema.arguments]
+    for candidate in (getattr(packet, item) for item in packet.overloads()):
+        if [(item.name, str(item.type)) for item in candidate._schema.arguments] == wanted:
+            return str(candidate)
+    return None
+
+
+def plain_form(op: Op) -> Op | None:
+    """Only where the plain form could not promote the result to another dtype or shape."""
+    name = base_name(op.name)
+    plain = variant(op.name) if name.endswith("_") and name[:-1] in _PURIFIED else None
+    if plain is None or op.args[0].tensor.depends_on_data:
+        return None
+    dtypes = {var.type.dtype for var in op.operands if isinstance(var.type, TensorType)}
+    if name == "masked_fill_" or (
+        op.args[0].tensor.is_floating and dtypes <= {op.args[0].tensor.dtype, "bool"}
+    ):
+        return replace(op, name=plain)
+    return None
+
+
+def overwritable(op: Op) -> list[Var]:
+    name = base_name(op.name)
+    if name in BY_GRAD_INPUT and op.name.endswith(".default"):
+        candidates = op.args[:2]
+    elif name in IN_PLACE and variant(op.name):
+        candidates = op.args[: 2 if _commutes(op) else 1]
+    elif op.name == _FUSED or (name in _SOFTMAX and _is_plain_softmax(op)):
+        candidates = op.args[:1]
+    else:
+        return []
+    result = op.result.type
+    return [var for var in candidates if isinstance(var, Var) and _can_hold(var.type, result)]
+
+
+def _commutes(op: Op) -> bool:
+    """Reduced precisions round a second operand that is a scalar differently from a first."""
+    types = [getattr(arg, "type", None) for arg in op.args]
+    return (
+        op.name in _COMMUTES
+        and op.kwargs.get("alpha", 1) == 1
+        and all(isinstance(item, TensorType) and "complex" not in item.dtype for item in types)
+        and all(isinstance(item, TensorType) and item.numel != 1 for item in types)
+    )
+
+
+def _is_plain_softmax(op: Op) -> bool:
+    type_ = op.args[0].tensor
+    last = type_.rank > 0 and arguments(op)["dim"] % type_.rank == type_.rank - 1
+    return bool(last and type_.is_contiguous and type_.device == "cpu")
+
+
+def _can_hold(operand: object, result: object) -> bool:
+    return (
+        isinstance(operand, TensorType)
+        and isinstance(result, TensorType)
+        and (operand.dtype, operand.shape, operand.device) == (result.dtype, result.shape, result.device)
+        and operand.has_strides(result.strides)
+        and not result.depends_on_data
+    )
+
+
+def overwrite(op: Op, operand: Var) -> Op:
+    name = base_name(op.name)
+    if name in BY_GRAD_INPUT:
+        return replace(op, name=f"aten.{name}.grad_input", kwargs={**op.kwargs, "grad_input": operand})
+    if name in _SOFTMAX:
+        return replace(op, name="lastuse.softmax_", args=(operand, op.args[1], "log" in name), kwargs={})
+    args = op.args if op.args[0] is operand else op.args[::-1]
+    return replace(op, name=variant(op.name) or f"{op.name}_", args=args)

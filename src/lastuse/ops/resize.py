@@ -1,0 +1,51 @@
+"""Mend the arguments of a call that now runs on a tile: those that give sizes or positions."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from lastuse.ir.nodes import Op, Var
+from lastuse.ir.operators import Axis
+from lastuse.ir.sizes import Size, normal
+from lastuse.ir.types import TensorType
+from lastuse.ops.resolve import argument_names, arguments, base_name
+from lastuse.ops.rules.table import aligned_dim
+
+_RESULT_SHAPE = ("shape", "size", "input_sizes", "input_size")
+
+
+def resize(tile: Op, axis: Axis, start: Size) -> Op:
+    given = arguments(tile)
+    result = tile.results[0].type if tile.results else None
+    dim = axis.results[0] if axis.results else None
+    if "N" in given:
+        return _changed(tile, {"N": given["input"].tensor.shape[0]})
+    if not isinstance(result, TensorType) or not isinstance(dim, int):
+        return tile
+    if given.get("is_causal") and dim == result.rank - 2:
+        args = (given["query"], given["key"], given["value"], start, given.get("scale"))
+        return Op("lastuse.causal_attention", args, {}, tile.results, tile.source)
+    return _changed(tile, _changes(base_name(tile.name), given, result, dim, start))
+
+
+def _changes(name: str, given: dict[str, Any], result: TensorType, dim: int, start: Size) -> dict[str, Any]:
+    if name in ("tril", "triu", "lastuse.causal_attention") and dim == result.rank - 2:
+        key = "offset" if "offset" in given else "diagonal"
+        return {key: normal(given[key] + start)}
+    if name == "repeat" and _is_broadcast(given["self"], dim, result):
+        return {"repeats": (*given["repeats"][:dim], result.shape[dim], *given["repeats"][dim + 1 :])}
+    if "upsample" in name and given.get("output_size") and "input_size" not in given:
+        return {"output_size": result.shape[2:]}
+    return {key: result.shape for key in _RESULT_SHAPE if isinstance(given.get(key), tuple)}
+
+
+def _is_broadcast(var: Var, dim: int, result: TensorType) -> bool:
+    return aligned_dim(var, dim, result.shape) is None
+
+
+def _changed(op: Op, changes: dict[str, Any]) -> Op:
+    if not changes:
+        return op
+    names = argument_names(op.name)
+    return replace(op, args=tuple(changes.get(name, arg) for name, arg in zip(names, op.args, strict=False)))

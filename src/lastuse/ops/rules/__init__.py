@@ -1,0 +1,76 @@
+"""Tiling rules: which dimensions of an operator pass through, and which are reduced, and by what."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache
+
+import torch
+
+from lastuse.ir.nodes import Op
+from lastuse.ir.operators import SUM, Axis
+from lastuse.ir.types import TensorType
+from lastuse.ops.equation import WHOLE, Equation, labels
+from lastuse.ops.registry import declared
+from lastuse.ops.resolve import base_name, overload
+from lastuse.ops.rules import elementwise, indexing, layers, products, shapes, windows
+from lastuse.ops.rules.table import RULES, Call, Rule
+
+__all__ = ["axes", "elementwise", "indexing", "is_known", "layers", "products", "shapes", "windows"]
+
+# These have rules, but may return their operand.
+_SOMETIMES_COPY = frozenset({"einsum", "pad", "diff", "positive", "conj_physical", "nan_to_num"})
+
+
+@cache
+def rule_for(name: str) -> Rule | None:
+    found = overload(name)
+    if found is not None and found._schema.is_mutable:
+        return None
+    listed = RULES.get(name.removeprefix("aten.")) or RULES.get(base_name(name))
+    pointwise = found is not None and found.namespace == "aten" and torch.Tag.pointwise in found.tags
+    return listed or (elementwise.pointwise if pointwise else None)
+
+
+def is_known(name: str) -> bool:
+    """Whether the operator is known to return new tensors, unless its schema says otherwise."""
+    return rule_for(name) is not None and base_name(name) not in _SOMETIMES_COPY
+
+
+def axes(op: Op) -> list[Axis]:
+    types = [var.type for var in (*op.operands, *op.results)]
+    if any(isinstance(item, TensorType) and (item.depends_on_data or 0 in item.shape) for item in types):
+        return []
+    found = overload(op.name)
+    equation = None if found is None else declared(found).tiling
+    if equation is not None:
+        return list(_declared_axes(Call(op), equation))
+    chosen = rule_for(op.name)
+    return [] if chosen is None else list(chosen(Call(op)))
+
+
+def _declared_axes(call: Call, equation: Equation) -> Iterator[Axis]:
+    found = overload(call.op.name)
+    assert found is not None
+    names = [item.name for item in found._schema.arguments if "Tensor" in str(item.type)]
+    given = {name: term for name, term in zip(names, equation.inputs, strict=True) if call[name] is not None}
+    types = [getattr(item, "type", None) for item in (*map(call.given.get, given), *call.op.results)]
+    tensors = [item for item in types if isinstance(item, TensorType)]
+    terms = [*given.values(), *equation.results]
+    if len(tensors) != len(terms):
+        return
+    dims = [found for term, item in zip(terms, tensors, strict=True) if (found := labels(term, item.rank))
+            is not None]  # fmt: skip
+    if len(dims) != len(terms):
+        return
+    for label in dict.fromkeys(label for term in dims for label in term if label != WHOLE):
+        if all(term.count(label) <= 1 for term in dims):
+            cut = [
+                term.index(label) if label in term and item.shape[term.index(label)] != 1 else None
+                for term, item in zip(dims, tensors, strict=True)
+            ]
+            results = cut[len(given) :]
+            # A label that reaches some results and not others is neither passed through nor summed.
+            if len({dim is None for dim in results}) == 1 and any(dim is not None for dim in cut):
+                outcomes = [SUM if dim is None else dim for dim in results]
+                yield call.axis(outcomes, **dict(zip(given, cut, strict=False)))

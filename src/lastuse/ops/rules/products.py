@@ -1,0 +1,107 @@
+"""Rules for matrix products and attention."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from lastuse.ir.operators import SUM, Axis
+from lastuse.ops.equation import labels
+from lastuse.ops.rules.table import Call, rule
+
+
+@rule("linear")
+def linear(call: Call) -> Iterator[Axis]:
+    last = call.out.rank - 1
+    if call.type("weight").rank != 2:
+        return
+    for dim in range(last):
+        yield call.axis(dim, input=dim, **call.broadcast(dim, "bias"))
+    yield call.axis(last, weight=0, **call.broadcast(last, "bias"))
+    if call["bias"] is None:
+        yield call.axis(SUM, input=last, weight=1)
+
+
+@rule("mm bmm matmul addmm.default baddbmm.default")
+def product(call: Call) -> Iterator[Axis]:
+    *addend, left, right = [name for name, value in call.given.items() if hasattr(value, "tensor")][:3]
+    left_rank, right_rank, rank = call.type(left).rank, call.type(right).rank, call.out.rank
+    if left_rank < 2 or right_rank < 2:
+        return
+
+    def added(dim: int) -> dict[str, object]:
+        return call.broadcast(dim, *addend) if addend else {}
+
+    for dim in range(rank - 2):
+        yield call.axis(dim, **call.broadcast(dim))
+    yield call.axis(rank - 2, **{left: left_rank - 2}, **added(rank - 2))
+    yield call.axis(rank - 1, **{right: right_rank - 1}, **added(rank - 1))
+    if not addend:
+        yield call.axis(SUM, **{left: left_rank - 1, right: right_rank - 2})
+
+
+@rule("lastuse.add_product")
+def add_product(call: Call) -> Iterator[Axis]:
+    yield call.axis([], left=1, right=0)
+
+
+@rule("einsum")
+def einsum(call: Call) -> Iterator[Axis]:
+    inputs, arrow, output = call["equation"].replace(" ", "").partition("->")
+    types = [var.tensor for var in call["tensors"]]
+    terms = [labels(term, item.rank) or [] for term, item in zip(inputs.split(","), types, strict=True)]
+    results = labels(output, call.out.rank)
+    if not arrow or results is None:
+        return
+    for label in dict.fromkeys(label for term in terms for label in term):
+        dims = [
+            term.index(label) if label in term and item.shape[term.index(label)] != 1 else None
+            for term, item in zip(terms, types, strict=True)
+        ]
+        if all(term.count(label) <= 1 for term in terms) and any(dim is not None for dim in dims):
+            yield call.axis(results.index(label) if label in results else SUM, tensors=dims)
+
+
+@rule("cdist _cdist_forward")
+def distances(call: Call) -> Iterator[Axis]:
+    """By batch only: with few rows torch changes its formula, which is more than rounding."""
+    for dim in range(call.out.rank - 2):
+        yield call.axis(dim, **call.broadcast(dim))
+
+
+@rule("cosine_similarity")
+def cosine_similarity(call: Call) -> Iterator[Axis]:
+    reduced = call["dim"] % (call.out.rank + 1)
+    shape = (*call.out.shape[:reduced], 0, *call.out.shape[reduced:])
+    for dim in range(call.out.rank):
+        yield call.axis(dim, **call.broadcast(dim + (dim >= reduced), shape=shape))
+
+
+@rule("scaled_dot_product_attention _scaled_dot_product_flash_attention_for_cpu lastuse.causal_attention")
+def attention(call: Call) -> Iterator[Axis]:
+    rank = call.out.rank
+    if call.type("query").rank != rank:
+        return
+    for dim in range(rank - 2):
+        yield call.axis(dim, **call.broadcast(dim))
+    if not call["is_causal"] or _splits_causally(call):
+        yield call.axis(rank - 2, query=rank - 2, **call.broadcast(rank - 2, "attn_mask"))
+
+
+def _splits_causally(call: Call) -> bool:
+    """Whether `lastuse.causal_attention` can run a block of the queries."""
+    query, key, value = (call.type(name) for name in ("query", "key", "value"))
+    return (
+        len(call.op.results) == 1
+        and call["attn_mask"] is None
+        and (query.device, query.rank) == ("cpu", 4)
+        and key.shape == value.shape
+        and (query.shape[0], *query.shape[2:]) == (key.shape[0], *key.shape[2:])
+        and (query.shape[1] == key.shape[1] or bool(call["enable_gqa"]))
+    )
+
+
+@rule("_scaled_dot_product_flash_attention_for_cpu_backward")
+def attention_backward(call: Call) -> Iterator[Axis]:
+    for dim in (0, 1):
+        if call.type("key").shape[dim] != 1:
+            yield call.axis(dim, **{**call.everywhere(dim), **call.broadcast(dim, "attn_mask")})

@@ -1,0 +1,83 @@
+"""Rules for views, and for operators that only make or move data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from lastuse.ir.operators import Axis, Window
+from lastuse.ir.sizes import product, same
+from lastuse.ops.rules.table import Call, aligned_dim, rule
+
+
+@rule("reshape")
+def reshape(call: Call) -> Iterator[Axis]:
+    """Two dimensions correspond if as many elements lie outside the one as outside the other."""
+    before, after = call.type().shape, call.out.shape
+    for source, size in enumerate(before):
+        for target, other in enumerate(after):
+            if size != 1 and other != 1 and same(product(before[:source]), product(after[:target])):
+                yield call.axis(target, self=source)
+
+
+@rule("permute")
+def permute(call: Call) -> Iterator[Axis]:
+    for target, source in enumerate(call["dims"]):
+        yield call.axis(target, self=source % call.out.rank)
+
+
+@rule("expand")
+def expand(call: Call) -> Iterator[Axis]:
+    for dim in range(call.out.rank):
+        yield call.axis(dim, **call.broadcast(dim))
+
+
+@rule("repeat")
+def repeat(call: Call) -> Iterator[Axis]:
+    for dim, count in enumerate(call["repeats"]):
+        source = aligned_dim(call["self"], dim, call.out.shape)
+        if source is None or count == 1:
+            yield call.axis(dim, self=source)
+
+
+@rule("select unbind")
+def drop_dimension(call: Call) -> Iterator[Axis]:
+    dropped = call["dim"] % call.type().rank
+    for dim in range(call.out.rank):
+        yield call.axis(dim, self=dim + (dim >= dropped))
+
+
+@rule("stack select_backward")
+def add_dimension(call: Call) -> Iterator[Axis]:
+    added = call["dim"] % call.out.rank
+    for dim in range(call.out.rank - 1):
+        yield call.axis(dim + (dim >= added), **call.everywhere(dim))
+
+
+@rule("view_as_real")
+def leading(call: Call) -> Iterator[Axis]:
+    for dim in range(call.out.rank - 1):
+        yield call.axis(dim, self=dim)
+
+
+@rule("pad constant_pad_nd")
+def pad(call: Call) -> Iterator[Axis]:
+    amounts = call["pad"]
+    for dim in range(call.out.rank):
+        place = 2 * (call.out.rank - 1 - dim)
+        ends = amounts[place : place + 2]
+        if not ends or (ends == (0, 0) and call["mode"] in (None, "constant")):
+            yield call.axis(dim, self=dim)
+        elif call["mode"] != "circular" and all(isinstance(end, int) and end >= 0 for end in ends):
+            yield call.axis(dim, Window(1, 1, *ends), self=dim)
+
+
+@rule("zeros ones full empty.memory_format new_zeros new_ones new_full lastuse.empty lastuse.zeros")
+def filled(call: Call) -> Iterator[Axis]:
+    for dim in range(call.out.rank):
+        yield call.axis(dim)
+
+
+@rule("arange scalar_tensor lastuse.total_weight")
+def untiled(call: Call) -> Iterator[Axis]:
+    """Known to return a new tensor, and too small to tile."""
+    return iter(())

@@ -1,0 +1,154 @@
+"""The answers that planning needs about torch's operators, behind the one protocol."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from lastuse.ir.nodes import Argument, Op, Source, Var
+from lastuse.ir.operators import Axis, Facts, Footprint, Outcome, View
+from lastuse.ir.sizes import Sizes, evaluate, is_symbolic
+from lastuse.ir.types import BOOL, FLOAT, TensorType, Type, aligned
+from lastuse.ops import cost, facts, overwrite, resize, rules
+from lastuse.ops.probe import Stand, probe
+from lastuse.runtime import arena
+
+_GPU_ALIGNMENT = 512
+_ANY_NUMBER: dict[Type, float] = {FLOAT: 1.0, BOOL: True}
+
+
+class TorchOperators:
+    """Serves one planning. Without `measure` it runs no kernel. `trained` are the inputs that require a
+    gradient, which some kernels look at to choose their method."""
+
+    shape_only = staticmethod(facts.shape_only)
+    repeatable = staticmethod(facts.repeatable)
+    resize = staticmethod(resize.resize)
+    overwritable = staticmethod(overwrite.overwritable)
+    plain_form = staticmethod(overwrite.plain_form)
+    overwrite = staticmethod(overwrite.overwrite)
+
+    def __init__(self, measure: bool = True, trained: frozenset[Var] = frozenset()) -> None:
+        self._measure = measure and arena.is_available()
+        self._trained = trained
+        self._threads = torch.get_num_threads()
+        self._facts: WeakKeyDictionary[Op, Facts] = WeakKeyDictionary()
+        self._axes: WeakKeyDictionary[Op, Sequence[Axis]] = WeakKeyDictionary()
+        # Scratch that probing found beyond the model's, as a share of the call's largest tensor.
+        self._surprises: dict[tuple[str, Source], float] = {}
+        self.lessons = 0
+
+    def forget(self) -> None:
+        self._surprises.clear()
+
+    def facts(self, op: Op) -> Facts:
+        found = self._facts.get(op)
+        if found is None:
+            found = self._facts[op] = facts.facts(op)
+        return found
+
+    def axes(self, op: Op) -> Sequence[Axis]:
+        found = self._axes.get(op)
+        if found is None:
+            known = self.facts(op)
+            tileable = (known.is_pure or known.accumulates) and not known.pins
+            found = self._axes[op] = rules.axes(op) if tileable else ()
+        return found
+
+    def seconds(self, op: Op, sizes: Sizes) -> float:
+        return cost.seconds(op, sizes, self.facts(op).is_view)
+
+    def scratch(self, op: Op, sizes: Sizes) -> int:
+        total = cost.scratch(op, sizes, self._threads) + cost.hidden_scratch(op, sizes, self._threads)
+        share = self._surprises.get((op.name, op.source)) if self._surprises else None
+        return total + int(share * _scale(op, sizes)) if share else total
+
+    def footprint(self, op: Op, operands: Sequence[Any], sizes: Sizes) -> Footprint:
+        reason = self._why_not_probe(op)
+        measured = None if reason else self._probe(op, operands, sizes)
+        hidden = cost.hidden_scratch(op, sizes, self._threads)
+        if measured is None:
+            return self._model(op, sizes, hidden, reason or "its kernel cannot be tried on zeros")
+        self._learn(op, measured, sizes)
+        return replace(measured, hidden=hidden) if hidden else measured
+
+    def _why_not_probe(self, op: Op) -> str:
+        types = [var.type for var in (*op.operands, *op.results) if isinstance(var.type, TensorType)]
+        if op.name == "lastuse.gradient":
+            return "it is a gradient"
+        if self.facts(op).opaque or not types:
+            return "its operator may have effects, so planning does not run it"
+        if any(item.depends_on_data for item in types):
+            return "its size depends on data"
+        if not self._measure or any(item.device != "cpu" for item in types):
+            return "there is no arena for its device"
+        return ""
+
+    def _probe(self, op: Op, operands: Sequence[Any], sizes: Sizes) -> Footprint | None:
+        known = dict(zip(op.operands, operands, strict=True))
+
+        def concrete(argument: Argument) -> Any:
+            if type(argument) is tuple:
+                return tuple(map(concrete, argument))
+            if not isinstance(argument, Var):
+                return evaluate(argument, sizes) if is_symbolic(argument) else argument
+            value = known[argument]
+            if isinstance(value, View):
+                view = replace(value, requires_grad=True) if argument in self._trained else value
+                return Stand(op.operands.index(argument), view)
+            return _ANY_NUMBER.get(argument.type, 1) if value is None else value
+
+        found = probe(
+            op.name, concrete(op.args), tuple((key, concrete(item)) for key, item in op.kwargs.items())
+        )
+        if found is None or not op.results:
+            return found and replace(found, outcomes=())
+        expected = [
+            var.type.sizes_at(sizes) if isinstance(var.type, TensorType) else None for var in op.results
+        ]
+        shapes = [outcome.view and outcome.view.shape for outcome in found.outcomes]
+        agree = len(shapes) == len(expected) and all(
+            b in (a, None) for a, b in zip(shapes, expected, strict=True)
+        )
+        return found if agree else None
+
+    def _model(self, op: Op, sizes: Sizes, hidden: int, reason: str) -> Footprint:
+        known = self.facts(op)
+        shared = tuple(op.operands.index(var) for var in known.views if not known.opaque)
+        events: list[int] = []
+        outcomes = []
+        for var in op.results:
+            if not isinstance(var.type, TensorType):
+                outcomes.append(Outcome(None))
+                continue
+            outcomes.append(
+                Outcome(View.of(var.type, sizes), len(events) if known.allocates else None, shared)
+            )
+            size = var.type.bytes_at(sizes)
+            events += [size + (_GPU_ALIGNMENT if var.type.device != "cpu" else 0)] if known.allocates else []
+        if scratch := cost.scratch(op, sizes, self._threads):
+            events += [scratch, ~len(events)]
+        return Footprint(tuple(events), tuple(outcomes), hidden, reason)
+
+    def _learn(self, op: Op, footprint: Footprint, sizes: Sizes) -> None:
+        taken = [aligned(event) for event in footprint.events if event >= 0]
+        if not taken:
+            return
+        most = max(accumulate(aligned(event) if event >= 0 else -taken[~event] for event in footprint.events))
+        results = [var.type for var in op.results if isinstance(var.type, TensorType)]
+        made = sum(aligned(item.bytes_at(sizes)) for item in results) if self.facts(op).allocates else 0
+        surprise, key = most - made - cost.scratch(op, sizes, self._threads), (op.name, op.source)
+        share = surprise / _scale(op, sizes)
+        if surprise > 4096 and share > self._surprises.get(key, 0) + 0.1:
+            self._surprises[key] = share
+            self.lessons += 1
+
+
+def _scale(op: Op, sizes: Sizes) -> int:
+    types = [var.type for var in (*op.operands[:1], *op.results)]
+    return max([1, *(item.bytes_at(sizes) for item in types if isinstance(item, TensorType))])

@@ -1,0 +1,88 @@
+"""Add sums to their totals term by term, so that no term is ever made whole beside its total.
+
+`add_to(total, a + b)` becomes two additions, a view of the term becomes the opposite view of the total,
+and a matrix product or an embedding's gradient is added by its own kernel. The scheduler then moves each
+up to its term. Totals of reduced precision are left alone, since each addition would round them.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from lastuse.analysis.aliases import Aliases
+from lastuse.ir.builder import Builder
+from lastuse.ir.nodes import Block, Op, Var
+from lastuse.ir.operators import ADD_TO, WIDE, Operators
+from lastuse.ir.types import TensorType, tensor
+from lastuse.passes.views import PERMUTE, RESHAPE
+
+
+def distribute_sums(block: Block, operators: Operators) -> Block:
+    """Assumes that nothing reads a total between its definition and the additions to it."""
+    aliases = Aliases(block, operators)
+    uses = Counter(
+        [*(var for op in block.ops for var in (op.operands if op.is_kernel else op.uses)), *block.returned]
+    )
+    positions = {var: at for at, op in enumerate(block.ops) for var in op.results}
+    placed: dict[int, list[Op]] = {}
+
+    def add(total: Var, term: Var, views: list[Op], position: int) -> None:
+        source = block.ops[positions[term]] if term in positions else None
+        builder = Builder(block.ops[position].source if source is None else source.source, list(views))
+        if source is not None and uses[term] == 1 and all(map(aliases.is_plain, (term, *source.uses))):
+            terms = _terms(total, source, builder)
+            for inner_total, inner in terms:
+                add(inner_total, inner, builder.ops, position)
+            if terms:
+                return
+            if _add_directly(total, source, builder):
+                placed.setdefault(position, []).extend(builder.ops)
+                return
+        builder.do(ADD_TO, total, term)
+        placed.setdefault(position, []).extend(builder.ops)
+
+    for position, op in enumerate(block.ops):
+        if op.name == ADD_TO and op.args[0].tensor.dtype in WIDE:
+            add(op.args[0], op.args[1], [], position)
+    ops = (item for position, op in enumerate(block.ops) for item in placed.get(position, (op,)))
+    return block.with_ops(dict.fromkeys(ops))
+
+
+def _terms(total: Var, source: Op, builder: Builder) -> list[tuple[Var, Var]]:
+    """The additions that adding the result of `source` comes to."""
+    type_ = total.tensor
+    operands = [arg for arg in source.args if isinstance(arg, Var) and isinstance(arg.type, TensorType)]
+    if source.name == "aten.add.Tensor" and source.kwargs.get("alpha", 1) == 1:
+        alike = len(operands) == 2 and all(var.tensor.shape == type_.shape for var in operands)
+        return [(total, var) for var in operands] if alike else []
+    if source.name == "aten._to_copy.default" and source.result.tensor.dtype == type_.dtype:
+        widens = (
+            operands[0].tensor.dtype in ("bfloat16", "float16") and operands[0].tensor.device == type_.device
+        )
+        return [(total, operands[0])] if widens else []
+    if source.name == PERMUTE:
+        dims = tuple(source.args[1].index(dim) for dim in range(type_.rank))
+        shape, strides = (tuple(values[dim] for dim in dims) for values in (type_.shape, type_.strides))
+        view = TensorType(type_.dtype, shape, strides, type_.device)
+        return [(builder.call(PERMUTE, view, total, dims), operands[0])]
+    if source.name == RESHAPE and _only_adds_ones(type_, operands[0].tensor):
+        view = tensor(type_.dtype, operands[0].tensor.shape, type_.device)
+        return [(builder.call("aten.view.default", view, total, view.shape), operands[0])]
+    return []
+
+
+def _only_adds_ones(first: TensorType, second: TensorType) -> bool:
+    """Such a view exists whatever the strides are."""
+    return [size for size in first.shape if size != 1] == [size for size in second.shape if size != 1]
+
+
+def _add_directly(total: Var, source: Op, builder: Builder) -> bool:
+    if len(source.results) != 1 or source.result.tensor.dtype != total.tensor.dtype:
+        return False
+    if source.name == "aten.mm.default":
+        builder.do("lastuse.add_product", total, *source.args)
+    elif source.name == "aten.embedding_dense_backward.default" and not source.args[4]:
+        builder.do("lastuse.add_rows", total, source.args[0], source.args[1], source.args[3])
+    else:
+        return False
+    return True

@@ -1,0 +1,23 @@
+"""Remove operations that have no effect and whose results nothing reads."""
+
+from __future__ import annotations
+
+from lastuse.analysis.aliases import Aliases
+from lastuse.ir.nodes import Block, Op, Var
+from lastuse.ir.operators import Operators
+
+
+def remove_dead_code(block: Block, operators: Operators) -> Block:
+    aliases = Aliases(block, operators)
+    local = {var for op in block.ops for var in op.results}
+    needed: set[Var] = set(block.returned)
+    read = set(aliases.roots_of(block.returned))
+    kept: list[Op] = []
+    for op, facts in zip(reversed(block.ops), reversed(aliases.facts), strict=True):
+        written = aliases.roots_of(facts.writes)
+        seen = any(root in read or root not in local or aliases.is_pinned(root) for root in written)
+        if facts.ordered or seen or not needed.isdisjoint(op.results):
+            kept.append(op)
+            needed.update(op.uses)
+            read.update(aliases.roots_of(op.uses))
+    return block if len(kept) == len(block.ops) else block.with_ops(reversed(kept))

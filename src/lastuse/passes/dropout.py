@@ -1,0 +1,55 @@
+"""Keep dropout's mask as one byte an element.
+
+Torch draws the mask into a tensor like the input, scales it and multiplies. Here the draw stays where it
+is among the other draws but reads nothing, and the scaling is plain arithmetic that may be tiled or repeated.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from lastuse.ir.builder import Builder, dense
+from lastuse.ir.nodes import Block, Name, Op, Var
+from lastuse.ir.types import TensorType
+
+_EMPTY = ("aten.empty_like.default", "aten.empty.memory_format")
+
+
+def split_dropout(block: Block) -> Block:
+    producers = {var: op for op in block.ops for var in op.results}
+    used: set[Var] = set()
+    ops: list[Op] = []
+    renamed: dict[Var, Var] = {}
+    for original in block.ops:
+        op = original.substitute(renamed)
+        builder = Builder(op.source, ops)
+        if op.name == "aten.dropout.default" and op.args[2] and _can_draw(op.result, op.args[1]):
+            keep = 1 - op.args[1]
+            noise = builder.call("aten.div.Scalar", op.result.type, _draw(builder, op.result, keep), keep)
+            builder.define(op.result, "aten.mul.Tensor", op.args[0], noise)
+        elif op.name == "aten.bernoulli_.float" and _fills_new_tensor(op, producers, used):
+            renamed[op.args[0]] = _draw(builder, op.args[0], op.args[1])
+        else:
+            ops.append(op)
+        used.update(original.uses)
+    return replace(block.substitute(renamed), ops=tuple(ops)) if len(ops) != len(block.ops) else block
+
+
+def _can_draw(like: Var, probability: object) -> bool:
+    type_ = like.type
+    suitable = isinstance(type_, TensorType) and type_.device == "cpu" and not type_.depends_on_data
+    return suitable and isinstance(probability, float) and 0 < probability < 1 and like.tensor.is_floating
+
+
+def _fills_new_tensor(op: Op, producers: dict[Var, Op], used: set[Var]) -> bool:
+    target = op.args[0]
+    fresh = target in producers and producers[target].name in _EMPTY and target not in used
+    return fresh and op.kwargs.get("generator") is None and _can_draw(target, op.args[1])
+
+
+def _draw(builder: Builder, like: Var, probability: float) -> Var:
+    type_ = like.tensor
+    mask = builder.call(
+        "lastuse.draw", dense(type_, "bool"), type_.shape, type_.order, probability, type_.device
+    )
+    return builder.call("aten._to_copy.default", dense(type_), mask, dtype=Name(type_.dtype))

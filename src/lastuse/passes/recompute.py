@@ -1,0 +1,187 @@
+"""Make values again instead of holding them.
+
+A value is made again only from tensors that nothing has changed meanwhile, and only by calls that
+`Operators.repeatable` vouches for.
+"""
+
+from __future__ import annotations
+
+import heapq
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from itertools import accumulate
+
+from lastuse.analysis.liveness import Liveness
+from lastuse.analysis.profile import bytes_of
+from lastuse.ir.nodes import Block, Op, Var
+from lastuse.ir.sizes import Sizes
+
+AGAIN = "again"  # ends the name of every value that is made a second time
+_LONGEST_RECIPE = 48
+_SMALL = 8  # a value this many times smaller than the one to save is simply held
+
+
+class Recomputer:
+    def __init__(self, liveness: Liveness, sizes: Sizes) -> None:
+        self._liveness, self._sizes, self._ops = liveness, sizes, liveness.block.ops
+        self._aliases, self._operators = liveness.aliases, liveness.operators
+        self._producer = {var: at for at, op in enumerate(self._ops) for var in op.results}
+        self._size = {root: bytes_of(root, sizes) for root in liveness.born}
+        self._touches: dict[Var, list[int]] = defaultdict(list)  # where a root is made or its data is read
+        for position, op in enumerate(self._ops):
+            if not self._aliases.facts[position].is_view:
+                for root in self._aliases.roots_of((*op.uses, *op.results)):
+                    self._touches[root].append(position)
+
+    def idle(self, horizon: int) -> list[int]:
+        """At each operation, the bytes that are alive but not touched within `horizon` operations."""
+        changes = [0] * (len(self._ops) + 1)
+        for root, size in self._size.items():
+            touches = [*self._touches[root], *([len(self._ops) + horizon] if self._is_returned(root) else [])]
+            for first, second in zip(touches, touches[1:], strict=False):
+                if second - first > 2 * horizon + 1:
+                    changes[first + horizon + 1] += size
+                    changes[second - horizon] -= size
+        return list(accumulate(changes))[:-1]
+
+    def _is_returned(self, root: Var) -> bool:
+        return self._liveness.dies[root] == len(self._ops)
+
+    def _recipe(self, root: Var, needed_at: int, is_held: Callable[[Var], bool]) -> list[int] | None:
+        """The operations that make `root` again at `needed_at`, from small values and those that are held."""
+        recipe: set[int] = set()
+        stack = [(root, needed_at)]
+        while stack:
+            var, reader = stack.pop()
+            bases = self._aliases.roots(var)
+            if var is not root and all(is_held(base) or self._is_small(base, root) for base in bases):
+                if any(self._written_between(base, reader, needed_at) for base in bases):
+                    return None
+                continue
+            position = self._producer[var]
+            op = self._ops[position]
+            if position not in recipe:
+                recipe.add(position)
+                repeatable = op.is_kernel and self._aliases.is_plain(var) and self._operators.repeatable(op)
+                if not repeatable or len(recipe) > _LONGEST_RECIPE:
+                    return None
+                stack += [(operand, position) for operand in repeatable.operands]
+        return sorted(recipe)
+
+    def _is_small(self, base: Var, root: Var) -> bool:
+        return self._liveness.born.get(base, -1) < 0 or self._size[base] * _SMALL <= self._size[root]
+
+    def _written_between(self, root: Var, first: int, last: int) -> bool:
+        writers = self._aliases.writers.get(root, [])
+        pinned = self._aliases.is_pinned(root)
+        return pinned or bisect_left(writers, first) != bisect_right(writers, last)
+
+    def _seconds(self, recipe: Iterable[int]) -> float:
+        return sum(self._operators.seconds(self._ops[position], self._sizes) for position in recipe)
+
+    def regenerate(self, least_bytes: int) -> Block:
+        """Make large values that come cheaply from small ones, such as masks, anew for each reader."""
+        before: dict[int, set[int]] = defaultdict(set)
+        for root, size in self._size.items():
+            readers = self._touches[root][1:]
+            if size >= least_bytes and len(readers) > 1 and self._liveness.born[root] >= 0:
+                recipe = None if self._is_returned(root) else self._recipe(root, readers[-1], lambda _: False)
+                if recipe and self._seconds(recipe) <= self._seconds(readers) / len(readers):
+                    for reader in readers:
+                        before[reader].update(recipe)
+        if not before:
+            return self._liveness.block
+        ops: list[Op] = []
+        for position, op in enumerate(self._ops):
+            gone = {var for at in before.get(position, ()) for var in self._ops[at].results}
+            ops.append(self._reading_again(op, gone, {}, ops) if gone else op)
+        return self._liveness.block.with_ops(ops)
+
+    def evict(self, position: int, horizon: int, wanted_bytes: int, group_bytes: int) -> Block:
+        """Free `wanted_bytes` at `position`, at the least cost a byte.
+
+        Values that are made from each other come back together, so no such group exceeds `group_bytes`.
+        """
+        next_read: dict[Var, int] = {}
+        held: set[Var] = set()
+        for root, born in self._liveness.born.items():
+            if 0 <= born <= position < self._liveness.dies[root]:
+                held.add(root)
+                touches = self._touches[root]
+                later = bisect_left(touches, position - horizon)
+                if (
+                    later < len(touches)
+                    and touches[later] > position + horizon
+                    and not self._is_returned(root)
+                ):
+                    next_read[root] = touches[later]
+        gone = self._choose(next_read, held, wanted_bytes, group_bytes)
+        if not gone:
+            return self._liveness.block
+        ops = list(self._ops[: position + 1])
+        copies: dict[Var, Var] = {}
+        for later in range(position + 1, len(self._ops)):
+            op = self._ops[later]
+            # A view of something that is gone is made when it is read, not before.
+            if not (
+                self._aliases.facts[later].is_view and gone.intersection(self._aliases.roots_of(op.uses))
+            ):
+                ops.append(self._reading_again(op, gone, copies, ops))
+        return self._liveness.block.with_ops(ops)
+
+    def _choose(
+        self, next_read: dict[Var, int], held: set[Var], wanted_bytes: int, group_bytes: int
+    ) -> set[Var]:
+        """The roots that are made again: those evicted, and the dead ones that they are made from."""
+        groups: dict[Var, set[Var]] = {}
+        neighbours: dict[Var, set[Var]] = defaultdict(set)  # roots that are made again from a held one
+        queue = [(0.0, rank, root) for rank, root in enumerate(next_read)]
+        while queue and wanted_bytes > 0:
+            _, rank, root = heapq.heappop(queue)
+            recipe = self._recipe(root, next_read[root], lambda base: base in held or base in groups)
+            if recipe is None or not self._size[root]:
+                continue
+            read = {base for at in recipe for base in self._aliases.roots_of(self._ops[at].operands)}
+            made = {root, *(base for base in read if base not in held and not self._is_small(base, root))}
+            joined = [groups[base] for base in (*read, *neighbours[root]) if base in groups]
+            group = made.union(*joined)
+            weight = sum(self._size[base] for base in group if base in next_read)
+            if joined and weight > group_bytes:
+                continue
+            price = self._seconds(recipe) / self._size[root] * (1 + weight / max(group_bytes, 1))
+            if queue and price > queue[0][0]:
+                heapq.heappush(queue, (price, rank, root))
+                continue
+            held.discard(root)
+            groups.update(dict.fromkeys(group, group))
+            for base in read & held:
+                if not self._is_small(base, root):
+                    neighbours[base].add(root)
+            wanted_bytes -= self._size[root]
+        return set(groups)
+
+    def _reading_again(self, op: Op, gone: set[Var], copies: dict[Var, Var], ops: list[Op]) -> Op:
+        """`op` reading new copies of the roots that are `gone`. What makes them is appended to `ops`."""
+        recipe: set[int] = set()
+        stack = list(op.uses)
+        while stack:
+            var = stack.pop()
+            if (
+                var not in copies
+                and gone.intersection(self._aliases.roots(var))
+                and self._producer[var] not in recipe
+            ):
+                recipe.add(self._producer[var])
+                stack += self._ops[self._producer[var]].operands
+        for at in sorted(recipe):
+            again = self._operators.repeatable(self._ops[at])
+            assert again is not None
+            fresh = tuple(
+                Var(f"{var.name.removesuffix('_' + AGAIN)}_{AGAIN}", var.type) for var in again.results
+            )
+            ops.append(replace(again.substitute(copies), results=fresh))
+            pairs = zip(again.results, fresh, strict=True)
+            copies.update({old: new for old, new in pairs if gone.intersection(self._aliases.roots(old))})
+        return op.substitute(copies)

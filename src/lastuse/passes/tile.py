@@ -1,0 +1,231 @@
+"""Turn a region into a loop over tiles.
+
+The loop reads its inputs by `narrow`, and writes its results by slices or accumulates them, in float32
+at least. A result goes over an input that dies in the region if both are cut alike. A view that is needed
+afterwards is taken again from its whole base, so results share storage as they did.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import sympy
+
+from lastuse.analysis.dependence import Dependence
+from lastuse.analysis.liveness import Liveness
+from lastuse.analysis.regions import Region
+from lastuse.analysis.splits import Cut, Part, spoiled_rows
+from lastuse.ir.builder import Builder, dense, narrowed, resized
+from lastuse.ir.nodes import Block, Name, Op, Var
+from lastuse.ir.operators import ADD_TO, SUM
+from lastuse.ir.sizes import Size, exact_quotient, normal, symbol
+from lastuse.ir.types import INT, SizeType
+from lastuse.passes.accumulate import distribute_sums
+from lastuse.passes.dead_code import remove_dead_code
+
+
+@dataclass(frozen=True)
+class Tiled:
+    """What replaces the operations in `span`."""
+
+    span: range
+    before: tuple[Op, ...]
+    loop: Op
+    after: tuple[Op, ...]
+
+    @property
+    def ops(self) -> tuple[Op, ...]:
+        return (*self.before, self.loop, *self.after)
+
+    @property
+    def body(self) -> Block:
+        return self.loop.blocks[0]
+
+    def with_loop(self, step: int, body: Block) -> Tiled:
+        return replace(self, loop=replace(self.loop.with_arg(1, step), blocks=(body,)))
+
+
+def tile(
+    liveness: Liveness, dependence: Dependence, region: Region, depth: int, count: int | None = None
+) -> Tiled:
+    """A loop with a step of `count`, which must divide the extent; or, without it, for any step."""
+    return _Tiler(liveness, dependence, region).build(depth, count)
+
+
+class _Tiler:
+    def __init__(self, liveness: Liveness, dependence: Dependence, region: Region) -> None:
+        self._liveness, self._dependence, self._splits = liveness, dependence, region.splits
+        self._ops, self._aliases = liveness.block.ops, liveness.aliases
+        self._span = range(min(self._splits), max(self._splits) + 1)
+        self._parts = {
+            var: part
+            for position, split in self._splits.items()
+            for var, part in zip(self._ops[position].results, split.results, strict=True)
+        }
+        self._later = self._descendants()
+        self._outputs: dict[Var, None] = {}
+        self._replayed: set[int] = set()
+        self._choose_outputs()
+        self._extent, self._halo = (region.extent, 0) if region.extent is not None else self._overlap()
+        self._overlaps = region.extent is None
+
+    def _descendants(self) -> set[int]:
+        """The other operations in the span that must wait for the loop."""
+        later: set[int] = set()
+        for position in self._span:
+            needs = () if position in self._splits else self._dependence.predecessors(position)
+            if any(other in self._splits or other in later for other in needs):
+                later.add(position)
+        return later
+
+    def _choose_outputs(self) -> None:
+        returned = set(self._liveness.block.returned)
+        wanted = [
+            var
+            for var in self._parts
+            if var in returned
+            or any(at not in self._splits for at in self._dependence.consumers.get(var, ()))
+        ]
+        bases = [root for var in wanted for root in self._aliases.roots(var)]
+        stack = wanted[::-1]
+        while stack:
+            var = stack.pop()
+            position = self._dependence.producer[var]
+            if not self._aliases.facts[position].is_view or self._is_small_view(var, bases):
+                self._outputs[var] = None
+            else:
+                self._replayed.add(position)
+                stack += [operand for operand in self._ops[position].operands if operand in self._parts]
+
+    def _is_small_view(self, var: Var, bases: list[Var]) -> bool:
+        root = self._aliases.roots(var)[0]
+        share = exact_quotient(root.tensor.numel, var.tensor.numel)
+        static = root.tensor.is_static and var.tensor.is_static
+        smaller = var.tensor.numel < root.tensor.numel if static else share not in (None, 1)
+        return root in self._parts and smaller and bases.count(root) == 1 and self._aliases.is_plain(var)
+
+    def _overlap(self) -> tuple[int, int]:
+        """The extent, and the units by which a tile is widened at each end."""
+        cuts = [item for at, split in self._splits.items() for item in split.cuts(self._ops[at])]
+        extent = min(var.tensor.shape[cut.dim] // cut.rows for var, cut in cuts if isinstance(cut, Cut))
+        spoiled = spoiled_rows(self._ops, self._splits)
+        halos = [-(-max(spoiled[var]) // self._cut(var).rows) for var in self._outputs if self._parts[var]]
+        return extent, max(halos, default=0)
+
+    def _cut(self, var: Var) -> Cut:
+        cut = self._parts[var]
+        assert isinstance(cut, Cut)
+        return cut
+
+    def build(self, depth: int, count: int | None) -> Tiled:
+        self._index, self._count = symbol(f"i{depth}"), count or symbol(f"n{depth}")
+        self._first, self._width = self._index, self._count
+        if self._halo:
+            self._width = normal(sympy.Min(self._count + 2 * self._halo, self._extent))
+            self._first = sympy.Min(sympy.Max(self._index - self._halo, 0), self._extent - self._width)
+        source = self._ops[self._span.start].source
+        others = [position for position in self._span if position not in self._splits]
+        self._before = Builder(source, [self._ops[at] for at in others if at not in self._later])
+        self._body, self._after = Builder(source), Builder(source)
+        self._tiles: dict[tuple[Var, Part | None], Var] = {}
+        self._emit_body()
+        after = [*self._after.ops, *(self._ops[at] for at in sorted(self._replayed | self._later))]
+        params = (Var("index", SizeType(self._index)), Var("count", INT if count else SizeType(self._count)))
+        operators = self._liveness.operators
+        body = Block(params, tuple(self._body.ops))
+        if any(op.name == ADD_TO for op in body.ops):
+            body = distribute_sums(body, operators)
+        loop = Op(
+            "for", (self._extent, count or 1), source=source, blocks=(remove_dead_code(body, operators),)
+        )
+        return Tiled(self._span, tuple(self._before.ops), loop, tuple(after))
+
+    def _emit_body(self) -> None:
+        reusable = self._reusable_inputs()
+        overwrites: list[tuple[Var, Var]] = []
+        for position in self._splits:
+            op = self._ops[position]
+            self._before.source = self._body.source = self._after.source = op.source
+            self._emit(position)
+            for var in filter(self._outputs.__contains__, op.results):
+                part = self._parts[var]
+                if isinstance(part, str):
+                    self._accumulate(var, part)
+                elif part and (old := next((item for item in reusable if _alike(item, (var, part))), None)):
+                    reusable.remove(old)
+                    overwrites.append((var, old[0]))
+                    self._after.define(var, "aten.alias.default", old[0])
+                elif part:
+                    self._write(var, self._before.allocate(var))
+        for var, whole in overwrites:  # last, when the tile of the input has been read
+            self._write(var, whole)
+
+    def _reusable_inputs(self) -> list[tuple[Var, Part | None]]:
+        """The inputs that die in the loop, and that it reads through one variable, cut one way."""
+        reads: dict[Var, set[tuple[Var, Part | None]]] = {}
+        for position, split in self._splits.items():
+            for var, part in zip(self._ops[position].operands, split.operands, strict=True):
+                for root in () if var in self._parts else self._aliases.roots(var):
+                    reads.setdefault(root, set()).add((var, part))
+        waiting = self._aliases.roots_of(
+            [var for at in self._replayed | self._later for var in self._ops[at].uses]
+        )
+        return [
+            read
+            for root, (read, *others) in reads.items()
+            if not (others or self._halo or root in waiting)
+            and self._liveness.may_overwrite(read[0])
+            and self._liveness.dies[root] < self._span.stop
+        ]
+
+    def _rows(self, var: Var, cut: Cut, units: Size) -> Size:
+        """The rows of `var` in a tile of `units`."""
+        spare = var.tensor.shape[cut.dim] - self._extent * cut.rows if self._overlaps else 0
+        return normal(units * cut.rows + spare)
+
+    def _emit(self, position: int) -> None:
+        op, split = self._ops[position], self._splits[position]
+        operands = [self._read(var, part) for var, part in zip(op.operands, split.operands, strict=True)]
+        is_view = self._aliases.facts[position].is_view
+        start: Size = 0
+        for var, part in zip(op.results, split.results, strict=True):
+            type_ = var.type
+            if isinstance(part, Cut):
+                type_ = resized(var.tensor, part.dim, self._rows(var, part, self._width), is_view)
+                start = self._first * part.rows
+            self._tiles[var, part] = Var(var.name, type_)
+        results = tuple(self._tiles[item] for item in zip(op.results, split.results, strict=True))
+        self._body.ops.append(
+            self._liveness.operators.resize(op.with_operands(operands, results), split.axis, start)
+        )
+
+    def _read(self, var: Var, part: Part | None) -> Var:
+        if isinstance(part, Cut) and (var, part) not in self._tiles:
+            rows = self._rows(var, part, self._width)
+            self._tiles[var, part] = narrowed(self._body, var, part.dim, self._first * part.rows, rows)
+        return self._tiles.get((var, part), var)
+
+    def _write(self, var: Var, whole: Var) -> None:
+        cut = self._cut(var)
+        part, rows = self._tiles[var, cut], self._rows(var, cut, self._count)
+        if self._halo:
+            part = narrowed(self._body, part, cut.dim, (self._index - self._first) * cut.rows, rows)
+        target = narrowed(self._body, whole, cut.dim, self._index * cut.rows, rows)
+        self._body.do("aten.copy_.default", target, part, False)
+
+    def _accumulate(self, var: Var, how: str) -> None:
+        dtype = var.tensor.dtype
+        total = Var(var.name, dense(var.tensor, "float32")) if dtype in ("bfloat16", "float16") else var
+        self._before.allocate(total, zeroed=True)
+        if how == SUM:
+            self._body.do(ADD_TO, total, self._tiles[var, how])
+        else:
+            self._body.do(
+                "lastuse.combine", total, self._tiles[var, how], how, self._index, self._count, self._extent
+            )
+        if total is not var:
+            self._after.define(var, "aten._to_copy.default", total, dtype=Name(dtype))
+
+
+def _alike(first: tuple[Var, Part | None], second: tuple[Var, Part]) -> bool:
+    return first[1] == second[1] and first[0].type == second[0].type

@@ -1,0 +1,93 @@
+"""Bring views and copies into a few forms that hold for any strides and any tile size.
+
+Every view that keeps the order of elements becomes `reshape`, and every exchange of dimensions `permute`.
+Chains of them collapse. `reshape` may copy, so views of storage that is written or pinned stay as they are.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from lastuse.analysis.aliases import Aliases
+from lastuse.ir.nodes import Block, Op, Var
+from lastuse.ir.operators import Operators
+from lastuse.ir.sizes import same
+from lastuse.ir.types import TensorType
+
+RESHAPE, PERMUTE = "aten.reshape.default", "aten.permute.default"
+_RESHAPES = frozenset(
+    ["view", "_unsafe_view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as", "ravel"]
+)
+_SAME = frozenset({"alias", "detach", "expand", "slice", "reshape"})
+
+
+def simplify_views(block: Block, operators: Operators) -> Block:
+    aliases = Aliases(block, operators)
+    returned = set(aliases.roots_of(block.returned))
+    producers: dict[Var, Op] = {}
+    renamed: dict[Var, Var] = {}
+    ops = []
+    for original, facts in zip(block.ops, aliases.facts, strict=True):
+        op = original.substitute(renamed)
+        if _is_simple(op) and aliases.is_plain(original.args[0]) and aliases.is_plain(op.result):
+            if facts.is_view:
+                op = _collapsed(_canonical(op), producers)
+            if _changes_nothing(op) and (facts.is_view or op.result not in returned):
+                if op.result not in block.returned:
+                    renamed[op.result] = op.args[0]
+                    continue
+            producers[op.result] = op
+        ops.append(op)
+    return block.with_ops(ops)
+
+
+def _is_simple(op: Op) -> bool:
+    if (
+        not (op.name.startswith("aten.") and op.args and isinstance(op.args[0], Var))
+        or op.unpack
+        or not op.results
+    ):
+        return False
+    before, after = op.args[0].type, op.result.type
+    return (
+        isinstance(before, TensorType)
+        and isinstance(after, TensorType)
+        and before.dtype == after.dtype
+        and not (before.depends_on_data or after.depends_on_data)
+    )
+
+
+def _canonical(op: Op) -> Op:
+    name, source = op.name.split(".")[1], op.args[0]
+    dims = list(range(source.tensor.rank))
+    if name in _RESHAPES:
+        return replace(op, name=RESHAPE, args=(source, op.result.tensor.shape), kwargs={})
+    if name in ("expand", "expand_as", "broadcast_to"):
+        return replace(op, name="aten.expand.default", args=(source, op.result.tensor.shape), kwargs={})
+    if name == "permute":
+        dims = [dim % len(dims) for dim in op.args[1]]
+    elif name in ("t", "numpy_T"):
+        dims.reverse()
+    elif name in ("transpose", "swapaxes", "swapdims", "mT") and dims:
+        first, second = op.args[1:] or (-2, -1)
+        dims[first], dims[second] = dims[second], dims[first]
+    else:
+        return op
+    return replace(op, name=PERMUTE, args=(source, tuple(dims)), kwargs={})
+
+
+def _collapsed(op: Op, producers: dict[Var, Op]) -> Op:
+    inner = producers.get(op.args[0])
+    if inner is None or inner.name != op.name:
+        return op
+    if op.name == PERMUTE:
+        return replace(op, args=(inner.args[0], tuple(inner.args[1][dim] for dim in op.args[1])))
+    return op.with_arg(0, inner.args[0]) if op.name == RESHAPE else op
+
+
+def _changes_nothing(op: Op) -> bool:
+    before, after = op.args[0].tensor, op.result.tensor
+    if op.name == PERMUTE:
+        return bool(op.args[1] == tuple(range(before.rank)))
+    alike = before.rank == after.rank and all(map(same, before.shape, after.shape))
+    return op.name.split(".")[1] in _SAME and alike

@@ -1,0 +1,1 @@
+"""From a captured program to a plan: the search, the layout and the verifier."""

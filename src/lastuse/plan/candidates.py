@@ -1,0 +1,216 @@
+"""The loops that could lower the bytes alive at one operation, and what each would cost."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import sympy
+
+from lastuse.analysis.dependence import Dependence
+from lastuse.analysis.profile import Estimator, Profile, bytes_of, iteration
+from lastuse.analysis.regions import Region, Regions
+from lastuse.analysis.splits import Cut, OverlapSplitter, Splitter
+from lastuse.ir.nodes import Block, Op, Var
+from lastuse.ir.sizes import Size, Sizes, evaluate, exact_quotient, normal
+from lastuse.ir.types import TensorType
+from lastuse.passes.tile import Tiled, tile
+
+_SEEDS = 2
+_EXTENTS = 3  # tried for one dimension: its size, then factors that more operations share
+_OVERLAP_ROWS = (4, 32)  # a unit of this many rows can pass through as many strides
+_VECTOR = 16
+
+
+@dataclass(frozen=True)
+class Way:
+    """Where to start following a dimension. It means the same at a like operation of another layer."""
+
+    seed: int
+    dim: int
+    extent: Size | None  # None where tiles overlap
+    rows: Size
+
+
+class Terrain:
+    """A block's profile, with the candidate loops that have been worked out for it."""
+
+    def __init__(self, estimator: Estimator, profile: Profile, sizes: Sizes, depth: int) -> None:
+        self.estimator, self.profile, self.sizes, self.depth = estimator, profile, sizes, depth
+        self.liveness = profile.liveness
+        self.block = self.liveness.block
+        self._found: dict[tuple[int, range, Way], tuple[list[Candidate], list[Size]]] = {}
+
+    @cached_property
+    def dependence(self) -> Dependence:
+        return Dependence(self.block, self.liveness.aliases)
+
+    def candidates(self, position: int, window: range) -> list[Candidate]:
+        found: dict[object, Candidate] = {}
+        for rank, seed in enumerate(self._seeds(position)):
+            for dim, size in enumerate(seed.tensor.shape):
+                for candidate in self._along(position, window, rank, dim, size):
+                    splits = candidate.region.splits
+                    found.setdefault((candidate.region.extent, *splits, splits[min(splits)]), candidate)
+        return list(found.values())
+
+    def _along(self, position: int, window: range, seed: int, dim: int, size: Size) -> Iterator[Candidate]:
+        extents = [size] if evaluate(size, self.sizes) > 1 else []
+        for extent in extents:
+            candidates, refused = self.follow(
+                position, window, Way(seed, dim, extent, exact_quotient(size, extent))
+            )
+            yield from candidates
+            for factor in (normal(sympy.gcd(extent, other)) for other in dict.fromkeys(refused)):
+                if factor not in extents and evaluate(factor, self.sizes) > 1 and len(extents) < _EXTENTS:
+                    extents.append(factor)
+        if self._has_windows and isinstance(size, int) and dim >= 1:
+            for rows in (rows for rows in _OVERLAP_ROWS if size >= 6 * rows):
+                yield from self.follow(position, window, Way(seed, dim, None, rows))[0]
+
+    @cached_property
+    def _has_windows(self) -> bool:
+        axes = self.liveness.operators.axes
+        return any(
+            axis.window
+            for op in self.block.ops
+            if "conv" in op.name or "pool" in op.name
+            for axis in axes(op)
+        )
+
+    def follow(self, position: int, window: range, way: Way) -> tuple[list[Candidate], list[Size]]:
+        key = (position, window, way)
+        if key not in self._found:
+            operators, seed = self.liveness.operators, self._seeds(position)[way.seed]
+            splitter = (Splitter if way.extent is not None else OverlapSplitter)(operators, way.extent)
+            regions = Regions(self.liveness, self.dependence, self.sizes, window)
+            splits = regions.label(seed, Cut(way.dim, way.rows), splitter)
+            self.estimator.work += 6 * len(splits)
+            grown = regions.grow(seed, splits, way.extent) if splits else []
+            useful = [region for region in grown if self._is_useful(region, position)]
+            self._found[key] = [Candidate(self, way, region) for region in useful], splitter.refused
+        return self._found[key]
+
+    def _is_useful(self, region: Region, position: int) -> bool:
+        overlaps = any(split.axis.window for split in region.splits.values())
+        return min(region.splits) <= position <= max(region.splits) and overlaps == (region.extent is None)
+
+    def _seeds(self, position: int) -> list[Var]:
+        """The largest tensors that the operation touches, and the largest alive if that is far larger."""
+        op, liveness = self.block.ops[position], self.liveness
+        own = [
+            var
+            for var in (*op.results, *op.operands)
+            if set(liveness.aliases.roots(var)) & liveness.born.keys()
+        ]
+        seeds = sorted(filter(_can_cut, dict.fromkeys(own)), key=lambda var: -bytes_of(var, self.sizes))[
+            :_SEEDS
+        ]
+        if 8 * sum(bytes_of(var, self.sizes) for var in seeds) < self.profile.during[position]:
+            alive = [root for root, born in liveness.born.items() if born <= position <= liveness.dies[root]]
+            plain = [root for root in alive if _can_cut(root) and not liveness.aliases.is_pinned(root)]
+            seeds += sorted(plain, key=lambda var: -bytes_of(var, self.sizes))[:1]
+        return list(dict.fromkeys(seeds))
+
+    def signature(self, position: int) -> object:
+        return self.block.ops[position].name, *(var.type for var in self._seeds(position))
+
+    def during(self, span: range, ops: tuple[Op, ...]) -> tuple[list[int], list[int]]:
+        """The bytes alive before and during each of `ops`, if they replaced those in `span`."""
+        liveness, old = self.liveness, self.block.ops[span.start : span.stop]
+        read = liveness.aliases.roots_of([var for op in old for var in op.uses])
+        given = [
+            root
+            for root in read
+            if liveness.born.get(root, span.start) < span.start and liveness.dies[root] < span.stop
+        ]
+        returned, consumers = set(self.block.returned), self.dependence.consumers
+        results = [
+            var
+            for op in old
+            for var in op.results
+            if var in returned or consumers.get(var, [0])[-1] >= span.stop
+        ]
+        segment = self.estimator.liveness(Block((), ops, tuple(results)), given, liveness.aliases)
+        profile, base = self.estimator.profile(segment, self.sizes), self.profile.before[span.start]
+        return [base + item for item in profile.before], [base + item for item in profile.during]
+
+
+def _can_cut(var: Var) -> bool:
+    return isinstance(var.type, TensorType) and not var.type.depends_on_data
+
+
+class Candidate:
+    def __init__(self, terrain: Terrain, way: Way, region: Region) -> None:
+        self.terrain, self.way, self.region = terrain, way, region
+        self._peaks: dict[int, int] = {}
+        self._built: dict[int | None, Tiled] = {}
+
+    def build(self, count: int | None) -> Tiled:
+        if count not in self._built:
+            terrain = self.terrain
+            terrain.estimator.work += 10 * len(self.region.splits)
+            self._built[count] = tile(terrain.liveness, terrain.dependence, self.region, terrain.depth, count)
+        return self._built[count]
+
+    @cached_property
+    def extent(self) -> int:
+        return evaluate(self.build(None).loop.args[0], self.terrain.sizes)
+
+    @cached_property
+    def _levels(self) -> tuple[int, list[int]]:
+        tiled = self.build(None)
+        before, during = self.terrain.during(tiled.span, tiled.ops)
+        del during[len(tiled.before)]
+        return before[len(tiled.before)], during
+
+    @property
+    def base(self) -> int:
+        """The bytes alive throughout the loop."""
+        return self._levels[0]
+
+    @property
+    def around(self) -> list[int]:
+        """The bytes alive during the operations that stay outside the loop."""
+        return self._levels[1]
+
+    @cached_property
+    def old_seconds(self) -> float:
+        ops = self.terrain.block.ops
+        return self.terrain.estimator.seconds((ops[at] for at in self.region.splits), self.terrain.sizes)
+
+    def peak(self, step: int) -> int:
+        if step not in self._peaks:
+            tiled = self.build(None)
+            sizes = iteration(tiled.loop, self.terrain.sizes, step)
+            self._peaks[step] = self.base + self.terrain.estimator.peak(tiled.body, sizes)
+        return self._peaks[step]
+
+    def largest_step(self, limit: int) -> int | None:
+        """The step for the fewest trips that fit, evened out so that the last tile is not a sliver."""
+        low, high = 1, self.extent
+        if high < 2 or self.base > limit or self.peak(low) > limit:
+            return None
+        interpolate = True
+        while high - low > max(1, low // 24):
+            share = (
+                (limit - self.peak(low)) / max(self.peak(high) - self.peak(low), 1) if interpolate else 0.5
+            )
+            guess = min(max(low + int(share * (high - low)), low + 1), high - 1)
+            low, high = (guess, high) if self.peak(guess) <= limit else (low, guess)
+            if interpolate and low == guess and (probe := low + max(1, low // 24)) < high:
+                low, high = (probe, high) if self.peak(probe) <= limit else (low, probe)
+            interpolate = not interpolate
+        even = -(-self.extent // -(-self.extent // low))
+        if not isinstance(self.build(None).loop.args[0], int):
+            return low
+        rounded = -(-even // _VECTOR) * _VECTOR
+        return rounded if even >= 2 * _VECTOR and rounded <= low else even
+
+    def stepped(self, step: int) -> Tiled:
+        """Where the step divides the extent, every tile's size is a plain number."""
+        general = self.build(None)
+        extent = general.loop.args[0]
+        whole = step == 1 or (isinstance(extent, int) and extent % step == 0)
+        return self.build(step) if whole else general.with_loop(step, general.body)

@@ -1,0 +1,256 @@
+"""Bring one block under a limit, by one policy, as the models of memory and time see it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from lastuse.analysis.profile import Estimator, iteration
+from lastuse.ir.nodes import Block, Op, Var
+from lastuse.ir.sizes import Sizes
+from lastuse.passes.dead_code import remove_dead_code
+from lastuse.passes.recompute import Recomputer
+from lastuse.plan.candidates import Candidate, Terrain, Way
+
+_REACH = 96  # operations on each side of a peak among which a loop is looked for first
+_HORIZON = 8  # a value untouched for this many operations on each side is idle
+_DEEPEST = 3
+_SWEEPS = 5
+_EVICTIONS = 16
+_CHEAP = 0.04  # a loop that adds less than this share to its region's time is not worth bettering
+
+
+@dataclass(frozen=True)
+class Policy:
+    """`wide` picks one of the widest loops to go outermost, such as one over the batch.
+
+    `share` is the part of the limit that recomputation leaves free for tiles. Without it, values are
+    recomputed only where tiling is not enough.
+    """
+
+    wide: int | None = None
+    share: float | None = None
+
+
+@dataclass(frozen=True)
+class _Choice:
+    candidate: Candidate
+    step: int
+    peak: int
+    seconds: float
+    body: Block | None = None  # with loops or recomputation of its own
+
+
+class Fitter:
+    def __init__(self, estimator: Estimator, given: Iterable[Var], may_tile: bool) -> None:
+        self._estimator, self._given, self._may_tile = estimator, tuple(given), may_tile
+        self._terrains: dict[Block, Terrain] = {}
+        self._ways: dict[object, tuple[Way, int]] = {}
+        self._policy = Policy()
+        self.could_evict = False  # whether the last policy's `share` made a difference
+
+    def terrain(self, block: Block, sizes: Sizes, depth: int = 0) -> Terrain:
+        found = self._terrains.pop(block, None)
+        if found is None or found.sizes != sizes:
+            liveness = self._estimator.liveness(block, [var for var in self._given if var in block.params])
+            found = Terrain(self._estimator, self._estimator.profile(liveness, sizes), sizes, depth)
+        self._terrains[block] = found
+        if len(self._terrains) > 24:
+            del self._terrains[
+                list(self._terrains)[4]
+            ]  # the first few are those that every search starts from
+        return found
+
+    def fit(self, block: Block, sizes: Sizes, limit: int, policy: Policy) -> Block | None:
+        self._policy, self.could_evict = policy, False
+        self._ways.clear()
+        terrain = self.terrain(block, sizes)
+        if policy.wide is not None and terrain.profile.peak > limit:
+            widest = self._widest(terrain, limit)[policy.wide :] if self._may_tile else []
+            choice = widest and (self._flat(widest[0], limit) or self._nested(widest[0], limit))
+            if not choice:
+                return None
+            terrain = self._applied(terrain, [self._replacement(choice)])
+        return self._fit(terrain, limit)
+
+    def _widest(self, terrain: Terrain, limit: int) -> list[Candidate]:
+        during = terrain.profile.during
+        candidates = terrain.candidates(during.index(max(during)), range(len(during)))
+        possible = [item for item in candidates if item.region.boundary < limit]
+        widest = max(possible, key=lambda item: len(item.region.splits), default=None)
+        if widest is None:
+            return []
+        least = len(widest.region.splits) // 8
+        return [
+            item for item in reversed(possible) if item.way == widest.way and len(item.region.splits) > least
+        ]
+
+    def _fit(self, terrain: Terrain, limit: int) -> Block | None:
+        if terrain.profile.peak > limit:
+            terrain = self._changed(
+                terrain, Recomputer(terrain.liveness, terrain.sizes).regenerate(limit // 8)
+            )
+        if terrain.profile.peak > limit and (share := self._policy.share) is not None:
+            start, terrain = terrain, self._evict(terrain, limit, share)
+            self.could_evict |= terrain is not start
+        terrain = self._tile(terrain, limit)
+        if terrain.profile.peak > limit and (evicted := self._evict(terrain, limit, 0)) is not terrain:
+            terrain = self._tile(evicted, limit)
+        return terrain.block if terrain.profile.peak <= limit else None
+
+    def _changed(self, terrain: Terrain, block: Block) -> Terrain:
+        if block is terrain.block:
+            return terrain
+        return self.terrain(remove_dead_code(block, self._estimator.operators), terrain.sizes, terrain.depth)
+
+    def _evict(self, terrain: Terrain, limit: int, share: float) -> Terrain:
+        """Recompute until idle values leave `share` of the limit free; with no share, until all fits."""
+        horizon, stuck = _HORIZON if share else 0, set[int]()
+        for _ in range(_EVICTIONS):
+            recomputer = Recomputer(terrain.liveness, terrain.sizes)
+            levels = recomputer.idle(horizon) if share else terrain.profile.during
+            fixed = _fixed_bytes(terrain) if share else 0
+            allowed = limit - int(share * (limit - fixed))
+            top = max((level for level in levels if level not in stuck), default=0)
+            if top <= allowed or terrain.profile.peak <= limit:
+                break
+            self._estimator.work += 4 * len(levels)
+            block = recomputer.evict(levels.index(top), horizon, top - allowed, (limit - fixed) // 5)
+            if block is terrain.block:
+                block = recomputer.evict(levels.index(top), horizon, top - allowed, limit)
+            if block is terrain.block:
+                if stuck:
+                    break
+                stuck.add(top)
+            terrain = self._changed(terrain, block)
+        return terrain
+
+    def _tile(self, terrain: Terrain, limit: int) -> Terrain:
+        for _ in range(_SWEEPS):
+            replacements = self._sweep(terrain, limit) if terrain.profile.peak > limit else []
+            if not replacements:
+                break
+            terrain = self._applied(terrain, replacements)
+        return terrain
+
+    def _applied(self, terrain: Terrain, replacements: list[tuple[range, tuple[Op, ...]]]) -> Terrain:
+        ops = list(terrain.block.ops)
+        for span, new in sorted(replacements, key=lambda item: -item[0].start):
+            ops[span.start : span.stop] = new
+        return self._changed(terrain, terrain.block.with_ops(ops))
+
+    def _sweep(self, terrain: Terrain, limit: int) -> list[tuple[range, tuple[Op, ...]]]:
+        """Deal with the operations above the limit, highest first, until one cannot be helped."""
+        during = terrain.profile.during
+        taken = bytearray(len(during))
+        replacements = []
+        for position in sorted(
+            (at for at, level in enumerate(during) if level > limit), key=lambda at: -during[at]
+        ):
+            if taken[position]:
+                continue
+            stop = taken.find(1, position)
+            free = range(taken.rfind(1, 0, position) + 1, stop if stop >= 0 else len(taken))
+            found = self._lower(terrain, position, free, limit)
+            if found is None:
+                break
+            replacements.append(found)
+            taken[found[0].start : found[0].stop] = b"\1" * len(found[0])
+        return replacements
+
+    def _lower(
+        self, terrain: Terrain, position: int, free: range, limit: int
+    ) -> tuple[range, tuple[Op, ...]] | None:
+        op = terrain.block.ops[position]
+        if op.name == "if":
+            room = limit - terrain.profile.before[position]
+            arms = [self._fit(self.terrain(arm, terrain.sizes, terrain.depth), room) for arm in op.blocks]
+            fitted = tuple(arm for arm in arms if arm is not None)
+            changed = len(fitted) == len(arms) and fitted != op.blocks
+            return (range(position, position + 1), (replace(op, blocks=fitted),)) if changed else None
+        if not op.is_kernel or not self._may_tile or terrain.depth >= _DEEPEST:
+            return None
+        near = range(max(free.start, position - _REACH), min(free.stop, position + _REACH))
+        signature = (terrain.depth, terrain.signature(position))
+        choice = self._as_before(terrain, position, near, limit, signature)
+        for window in dict.fromkeys((near, free if terrain.depth == 0 and len(free) < 8 * _REACH else near)):
+            choice = choice or self._best(terrain.candidates(position, window), position, limit)
+        if choice is None:
+            return None
+        self._ways[signature] = choice.candidate.way, len(choice.candidate.region.splits)
+        return self._replacement(choice)
+
+    def _as_before(
+        self, terrain: Terrain, position: int, window: range, limit: int, key: object
+    ) -> _Choice | None:
+        """Layers repeat, so what served for a like operation is tried first."""
+        if key not in self._ways:
+            return None
+        way, size = self._ways[key]
+        alike = [item for item in terrain.follow(position, window, way)[0] if len(item.region.splits) == size]
+        return self._best(alike, position, limit)
+
+    def _best(self, candidates: list[Candidate], position: int, limit: int) -> _Choice | None:
+        """The loop that adds the least time for each byte of excess that it removes."""
+        possible = [item for item in candidates if _helps(item, position, limit)]
+        choices = [choice for item in possible if (choice := self._flat(item, limit))]
+        if not any(choice.seconds <= choice.candidate.old_seconds * (1 + _CHEAP) for choice in choices):
+            coarse = [item for item in possible if item.peak(1) > limit and item.extent > 1]
+            coarse.sort(
+                key=lambda item: (item.base // (limit // 16 + 1), item.extent, -len(item.region.splits))
+            )
+            choices += [choice for item in coarse[:2] if (choice := self._nested(item, limit))]
+        return min(choices, key=lambda choice: _price(choice, limit), default=None)
+
+    def _flat(self, candidate: Candidate, limit: int) -> _Choice | None:
+        step = candidate.largest_step(limit)
+        if step is None:
+            return None
+        seconds = self._estimator.loop_seconds(candidate.build(None).loop, candidate.terrain.sizes, step)
+        return _Choice(candidate, step, candidate.peak(step), seconds)
+
+    def _nested(self, candidate: Candidate, limit: int) -> _Choice | None:
+        tiled, outer = candidate.build(1), candidate.terrain
+        if candidate.base >= limit:
+            return None
+        inner = self.terrain(tiled.body, iteration(tiled.loop, outer.sizes, 1), outer.depth + 1)
+        body = self._fit(inner, limit - candidate.base)
+        if body is None:
+            return None
+        return _Choice(
+            candidate, 1, limit, self._estimator.seconds([tiled.with_loop(1, body).loop], outer.sizes), body
+        )
+
+    def _replacement(self, choice: _Choice) -> tuple[range, tuple[Op, ...]]:
+        tiled = choice.candidate.stepped(choice.step)
+        return tiled.span, (tiled if choice.body is None else tiled.with_loop(1, choice.body)).ops
+
+
+def _fixed_bytes(terrain: Terrain) -> int:
+    """What no rewrite can save at the end of the block: its results."""
+    return max(terrain.profile.before[-1], 0) if terrain.depth == 0 else 0
+
+
+def _excess(levels: Iterable[int], limit: int) -> int:
+    return sum(max(level - limit, 0) for level in levels)
+
+
+def _removed(candidate: Candidate, limit: int) -> int:
+    span = candidate.build(None).span
+    return _excess(candidate.terrain.profile.during[span.start : span.stop], limit) - _excess(
+        candidate.around, limit
+    )
+
+
+def _helps(candidate: Candidate, position: int, limit: int) -> bool:
+    if candidate.region.boundary > 2 * limit or candidate.base >= limit:
+        return False
+    return (
+        max(candidate.around, default=0) < candidate.terrain.profile.during[position]
+        and _removed(candidate, limit) > 0
+    )
+
+
+def _price(choice: _Choice, limit: int) -> float:
+    old = choice.candidate.old_seconds
+    return max(choice.seconds - old, old * _CHEAP / 16) / _removed(choice.candidate, limit)

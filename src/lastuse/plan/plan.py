@@ -1,0 +1,102 @@
+"""The Plan: a finished program, where its memory lies, and what can be said of it beforehand."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from lastuse.ir.nodes import Function
+from lastuse.ir.sizes import Sizes
+from lastuse.plan.layout import Layout
+from lastuse.plan.trace import RESULT
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the front end knows about a program, for the plan to report."""
+
+    resident: Mapping[str, int] = field(default_factory=dict)  # bytes by kind
+    assumptions: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Plan:
+    """The public members are those without an underscore that `docs/api.md` lists."""
+
+    function: Function
+    layout: Layout
+    sizes: Sizes
+    eager_bytes: int
+    slowdown: float  # modelled time, as a ratio to the program without tiles or recomputation
+    budget: int | str | None = None
+    context: Context = Context()
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.layout.peak_bytes
+
+    @property
+    def arena_bytes(self) -> int:
+        return self.layout.arena_bytes
+
+    @property
+    def lower_bound_bytes(self) -> int:
+        return self.layout.lower_bound_bytes
+
+    @property
+    def resident_bytes(self) -> int:
+        return sum(self.context.resident.values())
+
+    @property
+    def assumptions(self) -> list[str]:
+        return list(self.context.assumptions)
+
+    @property
+    def breakdown(self) -> dict[str, int]:
+        """Bytes by kind. They add up to `resident_bytes` plus `peak_bytes`."""
+        trace = self.layout.trace
+        working = {"gradients": 0, "results": 0, "activations": 0, "scratch": 0}
+        for slot in self.layout.alive_at_peak():
+            item = slot.allocation
+            if trace.instructions[item.instruction].name == "lastuse.gradient":
+                working["gradients"] += item.size
+            else:
+                working[
+                    "results" if item.outside == RESULT else "activations" if item.var else "scratch"
+                ] += item.size
+        unexplained = max(self.layout.live_bytes) - sum(working.values())
+        working["scratch" if unexplained > 0 else "results"] += unexplained
+        working["slack"] = self.peak_bytes - sum(working.values())
+        return {**self.context.resident, **working}
+
+    @property
+    def unread(self) -> list[str]:
+        """The inputs, parameters and buffers that nothing reads."""
+        body = self.function.body
+        used = {var for op in body.walk() if op.name != "drop" for var in op.operands}
+        used.update(
+            body.returned, (var for op in body.walk() for block in op.blocks for var in block.returned)
+        )
+        return [var.name for var in body.params if var not in used and hasattr(var.type, "shape")]
+
+    def to_json(self) -> str:
+        from lastuse.report.summary import to_json
+
+        return to_json(self)
+
+    def to_html(self, path: str | os.PathLike[str]) -> None:
+        from lastuse.report.plan_html import write_html
+
+        write_html(self, path)
+
+    def __str__(self) -> str:
+        from lastuse.report.text import plan_text
+
+        return plan_text(self)
+
+    def __repr__(self) -> str:
+        return (
+            f"<Plan: peak {self.peak_bytes} bytes, arena {self.arena_bytes}, eager about {self.eager_bytes}>"
+        )

@@ -1,0 +1,162 @@
+"""Walk a finished program with real sizes, and list every allocation with its lifetime.
+
+A loop is walked for its first, its last full and its last tile, and a branch through both arms. An
+allocation is named by its instruction and its rank there, and gets the largest size and life seen.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from lastuse.analysis.profile import iteration
+from lastuse.ir.nodes import Argument, Block, Function, Op, Var
+from lastuse.ir.operators import Footprint, Operators, View
+from lastuse.ir.sizes import Sizes, evaluate
+from lastuse.ir.types import SizeType, TensorType, aligned
+
+RESULT = "it is a result, which belongs to the caller"
+
+
+@dataclass(eq=False)
+class Allocation:
+    """Alive in `[lower, upper)`, on a clock that ticks once an allocation. `var` is None for scratch."""
+
+    instruction: int
+    nth: int
+    size: int = 0
+    var: Var | None = None
+    outside: str = ""  # why it cannot be in the arena
+    end: tuple[int, int] = (0, 0)  # the instruction that frees it, and its allocations by then
+    lower: int = 0
+    upper: int = 0
+
+
+@dataclass
+class Trace:
+    """`handed_over` are the inputs that the call frees; they were alive before it began."""
+
+    instructions: list[Op]
+    allocations: list[Allocation] = field(default_factory=list)
+    handed_over: list[Allocation] = field(default_factory=list)
+    footprints: dict[int, list[Footprint]] = field(default_factory=dict)
+    ticks: list[int] = field(default_factory=list)  # the time at which each instruction starts, and the end
+
+
+class _Value(NamedTuple):
+    view: View
+    storage: frozenset[Allocation]
+
+
+def trace(function: Function, operators: Operators, sizes: Sizes) -> Trace:
+    return _Tracer(function, operators).run(sizes)
+
+
+class _Tracer:
+    def __init__(self, function: Function, operators: Operators) -> None:
+        self._function, self._operators = function, operators
+        self._trace = Trace(list(function.body.walk()))
+        self._numbers = {op: number for number, op in enumerate(self._trace.instructions)}
+        self._allocations: dict[tuple[int, int], Allocation] = {}
+        self._values: dict[Var, Any] = {}
+
+    def run(self, sizes: Sizes) -> Trace:
+        body, result = self._function.body, self._trace
+        self._bind(body.params, sizes)
+        for var in body.params:
+            if var not in self._function.borrowed and isinstance(var.type, TensorType):
+                result.handed_over.append(given := Allocation(-1, 0, var.type.bytes_at(sizes), var))
+                self._values[var] = _Value(self._values[var].view, frozenset([given]))
+        self._block(body, sizes)
+        for allocation in self._storage(body.returned):
+            allocation.end = (len(result.instructions), 1)
+            allocation.outside = allocation.outside if "data" in allocation.outside else RESULT
+        counts = [0] * len(result.instructions)
+        for instruction, nth in self._allocations:
+            counts[instruction] = max(counts[instruction], nth + 1)
+        result.ticks = list(accumulate((max(count, 1) for count in counts), initial=0))
+        result.allocations = [self._allocations[key] for key in sorted(self._allocations)]
+        for item in (*result.allocations, *result.handed_over):
+            item.lower = result.ticks[item.instruction] + item.nth if item.instruction >= 0 else 0
+            item.upper = max(result.ticks[item.end[0]] + item.end[1], item.lower + 1)
+        return result
+
+    def _bind(self, values: tuple[Var, ...], sizes: Sizes) -> None:
+        for var in values:
+            if isinstance(var.type, TensorType):
+                self._values[var] = _Value(View.of(var.type, sizes), frozenset())
+            else:
+                self._values[var] = evaluate(var.type.size, sizes) if isinstance(var.type, SizeType) else None
+
+    def _storage(self, values: tuple[Argument, ...]) -> frozenset[Allocation]:
+        held = (self._values.get(var) for var in values if isinstance(var, Var))
+        return frozenset().union(*(value.storage for value in held if isinstance(value, _Value)))
+
+    def _block(self, block: Block, sizes: Sizes) -> None:
+        for op in block.ops:
+            if op.is_kernel:
+                self._kernel(op, sizes)
+            elif op.name == "drop":
+                for allocation in self._storage(op.args):
+                    allocation.end = max(allocation.end, (self._numbers[op], 0))
+            elif op.name == "for":
+                self._loop(op, sizes)
+            else:
+                self._branches(op, sizes)
+
+    def _loop(self, op: Op, sizes: Sizes) -> None:
+        extent, step = (evaluate(arg, sizes) for arg in op.args)
+        starts = range(0, extent, step)
+        for index in dict.fromkeys((*starts[:1], *starts[-2:])):
+            inner = iteration(op, sizes, min(step, extent - index), index)
+            self._bind(op.blocks[0].params, inner)
+            self._block(op.blocks[0], inner)
+
+    def _branches(self, op: Op, sizes: Sizes) -> None:
+        for block in op.blocks:
+            self._bind(block.params, sizes)
+            self._block(block, sizes)
+        self._bind(op.results, sizes)
+        for place, var in enumerate(op.results):
+            if isinstance(var.type, TensorType):
+                storage = self._storage(tuple(block.results[place] for block in op.blocks))
+                self._values[var] = _Value(self._values[var].view, storage)
+
+    def _kernel(self, op: Op, sizes: Sizes) -> None:
+        number, values = self._numbers[op], [self._values[var] for var in op.operands]
+        operands = [value.view if isinstance(value, _Value) else value for value in values]
+        footprint = self._operators.footprint(op, operands, sizes)
+        seen = self._trace.footprints.setdefault(number, [])
+        if footprint not in seen:
+            seen.append(footprint)
+        made = self._allocate(number, footprint)
+        for var, outcome in zip(op.results, footprint.outcomes, strict=True):
+            own = [] if outcome.allocation is None else [made[outcome.allocation]]
+            storage = self._storage(tuple(op.operands[place] for place in outcome.operands)).union(own)
+            self._values[var] = outcome.view and _Value(outcome.view, storage)
+            for allocation in own:
+                allocation.var = allocation.var or var
+        facts = self._operators.facts(op)
+        for allocation in self._storage(facts.pins) if facts.opaque else ():
+            allocation.outside = allocation.outside or f"{op.name} may keep it"
+
+    def _allocate(self, number: int, footprint: Footprint) -> list[Allocation]:
+        made: list[Allocation] = []
+        unclaimed = set()
+        for event in footprint.events:
+            if event < 0:
+                made[~event].end = max(made[~event].end, (number, len(made)))
+                unclaimed.discard(~event)
+                continue
+            allocation = self._allocations.setdefault((number, len(made)), Allocation(number, len(made)))
+            allocation.size = max(allocation.size, aligned(event))
+            allocation.outside = allocation.outside or footprint.unmeasured
+            unclaimed.add(len(made))
+            made.append(allocation)
+        results = {outcome.allocation for outcome in footprint.outcomes}
+        for nth in unclaimed:
+            made[nth].end = max(made[nth].end, (number, len(made)))
+            if nth not in results and footprint.outcomes:
+                made[nth].outside = made[nth].outside or "its kernel keeps it"
+        return made

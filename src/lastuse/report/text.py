@@ -1,0 +1,95 @@
+"""A plan as a page of text."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from lastuse.report.summary import summary
+from lastuse.units import format_bytes
+
+if TYPE_CHECKING:
+    from lastuse.plan.plan import Plan
+
+_SHOWN = 8
+
+
+def plan_text(plan: Plan) -> str:
+    facts = summary(plan)
+    sections = (_headline, _loops, _alive, _outside, _remarks)
+    return "\n\n".join(text for section in sections if (text := "\n".join(section(facts))))
+
+
+def _headline(facts: dict[str, Any]) -> Iterator[str]:
+    budget = f", budget {format_bytes(facts['budget'])}" if isinstance(facts["budget"], int) else ""
+    yield f"Peak      {format_bytes(facts['peak_bytes'])} (eager: about {format_bytes(facts['eager_bytes'])}{budget})"
+    if facts["no_arena"]:
+        yield f"Arena     none: {facts['no_arena']}"
+    else:
+        yield f"Arena     {format_bytes(facts['arena_bytes'])} (lower bound {format_bytes(facts['lower_bound_bytes'])})"
+        sharing = f"{facts['buffers_sharing']} of them share memory"
+        yield f"Buffers   {facts['buffers']}, of {format_bytes(facts['buffer_bytes'])} in all; {sharing}"
+    yield f"Resident  {format_bytes(facts['resident_bytes'])}"
+    yield (
+        f"Program   {facts['operations']} operations, {facts['in_place']} in place, {facts['recomputed']} "
+        f"recomputed; modelled time {facts['modelled_slowdown']:.2f}x that without tiles or recomputation"
+    )
+
+
+def _loops(facts: dict[str, Any]) -> Iterator[str]:
+    """Loops that differ only in their layer's number are shown once."""
+    groups: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
+    for loop in facts["loops"]:
+        key = (
+            re.sub(r"\b\d+\b", "*", loop["module"]),
+            *(loop[name] for name in ("depth", "extent", "step", "source")),
+        )
+        groups.setdefault(key, []).append(loop)
+    if groups:
+        yield "Tiled"
+    for (pattern, *_), (loop, *others) in list(groups.items())[: 2 * _SHOWN]:
+        place = (pattern if others else loop["module"]) or "the model"
+        times = f" ({len(others) + 1} such loops)" if others else ""
+        indent = "  " * (loop["depth"] + 1)
+        yield f"{indent}{loop['operations']} operations of {place}, {loop['step']} of {loop['extent']} at a time{times}"
+        if loop["tile_bytes"]:
+            yield (
+                f"{indent}  because {loop['largest']} at {_short(loop['source'])} then takes "
+                f"{format_bytes(loop['tile_bytes'])}, not {format_bytes(loop['whole_bytes'])}"
+            )
+    if len(groups) > 2 * _SHOWN:
+        yield f"  and {len(groups) - 2 * _SHOWN} more kinds of loop"
+
+
+def _alive(facts: dict[str, Any]) -> Iterator[str]:
+    alive = facts["alive_at_peak"]
+    if alive:
+        yield "Alive at the peak"
+    for item in alive[:_SHOWN]:
+        yield f"  {format_bytes(item['bytes']):>10}  {item['name']}  {item['module']}  {_short(item['source'])}"
+    if rest := alive[_SHOWN:]:
+        yield f"  {format_bytes(sum(item['bytes'] for item in rest)):>10}  in {len(rest)} smaller buffers"
+
+
+def _outside(facts: dict[str, Any]) -> Iterator[str]:
+    if facts["outside"]:
+        yield "Outside the arena"
+    for group in facts["outside"]:
+        yield f"  {format_bytes(group['bytes']):>10}  {_some(group['names'])}: {group['why']}"
+
+
+def _remarks(facts: dict[str, Any]) -> Iterator[str]:
+    if facts["unread"]:
+        yield f"Never read: {_some(facts['unread'], _SHOWN)}"
+    yield from (f"Assumes that {text}" for text in facts["assumptions"])
+    yield from facts["notes"]
+
+
+def _some(names: list[str], shown: int = 3) -> str:
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")
+
+
+def _short(source: str) -> str:
+    return os.path.basename(source)

@@ -1,0 +1,247 @@
+"""`lastuse.train_step`."""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import dataclass, replace
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lastuse.compiled import parameter_names, unwrapped
+from lastuse.errors import CaptureError, UsageError
+from lastuse.executable import Executable
+from lastuse.frontends.capture import Target
+from lastuse.frontends.context import tensor_bytes
+from lastuse.frontends.handover import training_function
+from lastuse.ir.nodes import Function
+from lastuse.plan.plan import Context, Plan
+from lastuse.planned import Call, Planned, Settings, example_call
+from lastuse.runtime import arena
+from lastuse.training import parallel
+from lastuse.training.updates import Updater
+from lastuse.units import format_bytes
+
+
+def train_step(
+    model: nn.Module,
+    args: Any = None,
+    kwargs: Any = None,
+    *,
+    loss: Any = None,
+    optimizer: torch.optim.Optimizer | None = None,
+    budget: int | str | None = None,
+    dynamic: bool | None = None,
+    clip_grad_norm: float | None = None,
+    process_group: Any = None,
+) -> TrainStep:
+    """Forward, backward and, with an `optimizer`, the update, inside `budget`. See `docs/training.md`."""
+    settings = Settings.read(budget, dynamic=dynamic)
+    step = TrainStep(model, loss, optimizer, settings, clip_grad_norm, process_group)
+    if args is not None or kwargs is not None:
+        step._prepare(*example_call(args, kwargs), final=True)
+    return step
+
+
+def _default_loss(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    result = model(*args, **kwargs)
+    found = result.get("loss") if isinstance(result, dict) else getattr(result, "loss", result)
+    if found is None:
+        raise UsageError(
+            "the model's result has no loss: pass it labels, or give train_step a loss= function"
+        )
+    return found
+
+
+def _scalar_of(value: Any) -> Tensor:
+    loss = value[0] if isinstance(value, tuple) and len(value) == 2 else value
+    if not (isinstance(loss, Tensor) and loss.is_floating_point() and loss.numel() == 1):
+        what = (
+            f"a {loss.dtype} tensor of shape {tuple(loss.shape)}"
+            if isinstance(loss, Tensor)
+            else f"a {type(loss).__name__}"
+        )
+        raise UsageError(f"the loss must be a floating-point scalar, or (scalar, extras), but is {what}")
+    if not loss.requires_grad:
+        raise UsageError(
+            "there is nothing to train: the loss depends on no parameter that requires a gradient"
+        )
+    return loss
+
+
+def _check(model: Any, loss: Any, optimizer: Any, clip: Any) -> None:
+    if (
+        isinstance(model, torch.export.ExportedProgram)
+        or (hasattr(model, "graph")
+        and hasattr(model, "range_constraints"))
+    ):
+        raise UsageError(
+            "an ExportedProgram has lost any custom backward; give train_step the original module"
+        )
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        raise UsageError(
+            "DistributedDataParallel works by hooks; give train_step its .module and process_group="
+        )
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"train_step needs an nn.Module, not a {type(model).__name__}")
+    if not any(item.requires_grad for item in model.parameters()):
+        raise UsageError("there is nothing to train: no parameter of the model requires a gradient")
+    if loss is not None and not callable(loss):
+        raise UsageError(
+            f"loss must be a function, loss(model, *args, **kwargs), not a {type(loss).__name__}"
+        )
+    if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
+        raise UsageError(f"optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}")
+    closure = optimizer and inspect.signature(type(optimizer).step).parameters.get("closure")
+    if closure and closure.default is closure.empty:
+        raise UsageError(f"{type(optimizer).__name__} needs a closure, which a planned step cannot give it")
+    if clip is not None and (isinstance(clip, bool) or not isinstance(clip, Real) or not float(clip) > 0):
+        raise UsageError(f"clip_grad_norm must be a positive number, not {clip!r}")
+
+
+@dataclass
+class _Host:
+    """What the program's `lastuse.gradient` and `lastuse.update` call. Without `groups`, updates wait."""
+
+    parameters: list[Tensor]
+    updater: Updater | None
+    groups: dict[int, dict[str, Any]]
+
+    def gradient(self, index: int) -> Tensor:
+        parameter = self.parameters[index]
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        return parameter.grad
+
+    def update(self, index: int) -> None:
+        parameter = self.parameters[index]
+        if self.updater and (group := self.groups.get(id(parameter))):
+            self.updater.update(parameter, group)
+
+
+class TrainStep:
+    def __init__(
+        self, model: Any, loss: Any, optimizer: Any, settings: Settings, clip: Any, group: Any
+    ) -> None:
+        _check(model := unwrapped(model), loss, optimizer, clip)
+        self.grad_norm: Tensor | None = None
+        self._model, self._clip, self._group = model, clip, group
+        self._updater = optimizer and Updater(optimizer, settings.budget)
+        names = parameter_names(model) if loss is None else parameter_names(loss)[1:]
+        call = partial(loss or _default_loss, model)
+        self._planned = Planned(Target(call, (model, loss), _scalar_of, names), settings)
+        self._synchronised = group is None
+        if group is not None:
+            parallel.check_group(group)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """One whole step. Returns what the loss returned, detached."""
+        value = self._run(args, kwargs, final=True)
+        if self._group is not None or self._clip is not None:
+            parameters = self._parameters()
+            if self._group is not None:
+                parallel.average_gradients(parameters, self._group)
+            if self._clip is not None:
+                self.grad_norm = nn.utils.clip_grad_norm_(parameters, self._clip)
+        if self._updater:
+            self._updater.finish()
+        return value
+
+    def accumulate(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Only add to `.grad`."""
+        return self._run(args, kwargs, final=False)
+
+    @property
+    def plan(self) -> Plan | None:
+        return self._planned.plan
+
+    @property
+    def stats(self) -> arena.Stats:
+        return self._planned.recorder.stats
+
+    def release(self) -> None:
+        arena.release()
+
+    def reset(self) -> None:
+        self._planned.reset()
+
+    def _parameters(self) -> list[Tensor]:
+        groups = self._updater.optimizer.param_groups if self._updater else []
+        found = (*self._model.parameters(), *(item for group in groups for item in group["params"]))
+        return list({id(item): item for item in found if item.requires_grad}.values())
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], final: bool) -> Any:
+        call, executable, parameters, early = self._prepare(args, kwargs, final)
+        if self._group is not None:
+            parallel.broadcast(self._model.buffers(), self._group)
+        if not self._synchronised:
+            parallel.broadcast(self._model.parameters(), self._group)
+            self._synchronised = True
+        groups = (
+            self._updater.groups() if self._updater and early and _frees_gradients(executable.plan) else {}
+        )
+        return self._planned.run(call, executable, _Host(parameters, self._updater, groups))
+
+    def _prepare(self, args: Any, kwargs: Any, final: bool) -> tuple[Call, Executable, list[Tensor], bool]:
+        """Also says whether the plan updates parameters as their gradients become final."""
+        call = self._planned.find(args, kwargs)
+        parameters = [call.inputs[position] for position in call.capture.trained]
+        for position, parameter in zip(call.capture.trained, parameters, strict=True):
+            _check_trainable(parameter, call.capture.block.params[position].name)
+        updater = self._updater
+        groups = updater.groups() if updater else {}
+        scratch = {
+            at: updater.scratch_bytes(item)
+            for at, item in enumerate(parameters)
+            if updater and id(item) in groups
+        }
+        early = bool(
+            updater and updater.is_separable and final and self._clip is None and self._group is None
+        )
+        flavour = (early, tuple(scratch.items()))
+        build = partial(self._build, parameters, scratch, early)
+        return call, self._planned.executable(call, flavour, build), parameters, early
+
+    def _build(
+        self, parameters: list[Tensor], scratch: dict[int, int], early: bool, call: Call, context: Context
+    ) -> tuple[Function, Context]:
+        resident, notes, assumptions = dict(context.resident), list(context.notes), list(context.assumptions)
+        if self._updater:
+            resident["optimizer state"] = self._updater.state_bytes(parameters)
+            if not self._updater.is_separable:
+                assumptions.append("the optimizer's own step() works on one parameter at a time")
+        if self._updater and not early:
+            reasons = {"clip_grad_norm": self._clip is not None, "process_group": self._group is not None}
+            cause = next((name for name, given in reasons.items() if given), None)
+            held = format_bytes(tensor_bytes(parameters))
+            notes += (
+                [f"{cause} needs all gradients at once, so their {held} are held until the update."]
+                if cause
+                else []
+            )
+        function = training_function(call.capture, scratch, early)
+        return function, replace(
+            context, resident=resident, notes=tuple(notes), assumptions=tuple(assumptions)
+        )
+
+
+def _check_trainable(tensor: Tensor, name: str) -> None:
+    if not tensor.is_leaf:
+        raise UsageError(
+            f"{name} is the result of other operations, into which a planned step cannot go back; detach it"
+        )
+    if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+        raise CaptureError(f"{name} has a gradient hook, which a planned step would skip; remove it")
+    if tensor.grad is not None and tensor.grad.layout != torch.strided:
+        raise UsageError(f"{name} has a sparse gradient, which a planned step cannot add to")
+
+
+def _frees_gradients(plan: Plan) -> bool:
+    """If all gradients are alive at once anyway, updates wait for the end, so that an error changes no weight."""
+    names = [
+        op.name for op in plan.layout.trace.instructions if op.name in ("lastuse.gradient", "lastuse.update")
+    ]
+    return "lastuse.update" in names and "lastuse.gradient" in names[names.index("lastuse.update") :]

@@ -1,0 +1,143 @@
+"""Apply an optimizer to one parameter at a time, and by slices where it works element by element.
+
+The optimizer's own `step` does the arithmetic, on a shallow copy that sees only the parameter or the slice.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+from torch.optim import optimizer as base
+
+from lastuse.frontends.context import tensor_bytes
+
+_ELEMENTWISE = (
+    optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Adagrad,
+    optim.Adadelta, optim.ASGD, optim.Rprop,
+)  # fmt: skip
+_BY_PARAMETER = (*_ELEMENTWISE, optim.Adafactor, optim.Muon)
+_TEMPORARIES = 8  # tensors like its input that an update holds at once, at most, its first state included
+_LEAST_SLICE, _MOST_SLICE = 1 << 10, 1 << 18  # elements
+
+
+class Updater:
+    def __init__(self, optimizer: optim.Optimizer, budget: int | str | None) -> None:
+        self.optimizer = optimizer
+        share = budget // (16 * 4 * _TEMPORARIES) if isinstance(budget, int) else _MOST_SLICE
+        self._slice = min(max(share, _LEAST_SLICE), _MOST_SLICE)
+
+    def groups(self) -> dict[int, dict[str, Any]]:
+        """The group of each parameter, by `id`."""
+        return {id(item): group for group in self.optimizer.param_groups for item in group["params"]}
+
+    @property
+    def is_separable(self) -> bool:
+        """Hooks, and a subclass's own `step`, may look at all gradients together."""
+        optimizer = self.optimizer
+        hooks = (
+            optimizer._optimizer_step_pre_hooks,
+            optimizer._optimizer_step_post_hooks,
+            base._global_optimizer_pre_hooks,
+            base._global_optimizer_post_hooks,
+        )
+        patched = "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
+        return type(optimizer) in _BY_PARAMETER and not patched and not any(hooks)
+
+    def scratch_bytes(self, parameter: Tensor) -> int:
+        count = min(parameter.numel(), self._slice) if self._is_sliced(parameter) else parameter.numel()
+        return _TEMPORARIES * count * parameter.element_size()
+
+    def state_bytes(self, parameters: list[Tensor]) -> int:
+        """Found by a step on a tensor without data, where the state does not exist yet."""
+        groups, total = self.groups(), 0
+        copies: dict[tuple[Any, ...], int] = {}
+        for parameter in (item for item in parameters if id(item) in groups):
+            state, key = (
+                self.optimizer.state.get(parameter),
+                (id(groups[id(parameter)]), parameter.shape, parameter.dtype),
+            )
+            if not state and key not in copies and type(self.optimizer) in _BY_PARAMETER:
+                copies[key] = tensor_bytes(self._first_state(parameter, groups[id(parameter)]).values())
+            total += tensor_bytes(state.values()) if state else copies.get(key, 0)
+        return total
+
+    def _first_state(self, parameter: Tensor, group: dict[str, Any]) -> dict[str, Any]:
+        empty, state = torch.empty_like(parameter, device="meta"), dict[str, Any]()
+        empty.grad = torch.empty_like(empty)
+        with contextlib.suppress(RuntimeError):  # some need a value, by which time their state is made
+            self._step(empty, {**group, "fused": None} if "fused" in group else group, state)
+        return state
+
+    def _is_sliced(self, parameter: Tensor) -> bool:
+        return self.is_separable and type(self.optimizer) in _ELEMENTWISE and parameter.numel() > self._slice
+
+    def update(self, parameter: Tensor, group: dict[str, Any]) -> None:
+        """Change the parameter by its gradient, and free that."""
+        gradient, state = parameter.grad, self.optimizer.state[parameter]
+        assert gradient is not None
+        alike = [gradient, *(item for item in state.values() if _is_like(item, parameter))]
+        if self._is_sliced(parameter) and all(item.stride() == parameter.stride() for item in alike):
+            self._by_slices(parameter, group, state)
+        else:
+            self._step(parameter, group, state)
+        if not state:
+            del self.optimizer.state[parameter]
+        parameter.grad = None
+
+    def _by_slices(self, parameter: Tensor, group: dict[str, Any], state: dict[str, Any]) -> None:
+        """Each slice starts from the same counters. State that the first step makes is gathered whole."""
+        before, assembled = dict(state), dict[str, Any]()
+        for start in range(0, parameter.numel(), self._slice):
+            part = self._part(parameter.detach(), start)
+            part.grad = self._part(parameter.grad, start)
+            own = {
+                key: self._part(item, start) if _is_like(item, parameter) else _copied(item)
+                for key, item in before.items()
+            }
+            given = dict(own)
+            self._step(part, group, own)
+            for key, item in own.items():
+                if not _is_like(item, part):
+                    assembled[key] = item
+                elif item is not given.get(key):
+                    if key not in assembled:
+                        assembled[key] = torch.empty_like(parameter, dtype=item.dtype, requires_grad=False)
+                    self._part(assembled[key], start).copy_(item)
+        state.update({key: assembled.get(key, before.get(key)) for key in own})
+
+    def _part(self, tensor: Any, start: int) -> Tensor:
+        """Elements in the order of memory."""
+        order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+        part: Tensor = tensor.permute(order).view(-1)[start : start + self._slice]
+        return part
+
+    def _step(self, parameter: Tensor, group: dict[str, Any], state: dict[str, Any]) -> None:
+        cls = type(self.optimizer)
+        copy = cls.__new__(cls)
+        vars(copy).update(vars(self.optimizer), param_groups=[{**group, "params": [parameter]}])
+        vars(copy).update(state=defaultdict(dict, {parameter: state}))
+        with torch.no_grad():
+            inspect.unwrap(cls.step)(copy)  # without the hooks and the profiler's label
+
+    def finish(self) -> None:
+        """Update what still has a gradient. The real `step` runs last, which is how a scheduler learns of it."""
+        if self.is_separable:
+            for group in self.optimizer.param_groups:
+                for parameter in group["params"]:
+                    if parameter.grad is not None:
+                        self.update(parameter, group)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+def _is_like(item: Any, parameter: Tensor) -> bool:
+    return isinstance(item, Tensor) and item.shape == parameter.shape and item.dim() > 0
+
+
+def _copied(item: Any) -> Any:
+    return item.clone() if isinstance(item, Tensor) else item
