@@ -7,13 +7,19 @@ import sys
 import typer
 
 from lastuse.cli import audit, leaks
+from lastuse.cli.bench import bench
+from lastuse.cli.demo import demo
 from lastuse.cli.pack import pack
+from lastuse.cli.plan import plan
 from lastuse.cli.run import run
 from lastuse.errors import BudgetError, Error, PlacementError
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
+app.command()(demo)
+app.command()(plan)
+app.command()(bench)
 app.command(context_settings=audit.PASS_THROUGH)(audit.audit)
 app.command(context_settings=audit.PASS_THROUGH)(leaks.leaks)
 

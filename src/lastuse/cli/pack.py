@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import json
-import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from lastuse.errors import PlacementError, UsageError
+from lastuse.cli.destinations import check_destinations
+from lastuse.errors import PlacementError
 from lastuse.units import format_bytes, parse_bytes
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def pack(
     from lastuse.placement.csv import read_csv, write_csv
 
     room = None if capacity is None else parse_bytes(capacity, "capacity")
-    _check_destinations(file, [path for path in (output, html) if path is not None])
+    check_destinations(file, [path for path in (output, html) if path is not None])
     table = read_csv(file)
     bound = lower_bound(table.buffers)
     facts = {"buffers": len(table.buffers), "capacity_bytes": room, "lower_bound_bytes": bound}
@@ -56,27 +56,6 @@ def pack(
         print(json.dumps({"fits": True, **facts, "height_bytes": used, "offsets": by_id}))
     else:
         print(_summary(len(offsets), used, bound, room))
-
-
-def _check_destinations(file: Path, destinations: list[Path]) -> None:
-    """Find out before the search what would go wrong after it."""
-    taken = [file]
-    for path in destinations:
-        for other in taken:
-            if _is_same_file(path, other):
-                raise UsageError(f"writing {path} would overwrite {other}: choose another name")
-        if os.path.isdir(path):
-            raise UsageError(f"cannot write {path}: it is a folder")
-        if not os.path.isdir(path.parent):
-            raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
-        taken.append(path)
-
-
-def _is_same_file(one: Path, other: Path) -> bool:
-    try:
-        return one.samefile(other)
-    except OSError:
-        return os.path.realpath(one) == os.path.realpath(other)
 
 
 def _place(table: Table, capacity: int | None, time_limit: float) -> list[int]:

@@ -23,7 +23,7 @@ _KEY = "lastuse_source"
 
 def _is_machinery(file: str) -> bool:
     standard = file.startswith(_STANDARD) and "site-packages" not in file
-    return standard or file.startswith((*_MACHINERY, "<eval_with_key>", "<frozen"))
+    return standard or file.startswith((*_MACHINERY, "<eval_with_key>", "<frozen", "<string>"))
 
 
 def stamp_nodes(module_paths: Mapping[int, str]) -> None:

@@ -36,22 +36,22 @@ GPU = Machine(12e-6, 30e12, 30e12, 1e12, 1e12, 1e12, 0)
 _VIEW_SECONDS = 1.5e-6
 _CONVOLUTION_CALL_SECONDS = 30e-6
 
-_PRODUCTS = frozenset(["linear", "mm", "bmm", "matmul", "addmm", "baddbmm", "lastuse.add_product"])
-_RECURRENT = frozenset(["lstm", "gru", "rnn_tanh", "rnn_relu"])
+_PRODUCTS = frozenset("linear mm bmm matmul addmm baddbmm lastuse.add_product".split())
+_RECURRENT = frozenset("lstm gru rnn_tanh rnn_relu".split())
 # Passes over memory that an operator's arithmetic is worth, where that is not one.
 _PASSES = {
-    **dict.fromkeys(["tanh", "erf", "gelu", "gelu_backward", "mish", "sin", "cos", "log", "pow", "softplus"], 4),
-    **dict.fromkeys(["exp", "sigmoid", "silu", "silu_backward", "softmax", "_softmax", "log_softmax", "_log_softmax"], 2),
-    **dict.fromkeys(["layer_norm", "native_layer_norm", "native_batch_norm", "group_norm", "native_group_norm"], 2),
-    **dict.fromkeys(["max_pool2d", "max_pool2d_with_indices", "sort", "topk", "lastuse.draw"], 10),
-    **dict.fromkeys(["lastuse.empty", "empty", "empty_like"], 0),
+    **dict.fromkeys("tanh erf gelu gelu_backward mish sin cos log pow softplus".split(), 4),
+    **dict.fromkeys("exp sigmoid silu silu_backward softmax _softmax log_softmax _log_softmax".split(), 2),
+    **dict.fromkeys("layer_norm native_layer_norm native_batch_norm group_norm native_group_norm".split(), 2),
+    **dict.fromkeys("max_pool2d max_pool2d_with_indices sort topk lastuse.draw".split(), 10),
+    **dict.fromkeys("lastuse.empty empty empty_like".split(), 0),
 }
 # Scratch as a multiple of the first operand: copies that the kernel makes through the allocator ...
 _COPIES = {"logsumexp": 1, "rms_norm": 2, "cross_entropy_loss": 2, "cosine_similarity": 3, "einsum": 1}
 # ... and memory that it takes behind the allocator's back.
 _HIDDEN = {"sort": 4, "argsort": 4, "unique": 4, "_unique2": 4, "median": 2, "kthvalue": 2}
 _WANT_CONTIGUOUS = frozenset(
-    ["linear", "layer_norm", "native_layer_norm", "softmax", "_softmax", "log_softmax", "_log_softmax", "group_norm"]
+    "linear layer_norm native_layer_norm softmax _softmax log_softmax _log_softmax group_norm".split()
 )
 
 

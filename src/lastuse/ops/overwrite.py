@@ -13,10 +13,14 @@ from lastuse.ops.resolve import arguments, base_name, overload
 
 # Each reads an element and writes it at the same position. A test holds each to its plain form.
 IN_PLACE = frozenset(
-    ["add", "sub", "mul", "div", "neg", "abs", "pow", "square", "reciprocal", "sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "tanh", "sigmoid", "erf", "relu", "relu6", "gelu", "silu", "mish", "elu", "selu", "celu", "leaky_relu", "hardtanh", "hardswish", "hardsigmoid", "clamp", "clamp_min", "clamp_max", "masked_fill", "floor", "ceil", "trunc", "sign", "addcmul", "addcdiv", "bitwise_not", "bitwise_and", "bitwise_or"]
+    """
+    add sub mul div neg abs pow square reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tan
+    tanh sigmoid erf relu relu6 gelu silu mish elu selu celu leaky_relu hardtanh hardswish hardsigmoid clamp
+    clamp_min clamp_max masked_fill floor ceil trunc sign addcmul addcdiv bitwise_not bitwise_and bitwise_or
+    """.split()
 )
 BY_GRAD_INPUT = frozenset(
-    ["threshold_backward", "gelu_backward", "silu_backward", "tanh_backward", "sigmoid_backward"]
+    "threshold_backward gelu_backward silu_backward tanh_backward sigmoid_backward".split()
 )
 _PURIFIED = IN_PLACE | {"tril", "triu"}
 _COMMUTES = frozenset({"aten.add.Tensor", "aten.mul.Tensor"})

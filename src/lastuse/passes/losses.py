@@ -12,7 +12,7 @@ from lastuse.ir.types import tensor
 
 _MEAN, _SUM = 1, 2
 _CROSS_ENTROPY = "aten.cross_entropy_loss.default"
-_MEANS = frozenset(["cross_entropy_loss", "nll_loss", "nll_loss_nd", "nll_loss_forward", "nll_loss2d_forward"])
+_MEANS = frozenset("cross_entropy_loss nll_loss nll_loss_nd nll_loss_forward nll_loss2d_forward".split())
 
 
 def split_cross_entropy(block: Block) -> Block:

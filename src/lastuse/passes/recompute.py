@@ -11,7 +11,7 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from lastuse.analysis.liveness import Liveness
 from lastuse.analysis.profile import bytes_of
@@ -40,7 +40,7 @@ class Recomputer:
         changes = [0] * (len(self._ops) + 1)
         for root, size in self._size.items():
             touches = [*self._touches[root], *([len(self._ops) + horizon] if self._is_returned(root) else [])]
-            for first, second in zip(touches, touches[1:], strict=False):
+            for first, second in pairwise(touches):
                 if second - first > 2 * horizon + 1:
                     changes[first + horizon + 1] += size
                     changes[second - horizon] -= size

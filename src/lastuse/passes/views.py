@@ -16,7 +16,7 @@ from lastuse.ir.types import TensorType
 
 RESHAPE, PERMUTE = "aten.reshape.default", "aten.permute.default"
 _RESHAPES = frozenset(
-    ["view", "_unsafe_view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as", "ravel"]
+    "view _unsafe_view reshape flatten unflatten squeeze unsqueeze view_as reshape_as ravel".split()
 )
 _SAME = frozenset({"alias", "detach", "expand", "slice", "reshape"})
 

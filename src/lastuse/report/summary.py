@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Iterator
-from os.path import commonprefix
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from lastuse.analysis.profile import bytes_of, iteration
@@ -113,6 +113,10 @@ def _loops(block: Block, sizes: Sizes, depth: int) -> Iterator[dict[str, Any]]:
             yield from _loops(nested, inner, depth + (op.name == "for"))
 
 
+def _all_equal(names: tuple[str, ...]) -> bool:
+    return len(set(names)) == 1
+
+
 def _contents(loop: Op, sizes: Sizes, trips: float) -> dict[str, Any]:
     """Where a loop lies in the model, and the largest value that it keeps from being whole."""
     body = loop.blocks[0]
@@ -124,7 +128,7 @@ def _contents(loop: Op, sizes: Sizes, trips: float) -> dict[str, Any]:
     paths = [op.source.module.split(".") for op in body.walk() if op.is_kernel and op.source.module]
     return {
         "operations": sum(op.is_kernel for op in body.walk()),
-        "module": ".".join(commonprefix(paths)),
+        "module": ".".join(names[0] for names in takewhile(_all_equal, zip(*paths, strict=False))),
         "largest": largest.name,
         "source": str(largest.source),
         "tile_bytes": size,

@@ -46,7 +46,7 @@ def train_step(
     return step
 
 
-def _default_loss(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def default_loss(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = model(*args, **kwargs)
     found = result.get("loss") if isinstance(result, dict) else getattr(result, "loss", result)
     if found is None:
@@ -56,7 +56,7 @@ def _default_loss(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return found
 
 
-def _scalar_of(value: Any) -> Tensor:
+def scalar_of(value: Any, needs_gradient: bool = True) -> Tensor:
     loss = value[0] if isinstance(value, tuple) and len(value) == 2 else value
     if not (isinstance(loss, Tensor) and loss.is_floating_point() and loss.numel() == 1):
         what = (
@@ -65,7 +65,7 @@ def _scalar_of(value: Any) -> Tensor:
             else f"a {type(loss).__name__}"
         )
         raise UsageError(f"the loss must be a floating-point scalar, or (scalar, extras), but is {what}")
-    if not loss.requires_grad:
+    if needs_gradient and not loss.requires_grad:
         raise UsageError(
             "there is nothing to train: the loss depends on no parameter that requires a gradient"
         )
@@ -73,10 +73,8 @@ def _scalar_of(value: Any) -> Tensor:
 
 
 def _check(model: Any, loss: Any, optimizer: Any, clip: Any) -> None:
-    if (
-        isinstance(model, torch.export.ExportedProgram)
-        or (hasattr(model, "graph")
-        and hasattr(model, "range_constraints"))
+    if isinstance(model, torch.export.ExportedProgram) or (
+        hasattr(model, "graph") and hasattr(model, "range_constraints")
     ):
         raise UsageError(
             "an ExportedProgram has lost any custom backward; give train_step the original module"
@@ -131,8 +129,8 @@ class TrainStep:
         self._model, self._clip, self._group = model, clip, group
         self._updater = optimizer and Updater(optimizer, settings.budget)
         names = parameter_names(model) if loss is None else parameter_names(loss)[1:]
-        call = partial(loss or _default_loss, model)
-        self._planned = Planned(Target(call, (model, loss), _scalar_of, names), settings)
+        call = partial(loss or default_loss, model)
+        self._planned = Planned(Target(call, (model, loss), scalar_of, names), settings)
         self._synchronised = group is None
         if group is not None:
             parallel.check_group(group)

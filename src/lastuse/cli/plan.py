@@ -1,0 +1,46 @@
+"""`lastuse plan`: plan a model and show the plan."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import lastuse
+from lastuse.cli.destinations import check_destinations
+from lastuse.cli.models import Batch, Budget, Exact, Json, Model, Seq, Train, load_model, plan_options
+
+
+def plan(
+    model: Model,
+    budget: Budget = None,
+    exact: Exact = False,
+    train: Train = False,
+    batch: Batch = None,
+    seq: Seq = None,
+    program: Annotated[bool, typer.Option("--program", help="Print the planned program too.")] = False,
+    html: Annotated[Path | None, typer.Option(metavar="OUT.html", help="Write the report.")] = None,
+    csv: Annotated[
+        Path | None, typer.Option(metavar="OUT.csv", help="Write the arena's buffers, for pack.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Plan a model, and say what its peak will be and why."""
+    from lastuse.ir.printer import function_text
+    from lastuse.placement.csv import write_csv
+
+    options = plan_options(budget, exact, train)
+    check_destinations(Path(model.rpartition(":")[0] or model), [path for path in (html, csv) if path])
+    function, args = load_model(model, batch, seq, train)
+    with redirect_stdout(sys.stderr):
+        made = (lastuse.train_step if train else lastuse.compile)(function, args, **options).plan
+    if html is not None:
+        made.to_html(html)
+    if csv is not None:
+        write_csv(csv, made.layout.buffers)
+    if program and not as_json:
+        print(function_text(made.function), end="\n\n")
+    print(made.to_json() if as_json else made)

@@ -1,0 +1,1 @@
+"""Memory and time, measured from outside the planner."""

@@ -1,0 +1,52 @@
+"""Times of several ways to do one thing, taken in turns so that the machine's moods hit all alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+import torch
+
+_SHORTEST_SECONDS = 0.02  # a quicker call is repeated to fill this
+
+
+@dataclass(frozen=True)
+class Timing:
+    """`ratio` is the median over the rounds of the time over the first side's; `spread` its extremes."""
+
+    seconds: float
+    ratio: float
+    spread: tuple[float, float]
+
+
+def interleaved(
+    sides: Mapping[str, Callable[[], Any]], rounds: int, on_round: Callable[[], Any] = lambda: None
+) -> dict[str, Timing]:
+    """Each side is warmed up by one call, and by a second if it is quick."""
+    repeats = {}
+    for name, call in sides.items():
+        seconds = _seconds(call, 1)
+        repeats[name] = max(1, int(_SHORTEST_SECONDS / (_seconds(call, 1) if seconds < 1 else seconds)))
+    samples: dict[str, list[float]] = {name: [] for name in sides}
+    for _ in range(rounds):
+        for name, call in sides.items():
+            samples[name].append(_seconds(call, repeats[name]))
+        on_round()
+    first = next(iter(samples.values()))
+    timings = {}
+    for name, times in samples.items():
+        ratios = [own / other for own, other in zip(times, first, strict=True)]
+        timings[name] = Timing(median(times), median(ratios), (min(ratios), max(ratios)))
+    return timings
+
+
+def _seconds(call: Callable[[], Any], repeats: int) -> float:
+    start = perf_counter()
+    for _ in range(repeats):
+        call()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return (perf_counter() - start) / repeats
