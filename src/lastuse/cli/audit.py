@@ -15,9 +15,7 @@ PASS_THROUGH = {"ignore_unknown_options": True}
 ScriptPath = Annotated[Path, typer.Argument(metavar="SCRIPT", help="The Python script to run.")]
 ScriptArguments = Annotated[
     list[str] | None,
-    typer.Argument(
-        metavar="[ARGS]...", help="Its arguments; put -- before any that this command also takes."
-    ),
+    typer.Argument(metavar="ARGS", help="Its arguments; put -- before any that this command also takes."),
 ]
 AsJson = Annotated[
     bool,

@@ -79,7 +79,8 @@ class Evidence:
 
 _TEXTS = {
     (Owner.TORCH, "shape_only"): (
-        "PyTorch saves this tensor for backward, which read none of its data.",
+        "PyTorch saves this tensor for backward, which read none of its data: it takes only the shape, or "
+        "the gradient that needs the data was not asked for.",
         "the operator is PyTorch's own. lastuse.train_step frees the tensor early; in eager code, use an "
         "autograd.Function that saves only the shape",
     ),
