@@ -19,9 +19,9 @@ from pathlib import Path
 import torch
 
 import lastuse
+from lastuse.counted_run import run_counted
 from lastuse.engines import build_runner
 from lastuse.passes.counting import count_references, stages
-from lastuse.programs import run_counted
 from lastuse.runtime.cycles import COLLECTOR
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"

@@ -5,7 +5,7 @@ import json
 from contextlib import contextmanager
 
 import lastuse
-from lastuse.programs import compile_program, run_counted
+from lastuse.counted_run import run_counted
 from lastuse.runtime.heap import TALLY
 
 ENGINES = ("interp", "vm", "aot")
@@ -40,4 +40,4 @@ def result(text, **externs):
 
 
 def compiled(text, engine="aot", **externs):
-    return compile_program(lastuse.parse(text, externs), None, engine=engine)
+    return lastuse.compile(lastuse.parse(text, externs), engine=engine)

@@ -1,42 +1,58 @@
-"""Running a parsed program: as a module that Python calls, or once with every count taken."""
+"""A parsed program as a module that Python calls."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from lastuse.engines import check_engine, load
+from lastuse.engines import load
 from lastuse.engines.linker import Linker
 from lastuse.errors import ProgramError, UsageError
 from lastuse.ir.nodes import Argument, Function, Program, Var
-from lastuse.ir.ownership import Counting, counting
+from lastuse.ir.ownership import Counting, counting, is_released
 from lastuse.ir.types import FunctionType, TupleType, Type, TypeVariable
 from lastuse.passes.counting import count_references
-from lastuse.runtime import heap
-from lastuse.runtime.calls import enter
-from lastuse.runtime.cycles import COLLECTOR, garbage_cycles
-from lastuse.runtime.json_text import json_text
-from lastuse.runtime.meter import TensorMeter
-from lastuse.runtime.turns import TURN
+from lastuse.passes.stretches import cut_stretches
+from lastuse.plan.plan import Plan
+from lastuse.planned import Planned, Settings, example_call
+from lastuse.recursion import room_for_nesting
+from lastuse.runtime import arena
+from lastuse.stretches import PlannedStretch, can_plan
 
 
 class CompiledProgram(torch.nn.Module):
     """Calls `@main`. `program` is what runs, with its releases; externs that are modules are submodules."""
 
-    def __init__(self, program: Program, engine: str) -> None:
+    def __init__(self, program: Program, settings: Settings, example: tuple[Any, ...] | None) -> None:
         super().__init__()
-        self.program = count_references(program)
+        self.externs = torch.nn.ModuleList(
+            [function for function in program.supplied.values() if isinstance(function, torch.nn.Module)]
+        )
+        self._last: list[Planned] = []
+        self._stretches: dict[str, PlannedStretch] = {}
+        self.program = count_references(self._with_planned_stretches(program, settings, example))
         linker = Linker(self.program)
-        self._main, self._boundary = load(linker, engine), linker.boundary
+        self._main, self._boundary = load(linker, settings.engine), linker.boundary
         self._type = _signature(self.program.main)
-        modules = [
-            function for function in program.supplied.values() if isinstance(function, torch.nn.Module)
-        ]
-        self.externs = torch.nn.ModuleList(modules)
+
+    def _with_planned_stretches(
+        self, program: Program, settings: Settings, example: tuple[Any, ...] | None
+    ) -> Program:
+        """A stretch of `@main` that reads only its arguments is planned at once, if there is an example."""
+        if is_released(program):
+            return program
+        has_budget = settings.budget is not None
+        with room_for_nesting():
+            program, stretches = cut_stretches(program, can_plan, everywhere=has_budget)
+        given = dict(zip(program.main.body.params, example or (), strict=False))
+        for name, stretch in stretches.items():
+            always, inputs = has_budget or stretch.home == "main", stretch.function.body.params
+            self._stretches[name] = PlannedStretch(stretch.function, settings, always, self._last)
+            if example is not None and stretch.home == "main" and all(var in given for var in inputs):
+                self._stretches[name].prepare([given[var] for var in inputs])
+        return replace(program, supplied={**program.supplied, **self._stretches})
 
     def forward(self, *args: Any) -> Any:
         return self._boundary.call(self._main, self._type, args)
@@ -45,75 +61,33 @@ class CompiledProgram(torch.nn.Module):
         """Build data such as `{"Cons": [1, {"Nil": []}]}` once, to pass it to many calls."""
         return self._boundary.value(data)
 
+    @property
+    def plan(self) -> Plan | None:
+        """That of the stretch which was last planned or run."""
+        return self._last[0].plan if self._last else None
 
-def compile_program(
-    program: Program,
-    args: Any = None,
-    *,
-    budget: int | str | None = None,
-    dynamic: bool | None = None,
-    exact: bool = False,
-    freeze: bool = False,
-    engine: str = "auto",
-    arena: bool = True,
-    keep: Sequence[str] = (),
-) -> CompiledProgram:
-    check_engine(engine)
-    _require_main(program)
-    if keep:
+    @property
+    def stats(self) -> arena.Stats:
+        """Of this thread's last run of that stretch."""
+        return self._last[0].recorder.stats if self._last else arena.Stats()
+
+    def release(self) -> None:
+        """Give idle arenas back to the system."""
+        arena.release()
+
+    def reset(self) -> None:
+        """Forget all plans, and release."""
+        for stretch in self._stretches.values():
+            stretch.planned.reset()
+        self.release()
+
+
+def compile_program(program: Program, args: Any = None, **options: Any) -> CompiledProgram:
+    """`options` are those of `lastuse.compile`. All but `engine` apply to each planned stretch."""
+    settings = Settings.read(**options)
+    if settings.keep:
         raise UsageError("keep names submodules, and a program has none; return the value from @main")
-    return CompiledProgram(program, engine)
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """`result` is JSON. `cycles` has, for the lines of the refs in a garbage cycle, how many there were."""
-
-    result: str
-    stats: dict[str, Any]
-    cycles: Counter[tuple[int, ...]]
-
-
-def run_counted(program: Program, engine: str, collects: bool = True) -> Outcome:
-    """Run a `@main` that takes nothing. Without `collects`, garbage cycles are listed and not freed."""
-    if _require_main(program).body.params:
-        raise ProgramError(
-            "@main takes arguments, so it can only be called from Python, with lastuse.compile"
-        )
-    meter = TensorMeter()
-    main = load(Linker(count_references(program), meter, collects), engine)
-    with TURN:
-        COLLECTOR.collect()
-        before = replace(heap.TALLY)
-        result = enter(main, [], [0], may_cycle=False)
-        text = json_text(result)
-        heap.drop(result)
-        if collects:
-            COLLECTOR.collect()
-        cycles = Counter(tuple(sorted({source.line for source in cycle})) for cycle in garbage_cycles())
-        return Outcome(text, _stats(before, heap.TALLY, meter), cycles)
-
-
-def _stats(before: heap.Tally, after: heap.Tally, meter: TensorMeter) -> dict[str, Any]:
-    return {
-        "peak_tensor_bytes": meter.peak_bytes,
-        "objects_allocated": after.allocated - before.allocated,
-        "objects_reused": after.reused - before.reused,
-        "allocated_by_kind": {
-            "cells": after.cells - before.cells,
-            "closures": after.closures - before.closures,
-            "refs": after.refs - before.refs,
-            "tensors": meter.allocated,
-        },
-        "cycles_collected": after.collected - before.collected,
-        "leaked_objects": after.alive - before.alive,
-    }
-
-
-def _require_main(program: Program) -> Function:
-    if "main" not in program.functions:
-        raise ProgramError("the program has no @main to run; add `def @main() { ... }`")
-    return program.main
+    return CompiledProgram(program, settings, None if args is None else example_call(args, None)[0])
 
 
 def _signature(function: Function) -> FunctionType:

@@ -97,7 +97,7 @@ def test_unique_cells_and_tensors_are_rebuilt_in_place_and_shared_ones_are_not(e
         ("@after(%r, %w)", False),
         ("@second(%r, @alive(%w))", True),
         (
-            "let (_, %seen) = match (Some(1)) { Some(_) => @wrap(%r, @alive(%w)), _ => (None, false) }; %seen",
+            "match (Some(1)) { Some(_) => @wrap(%r, @alive(%w)), _ => (None, false) }.1",
             True,
         ),
         ("if (true) { @alive(%w) } else { ref_read(%r) == 1 }", False),

@@ -95,7 +95,7 @@ def test_externs_take_and_give_any_value_and_may_call_back():
 def test_an_extern_that_is_missing_fails_or_lies():
     text = "extern @f() -> Tensor\ndef @main() {\n (ref(1), @f()) }"
     with pytest.raises(lastuse.ProgramError, match="nothing was supplied for the extern @f"):
-        lastuse.programs.compile_program(lastuse.parse(text))
+        lastuse.compile(lastuse.parse(text))
     for function, words in [
         (lambda: 1 / 0, ":3: @f failed: division"),
         (lambda: 1, ":3: the result of @f has"),

@@ -77,7 +77,7 @@ def facts_of(op: Op, operators: Operators) -> Facts:
 @lru_cache(maxsize=256)
 def _structural_facts(op: Op, operators: Operators) -> Facts:
     outside = [var for var in op.uses if is_tensor(var.type)]
-    if op.name not in ("for", "if"):
+    if op.name not in ("for", "while", "if"):
         return Facts(writes=tuple(outside), ordered=True, pins=tuple(outside), opaque=True)
     inner = [(block, Aliases(block, operators)) for block in op.blocks]
     returned = {root for block, aliases in inner for root in aliases.roots_of(block.returned)}

@@ -14,8 +14,8 @@ import typer
 from lastuse.errors import FormatError, UsageError
 
 if TYPE_CHECKING:
+    from lastuse.counted_run import Outcome
     from lastuse.ir.nodes import Program
-    from lastuse.programs import Outcome
 
 _MAX_FILE_BYTES = 64 << 20
 _STAGES = "parsed, suspects, inline, borrow, release, reuse, overwrite, bytecode or python"
@@ -47,7 +47,7 @@ def run(
         text = _stage_text(program, show)
         print(json.dumps({"stage": show, "text": text}) if as_json else text)
         return
-    from lastuse.programs import run_counted
+    from lastuse.counted_run import run_counted
 
     outcome = run_counted(program, engine, collects=cycles is Cycles.collect)
     print(_json(outcome, cycles) if as_json else outcome.result)

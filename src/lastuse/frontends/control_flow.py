@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch.fx import GraphModule, Node
 
-from lastuse.ir.nodes import Argument, Block, Op, Var
-from lastuse.ir.types import TensorType
+from lastuse.frontends.loops import as_condition, import_scan, import_while, nested
+from lastuse.ir.nodes import Argument, Block, Op
 
 if TYPE_CHECKING:
     from lastuse.frontends.fx import Importer
@@ -28,6 +28,12 @@ def import_control_flow(importer: Importer, node: Node, args: tuple[Any, ...]) -
         return importer.inline(args[4], args[5:])
     if name == "cond":
         return _cond(importer, node, *args)
+    if name == "scan":
+        return import_scan(importer, node, *args[:4])
+    if name == "map_impl":
+        return import_scan(importer, node, args[0], (), args[1], args[2])
+    if name == "while_loop":
+        return import_while(importer, *args[:4])
     raise importer.refusal(f"torch's higher-order operator {name} is not supported")
 
 
@@ -39,17 +45,14 @@ def _cond(
     no: GraphModule,
     operands: Sequence[Argument],
 ) -> Any:
-    source = importer.source
-    if isinstance(test, Var) and isinstance(test.type, TensorType):
-        test = importer.emit("aten.is_nonzero.default", (test,), {}, "test", True)
-    arms = (_block(importer, yes, operands), _block(importer, no, operands))
+    source, test = importer.source, as_condition(importer, test)
+    arms = (_arm(importer, yes, operands), _arm(importer, no, operands))
     results = tuple(importer.variable(node.name, value) for value in node.meta["val"])
     importer.ops.append(Op("if", (test,), results=results, source=source, blocks=arms))
     return results
 
 
-def _block(importer: Importer, graph: GraphModule, operands: Sequence[Argument]) -> Block:
-    outer, importer.ops = importer.ops, []
-    results = importer.inline(graph, operands)
-    inner, importer.ops = importer.ops, outer
-    return Block((), tuple(inner), tuple(results))
+def _arm(importer: Importer, graph: GraphModule, operands: Sequence[Argument]) -> Block:
+    with nested(importer) as ops:
+        results = importer.inline(graph, operands)
+    return Block((), tuple(ops), tuple(results))

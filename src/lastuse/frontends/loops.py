@@ -38,7 +38,9 @@ def import_scan(
         raise importer.refusal("it loops over a dimension whose size depends on data")
     state = _State(importer, body, initial)
     outputs = [
-        None if value is None else _builder(importer).allocate(Var(node.name, dense(importer.symbols.type(value))))
+        None
+        if value is None
+        else _builder(importer).allocate(Var(node.name, dense(importer.symbols.type(value))))
         for value in node.meta["val"][len(initial) :]
     ]
     index = Var("trip", SizeType(symbol("trip")))
@@ -111,7 +113,9 @@ class _State:
     def read(self) -> list[Var]:
         builder = _builder(self._importer)
         pairs = zip(self._buffers, self._is_tensor, strict=True)
-        return [buffer if whole else builder.call("aten.item.default", INT, buffer) for buffer, whole in pairs]
+        return [
+            buffer if whole else builder.call("aten.item.default", INT, buffer) for buffer, whole in pairs
+        ]
 
     def write(self, values: Sequence[Argument]) -> None:
         """A value that is a view of a buffer is copied before any buffer changes."""
@@ -125,7 +129,9 @@ class _State:
 
     def _store(self, values: Sequence[Argument]) -> None:
         for buffer, is_tensor, value in zip(self._buffers, self._is_tensor, values, strict=True):
-            _builder(self._importer).do("aten.copy_.default" if is_tensor else "aten.fill_.Scalar", buffer, value)
+            _builder(self._importer).do(
+                "aten.copy_.default" if is_tensor else "aten.fill_.Scalar", buffer, value
+            )
 
 
 def _builder(importer: Importer) -> Builder:

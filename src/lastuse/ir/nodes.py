@@ -24,6 +24,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
+from lastuse.errors import ProgramError
 from lastuse.ir.types import DataType, FunctionType, TensorType, Type
 
 
@@ -198,6 +199,8 @@ class Program:
 
     @property
     def main(self) -> Function:
+        if "main" not in self.functions:
+            raise ProgramError("the program has no @main to run; add `def @main() { ... }`")
         return self.functions["main"]
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from lastuse.ir.nodes import Block, Function, Var
+from lastuse.ir.nodes import Block, Function, Var, map_blocks
 from lastuse.ir.operators import Operators
 from lastuse.ir.sizes import Sizes
 from lastuse.passes.accumulate import distribute_sums
@@ -22,18 +22,19 @@ from lastuse.passes.views import simplify_views
 
 def canonicalise(block: Block, operators: Operators) -> Block:
     """The same kernels on the same data, in the forms that the other passes know."""
-    block = purify(split_dropout(block), operators)
+    block = purify(split_dropout(_nested(block, canonicalise, operators)), operators)
     return remove_dead_code(simplify_views(block, operators), operators)
 
 
 def as_eager(block: Block, operators: Operators, ones: Iterable[Var]) -> Block:
     """Undo what capture made worse, in a canonical block."""
+    block = _nested(block, as_eager, operators, ())
     return remove_dead_code(restore_attention(block, operators, ones), operators)
 
 
 def prepare(block: Block, operators: Operators, sizes: Sizes, exact: bool) -> Block:
     """Rewrites that cost no time. Without `exact`, some change the rounding."""
-    block = split_cross_entropy(block)
+    block = split_cross_entropy(_nested(block, prepare, operators, sizes, exact))
     if not exact:
         block = divide_means_once(fuse_cross_entropy_backward(block, operators))
         block = distribute_sums(remove_dead_code(block, operators), operators)
@@ -44,3 +45,8 @@ def prepare(block: Block, operators: Operators, sizes: Sizes, exact: bool) -> Bl
 
 def finish(function: Function, operators: Operators) -> Function:
     return release(function.with_body(reuse_in_place(function.body, operators)))
+
+
+def _nested(block: Block, stage: Callable[..., Block], *args: object) -> Block:
+    """The arms and loop bodies that the model wrote go through each stage as the model does."""
+    return block.with_ops(map_blocks(op, lambda inner: stage(inner, *args)) for op in block.ops)

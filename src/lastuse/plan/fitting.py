@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from lastuse.analysis.profile import Estimator, iteration
 from lastuse.ir.nodes import Block, Op, Var
 from lastuse.ir.sizes import Sizes
+from lastuse.ir.types import ONE
 from lastuse.passes.dead_code import remove_dead_code
 from lastuse.passes.recompute import Recomputer
 from lastuse.plan.candidates import Candidate, Terrain, Way
@@ -162,7 +163,7 @@ class Fitter:
         self, terrain: Terrain, position: int, free: range, limit: int
     ) -> tuple[range, tuple[Op, ...]] | None:
         op = terrain.block.ops[position]
-        if op.name == "if":
+        if op.name in ("if", "while") or (op.name == "for" and op.blocks[0].params[1].type == ONE):
             room = limit - terrain.profile.before[position]
             arms = [self._fit(self.terrain(arm, terrain.sizes, terrain.depth), room) for arm in op.blocks]
             fitted = tuple(arm for arm in arms if arm is not None)
