@@ -13,6 +13,7 @@ from lastuse.errors import CaptureError, Error
 from lastuse.frontends import tracing
 from lastuse.frontends.control_flow import UsesAutocast
 from lastuse.frontends.effects import Effect, Observer, argument_holders, substituted
+from lastuse.frontends.lifetimes import note_lifetimes
 from lastuse.frontends.sources import failing_line, stamp_nodes
 from lastuse.frontends.symbols import NotSymbolic, Symbols
 from lastuse.frontends.tracing import Input, Traced
@@ -44,6 +45,7 @@ class Target:
     roots: tuple[Any, ...]
     loss_of: Callable[[Any], torch.Tensor] | None = None
     names: tuple[str, ...] = ()  # of the positional arguments
+    meta_device: str = "meta"  # where tensors on the meta device are taken to be
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,7 @@ class Capture:
     effects: tuple[Effect, ...]
     handovers: tuple[Handover, ...]
     trained: tuple[int, ...]
+    held: Mapping[Var, int] = field(default_factory=dict)  # until when eager would hold each variable
 
 
 def capture(target: Target, arguments: Flattened, varying: Varying) -> Capture:
@@ -112,7 +115,7 @@ def _capture(target: Target, arguments: Flattened, varying: Varying) -> Capture:
     passed = tuple(
         at for at, leaf in enumerate(arguments.leaves) if isinstance(leaf, torch.Tensor) or at in varying
     )
-    names, stand_in = _leaf_names(arguments.spec, target.names), tracing.stand_ins()
+    names, stand_in = _leaf_names(arguments.spec, target.names), tracing.stand_ins(target.meta_device)
     inputs = [
         Input(
             names[at],
@@ -178,6 +181,7 @@ class _Run:
             leaves[at] = value
         arguments = Rebuilt(self.spec, leaves)
         stamp_nodes(watch.modules)
+        note_lifetimes()
         with substituted(watch, inputs[len(self.passed) :]):
             observer = Observer(watch, argument_holders(arguments.nodes))
             with recording_reads() as self.reads:
@@ -253,4 +257,5 @@ def _pruned(traced: Traced, run: _Run, everything: Watch, watch: Watch) -> Captu
         run.effects,
         tuple(item for item in run.handovers if item.param < count),
         tuple(positions[block.params[at]] for at in run.trained),
+        traced.held,
     )

@@ -11,6 +11,7 @@ from lastuse.frontends.capture import Capture
 from lastuse.ir.sizes import Sizes, symbols_of
 from lastuse.ir.types import TensorType
 from lastuse.ops.table import TorchOperators
+from lastuse.plan.eager import Recording
 from lastuse.plan.plan import Context
 
 
@@ -26,7 +27,8 @@ def context_of(capture: Capture, leaves: Sequence[Any], sizes: Sizes) -> Context
         "buffers": tensor_bytes(item for item in state if not isinstance(item, torch.nn.Parameter)),
         "inputs": tensor_bytes(leaves),
     }
-    return Context(resident, tuple(_assumptions(capture, sizes)))
+    recording = Recording(capture.block, capture.held, len(capture.trained))
+    return Context(resident, tuple(_assumptions(capture, sizes)), recording=recording)
 
 
 def _assumptions(capture: Capture, sizes: Sizes) -> Iterable[str]:

@@ -17,6 +17,7 @@ from torch.fx import GraphModule, Node
 
 from lastuse.errors import CaptureError
 from lastuse.frontends.control_flow import import_control_flow
+from lastuse.frontends.lifetimes import Lifetimes
 from lastuse.frontends.normal_forms import normal_form
 from lastuse.frontends.sources import source_of
 from lastuse.frontends.symbols import NotSymbolic, Symbols
@@ -46,6 +47,7 @@ class Importer:
         self.constants: list[tuple[Var, torch.Tensor]] = []
         self.ops: list[Op] = []
         self.source = Source()
+        self.lifetimes = Lifetimes()
 
     def variable(self, name: str, value: Any) -> Var:
         return Var(name, self.type_of(value))
@@ -73,6 +75,7 @@ class Importer:
             elif node.op == "call_function":
                 args, kwargs = self._argument(node.args, values), self._argument(node.kwargs, values)
                 values[node] = self._call(node, args, kwargs)
+                self.lifetimes.note(node, values[node], len(self.ops))
             elif node.op == "output":
                 return self._argument(node.args[0], values)
             elif node.op != "placeholder" and not str(node.target).endswith("_guards_fn"):

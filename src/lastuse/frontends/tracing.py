@@ -10,12 +10,12 @@ import contextlib
 import io
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._dynamo.source import ConstantSource
+from torch._guards import Source
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export import Dim
 from torch.fx.experimental import _config as symbolic_config
@@ -48,13 +48,14 @@ class Traced:
     block: Block
     constants: tuple[torch.Tensor, ...]
     symbols: Symbols
+    held: Mapping[Var, int]
 
 
 def is_fake(item: object) -> bool:
     return isinstance(item, FakeTensor)
 
 
-def stand_ins() -> Callable[[torch.Tensor, bool], torch.Tensor]:
+def stand_ins(meta_device: str = "meta") -> Callable[[torch.Tensor, bool], torch.Tensor]:
     """Returns a function that gives a tensor without data like its argument, on request without gaps."""
     mode = FakeTensorMode()
 
@@ -66,8 +67,9 @@ def stand_ins() -> Callable[[torch.Tensor, bool], torch.Tensor]:
             + 1
             + sum(max(size - 1, 0) * step for size, step in zip(tensor.shape, strides, strict=True))
         )
+        device = meta_device if tensor.is_meta else tensor.device
         with mode:
-            fake = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
+            fake = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device)
             if offset:
                 fake = fake.new_empty(span).as_strided(tensor.shape, strides, offset).detach()
         fake._is_param = isinstance(tensor, torch.nn.Parameter)  # type: ignore[attr-defined]
@@ -118,6 +120,8 @@ def export(function: Traceable, inputs: Sequence[Input]) -> Traced:
 
 
 def trace_below_autograd(function: Traceable, inputs: Sequence[Input]) -> Traced:
+    from torch._dynamo.source import ConstantSource  # seconds to import, which loading a file need not pay
+
     with _tracing():
         environment = ShapeEnv(duck_shape=False, specialize_zero_one=False)
         mode = FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True)
@@ -128,7 +132,7 @@ def trace_below_autograd(function: Traceable, inputs: Sequence[Input]) -> Traced
     return _import(graph, inputs, [None] * len(inputs))
 
 
-def _symbolic(item: Input, source: ConstantSource, mode: FakeTensorMode) -> Any:
+def _symbolic(item: Input, source: Source, mode: FakeTensorMode) -> Any:
     assert mode.shape_env is not None
     if not is_fake(item.example):
         return mode.shape_env.create_unspecified_symint_and_symbol(item.example, source, DimDynamic.DYNAMIC)
@@ -160,4 +164,5 @@ def _import(graph: torch.fx.GraphModule, inputs: Sequence[Input], held: Sequence
     if any(is_fake(tensor) for _, tensor in importer.constants):
         raise CaptureError("the model reads a fake tensor that an earlier tracing left in one of its caches")
     block = Block((*params, *(var for var, _ in importer.constants)), tuple(importer.ops), tuple(results))
-    return Traced(block, tuple(tensor for _, tensor in importer.constants), importer.symbols)
+    constants = tuple(tensor for _, tensor in importer.constants)
+    return Traced(block, constants, importer.symbols, importer.lifetimes.held())

@@ -1,18 +1,136 @@
-"""An estimate of the working memory that eager PyTorch needs for the same call."""
+"""An estimate of the working memory that eager PyTorch needs for the same call.
+
+It plays the captured operations in their order, each with a new result and its modelled scratch. A storage
+lives until its last use or until Python and autograd let go of its last view, whichever is later.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import accumulate
 
-from lastuse.analysis.profile import Estimator
-from lastuse.ir.nodes import Block, Var
+from lastuse.analysis.profile import Estimator, bytes_of
+from lastuse.ir.nodes import Block, Op, Var
 from lastuse.ir.operators import Operators
 from lastuse.ir.sizes import Sizes
+from lastuse.ir.types import is_tensor
+from lastuse.passes.pipeline import as_eager, canonicalise
+
+_SUM = "aten.add.Tensor"
 
 
-def eager_bytes(block: Block, operators: Operators, sizes: Sizes, given: Iterable[Var]) -> int:
-    """The captured order, with nothing written over anything."""
-    estimator = Estimator(operators)
-    liveness = estimator.liveness(block, given)
-    liveness.overwrites.clear()
-    return estimator.profile(liveness, sizes).peak
+@dataclass(frozen=True)
+class Recording:
+    """A call as eager makes it. `held` has how many operations have run when it lets go of each variable."""
+
+    block: Block
+    held: Mapping[Var, int] = field(default_factory=dict)
+    gradients: int = 0  # so many of the last results are gradients
+    update_bytes: int = 0  # the temporaries of the optimizer's step
+
+
+@dataclass(frozen=True)
+class EagerUse:
+    """The bytes by kind at eager's peak, and those alive during each of its operations."""
+
+    kinds: Mapping[str, int]
+    levels: tuple[int, ...] = ()
+
+    @property
+    def peak_bytes(self) -> int:
+        return sum(self.kinds.values())
+
+
+def eager_use(
+    recording: Recording,
+    operators: Operators,
+    sizes: Sizes,
+    given: Iterable[Var] = (),
+    ones: Iterable[Var] = (),
+) -> EagerUse:
+    """`given` are the inputs that the call frees, and `ones` those known to hold nothing but ones."""
+    return _Replay(recording, operators, sizes, given, ones).use()
+
+
+def _capture_artefacts(block: Block, operators: Operators, ones: Iterable[Var]) -> dict[Var, Op | None]:
+    """The masks and repeated heads that only a capture makes, as None, and attention as eager calls it."""
+    if not any("attention" in op.name for op in block.ops):
+        return {}
+    captured = canonicalise(block, operators)
+    restored = {var: op for op in as_eager(captured, operators, ones).ops for var in op.results}
+    return {var: restored.get(var) for op in captured.ops for var in op.results if restored.get(var) is not op}
+
+
+class _Replay:
+    def __init__(
+        self, recording: Recording, operators: Operators, sizes: Sizes, given: Iterable[Var], ones: Iterable[Var]
+    ) -> None:
+        self._recording, self._operators, self._sizes = recording, operators, sizes
+        self._estimator = Estimator(operators)
+        block = recording.block
+        self._artefacts = _capture_artefacts(block, operators, ones)
+        self._roots: dict[Var, tuple[Var, ...]] = {var: (var,) for var in given}
+        self._born = dict.fromkeys(self._roots, -1)
+        self._ends = dict.fromkeys(self._roots, 0)  # the operations that have run when a storage is freed
+        for position, op in enumerate(block.ops):
+            self._play(position, op)
+        self._keep(block.returned, len(block.ops) + 1)
+
+    def _storage(self, values: Iterable[Var]) -> tuple[Var, ...]:
+        return tuple(dict.fromkeys(root for var in values for root in self._roots.get(var, ())))
+
+    def _keep(self, values: Iterable[Var], end: int) -> None:
+        for root in self._storage(values):
+            self._ends[root] = max(self._ends[root], end)
+
+    def _is_artefact(self, op: Op) -> bool:
+        return bool(op.results) and self._artefacts.get(op.results[0], op) is None
+
+    def _play(self, position: int, op: Op) -> None:
+        """An artefact takes no memory, and keeps alive what eager would hold in its place."""
+        self._keep(op.uses, position + 1)
+        facts = self._operators.facts(op) if op.is_kernel else None
+        for var in (var for var in op.results if is_tensor(var.type)):
+            if self._is_artefact(op):
+                self._roots[var] = self._storage(op.operands)
+            elif facts and not facts.allocates:
+                self._roots[var] = self._storage(facts.views)
+            else:
+                self._roots[var], self._born[var], self._ends[var] = (var,), position, position + 1
+            self._keep([var], self._recording.held.get(var, 0))
+
+    def _scratch(self, op: Op) -> int:
+        if self._is_artefact(op):
+            return 0
+        if op.is_kernel:
+            return self._operators.scratch((op.results and self._artefacts.get(op.results[0])) or op, self._sizes)
+        inside = self._estimator.peak(Block((), (op,), op.results), self._sizes)
+        return max(inside - sum(bytes_of(var, self._sizes) for var in op.results), 0)
+
+    def use(self) -> EagerUse:
+        """After the last operation comes the optimizer's step."""
+        ops = self._recording.block.ops
+        changes = [0] * (len(ops) + 2)
+        for root, born in self._born.items():
+            changes[self._ends[root]] -= bytes_of(root, self._sizes)
+            changes[max(born, 0)] += bytes_of(root, self._sizes) if born >= 0 else 0
+        scratch = [*map(self._scratch, ops), self._recording.update_bytes]
+        levels = tuple(alive + extra for alive, extra in zip(accumulate(changes), scratch, strict=False))
+        peak = levels.index(max(levels))
+        kinds = {**self._kept_at(peak), "scratch": scratch[peak]}
+        kinds["activations"] = levels[peak] - sum(kinds.values())
+        if kinds["activations"] < 0:  # results have taken the place of inputs that were freed
+            kinds["results"] += kinds["activations"]
+            kinds["activations"] = 0
+        return EagerUse(kinds, levels)
+
+    def _kept_at(self, position: int) -> dict[str, int]:
+        """The bytes by then made that outlive the call."""
+        block = self._recording.block
+        gradients = set(self._storage(block.results[len(block.results) - self._recording.gradients :]))
+        kinds = {"gradients": 0, "results": 0}
+        for root in self._storage(block.returned):
+            if 0 <= self._born[root] <= position:
+                kinds["gradients" if root in gradients else "results"] += bytes_of(root, self._sizes)
+        return kinds

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from lastuse.ir.nodes import Function
 from lastuse.ir.sizes import Sizes
+from lastuse.plan.eager import EagerUse, Recording
 from lastuse.plan.layout import Layout
 from lastuse.plan.trace import RESULT
 
@@ -19,6 +20,7 @@ class Context:
     resident: Mapping[str, int] = field(default_factory=dict)  # bytes by kind
     assumptions: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    recording: Recording | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,7 +30,7 @@ class Plan:
     function: Function
     layout: Layout
     sizes: Sizes
-    eager_bytes: int
+    eager: EagerUse
     slowdown: float  # modelled time, as a ratio to the program without tiles or recomputation
     budget: int | str | None = None
     context: Context = Context()
@@ -36,6 +38,10 @@ class Plan:
     @property
     def peak_bytes(self) -> int:
         return self.layout.peak_bytes
+
+    @property
+    def eager_bytes(self) -> int:
+        return self.eager.peak_bytes
 
     @property
     def arena_bytes(self) -> int:
@@ -90,6 +96,11 @@ class Plan:
         from lastuse.report.plan_html import write_html
 
         write_html(self, path)
+
+    def _repr_html_(self) -> str:
+        from lastuse.report.plan_html import inline_html
+
+        return inline_html(self)
 
     def __str__(self) -> str:
         from lastuse.report.text import plan_text

@@ -15,7 +15,7 @@ from lastuse.ir.nodes import Function, Var
 from lastuse.ir.operators import Operators
 from lastuse.ir.sizes import Sizes
 from lastuse.passes.pipeline import as_eager, canonicalise, finish, prepare
-from lastuse.plan.eager import eager_bytes
+from lastuse.plan.eager import EagerUse, Recording, eager_use
 from lastuse.plan.layout import Layout, in_arena, on_heap
 from lastuse.plan.plan import Context, Plan
 from lastuse.plan.search import Found, Search
@@ -54,19 +54,28 @@ def make_plan(
     ones: Iterable[Var] = (),
 ) -> Plan:
     """`sizes` has the largest value of each symbol. `ones` are inputs known to hold nothing but ones."""
-    plan = _Planner(function, sizes, operators, options, tuple(ones)).plan()
+    ones, given = tuple(ones), [var for var in function.body.params if var not in function.borrowed]
+    recording = (context and context.recording) or Recording(function.body)
+    eager = eager_use(recording, operators, sizes, given, ones)
+    plan = _Planner(function, sizes, operators, options, ones, eager).plan()
     verify(plan.function, plan.layout)
     return replace(plan, budget=options.budget, context=context or Context())
 
 
 class _Planner:
     def __init__(
-        self, function: Function, sizes: Sizes, operators: Operators, options: Options, ones: tuple[Var, ...]
+        self,
+        function: Function,
+        sizes: Sizes,
+        operators: Operators,
+        options: Options,
+        ones: tuple[Var, ...],
+        eager: EagerUse,
     ) -> None:
         self._function, self._sizes, self._operators, self._options = function, sizes, operators, options
         self._given = [var for var in function.body.params if var not in function.borrowed]
         block = as_eager(canonicalise(function.body, operators), operators, ones)
-        self._eager_bytes = eager_bytes(block, operators, sizes, self._given)
+        self._eager = eager
         self._block = prepare(block, operators, sizes, options.exact)
         self._search = self._new_search()
 
@@ -80,7 +89,7 @@ class _Planner:
         budget = self._options.budget
         if budget is None:
             found = self._search.leanest(self._seconds(_UNNOTICED), steps=5)[-1]
-            return self._realise(found, self._eager_bytes)
+            return self._realise(found, self._eager.peak_bytes)
         if isinstance(budget, str):
             return self._smallest(_MINIMAL)
         plan = self._within(budget)
@@ -149,7 +158,7 @@ class _Planner:
             wasteful = layout.peak_bytes <= most_bytes < packed_bytes and self._is_waste(packed, layout)
             layout = on_heap(traced, "beside the results, it would raise the peak") if wasteful else packed
         slowdown = found.seconds / self._search.start.seconds if self._search.start.seconds else 1.0
-        return Plan(function, layout, self._sizes, self._eager_bytes, slowdown), packed_bytes
+        return Plan(function, layout, self._sizes, self._eager, slowdown), packed_bytes
 
     def _is_waste(self, packed: Layout, heap: Layout) -> bool:
         return isinstance(self._options.budget, int) or packed.peak_bytes > 1.02 * heap.peak_bytes + 4096

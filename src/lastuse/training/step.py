@@ -211,6 +211,9 @@ class TrainStep:
             resident["optimizer state"] = self._updater.state_bytes(parameters)
             if not self._updater.is_separable:
                 assumptions.append("the optimizer's own step() works on one parameter at a time")
+        if self._updater and context.recording:
+            update_bytes = self._updater.eager_bytes(parameters)
+            context = replace(context, recording=replace(context.recording, update_bytes=update_bytes))
         if self._updater and not early:
             reasons = {"clip_grad_norm": self._clip is not None, "process_group": self._group is not None}
             cause = next((name for name, given in reasons.items() if given), None)

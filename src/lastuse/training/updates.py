@@ -52,6 +52,14 @@ class Updater:
         count = min(parameter.numel(), self._slice) if self._is_sliced(parameter) else parameter.numel()
         return _TEMPORARIES * count * parameter.element_size()
 
+    def eager_bytes(self, parameters: list[Tensor]) -> int:
+        """The modelled temporaries of the optimizer's own `step`: two tensors like the largest parameter."""
+        groups = self.groups()
+        largest = max((item.nbytes for item in parameters if id(item) in groups), default=0)
+        if type(self.optimizer) is optim.SGD:
+            return largest if any(group["weight_decay"] for group in groups.values()) else 0
+        return 0 if all(group.get("fused") for group in groups.values()) else 2 * largest
+
     def state_bytes(self, parameters: list[Tensor]) -> int:
         """Found by a step on a tensor without data, where the state does not exist yet."""
         groups, total = self.groups(), 0
