@@ -5,18 +5,15 @@ from __future__ import annotations
 import functools
 import inspect
 import os
-import threading
 import types
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from lastuse.errors import UsageError
-from lastuse.frontends.capture import Target, is_capturing
-from lastuse.frontends.holders import Transparent
+from lastuse.forwards import Forwards, Group, PlannedCall
 from lastuse.ir.nodes import Program
 from lastuse.plan.plan import Plan
 from lastuse.planned import Planned, Settings, example_call
@@ -26,7 +23,6 @@ if TYPE_CHECKING:
     from lastuse.report.profile import Profile
 
 _SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
-_GENERATING = ("generate", "encode")  # methods of a model that call the model
 
 
 def compile(
@@ -66,7 +62,7 @@ def apply(model: nn.Module, args: Any = None, kwargs: Any = None, **options: Any
             f"lastuse.apply needs an nn.Module, not a {type(model).__name__}; use lastuse.compile"
         )
     fast = _planned_for(Compiled(model, Settings.read(**options), in_place=True), args, kwargs)
-    fast._lastuse_forward.install()
+    fast._lastuse_forwards.apply()
     return fast
 
 
@@ -92,128 +88,40 @@ def as_callable(model: Any) -> Callable[..., Any]:
     return found
 
 
-def parameter_names(function: Callable[..., Any]) -> tuple[str, ...]:
-    try:
-        found = inspect.signature(
-            function.forward if isinstance(function, nn.Module) else function
-        ).parameters
-    except (TypeError, ValueError):
-        return ()
-    return tuple(name for name, item in found.items() if item.kind <= item.POSITIONAL_OR_KEYWORD)
-
-
-class PlannedForward(Transparent):
-    """Calls a model planned. `in_place`, it stands for the model's `forward`, and its hooks run outside."""
-
-    def __init__(self, model: Any, settings: Settings, in_place: bool) -> None:
-        self.model, self.settings, self.in_place = model, settings, in_place
-        self.kept: dict[str, Any] = {}
-        self.original = getattr(model, "__dict__", {}).get("forward")
-        if isinstance(self.original, PlannedForward):
-            self.original = self.original.original
-        is_module = isinstance(model, nn.Module)
-        self.__wrapped__ = (
-            (self.original or types.MethodType(type(model).forward, model)) if is_module else model
-        )
-        self._eager = self.__wrapped__ if in_place else model
-        self._users, self._lock = 0, threading.Lock()
-
-    @functools.cached_property
-    def planned(self) -> Planned:
-        submodules = {path: _submodule(self.model, path) for path in self.settings.keep}
-        call = functools.partial(_call_keeping, self._eager, submodules) if submodules else self._eager
-        return Planned(Target(call, (self.model,), names=parameter_names(self.__wrapped__)), self.settings)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_capturing():
-            return self._eager(*args, **kwargs)
-        return self.finish(self.planned(args, kwargs))
-
-    def finish(self, result: Any) -> Any:
-        if self.settings.keep:
-            result, self.kept = result
-        return result
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy starts without plans."""
-        return PlannedForward, (self.model, self.settings, self.in_place), {"original": self.original}
-
-    def install(self) -> None:
-        vars(self.model)["forward"] = self
-
-    def remove(self) -> None:
-        if vars(self.model).get("forward") is self:
-            del vars(self.model)["forward"]
-            if self.original is not None:
-                vars(self.model)["forward"] = self.original
-
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        """For as long as any thread is inside."""
-        with self._lock:
-            self._users += 1
-            self.install()
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self.remove()
-
-
-def _submodule(model: Any, path: str) -> nn.Module:
-    try:
-        module: nn.Module = model.get_submodule(path)
-    except AttributeError:
-        raise UsageError(f"keep names {path!r}, which is not a submodule of the model") from None
-    return module
-
-
-def _call_keeping(
-    call: Callable[..., Any], modules: dict[str, nn.Module], /, *args: Any, **kwargs: Any
-) -> Any:
-    kept: dict[str, Any] = {}
-    hooks = [
-        module.register_forward_hook(lambda module, inputs, result, path=path: kept.update({path: result}))
-        for path, module in modules.items()
-    ]
-    try:
-        return call(*args, **kwargs), kept
-    finally:
-        for hook in hooks:
-            hook.remove()
+def _is_method(value: Any, model: Any) -> bool:
+    """Any method of a module may run it. So may one that was set on the instance as a `partial`."""
+    bound = inspect.ismethod(value) or isinstance(value, functools.partial)
+    return bound and isinstance(model, nn.Module)
 
 
 class Compiled(nn.Module):
     """Has the model's parameters, buffers, submodules and attributes, not copies of them."""
 
     _lastuse_model: Any
-    _lastuse_forward: PlannedForward
-    _lastuse_inner: PlannedForward  # serves the model's own calls of itself
+    _lastuse_forward: PlannedCall
+    _lastuse_forwards: Forwards  # serve the calls that a module's own methods make
 
     def __init__(self, model: Any, settings: Settings, in_place: bool = False) -> None:
         super().__init__()
-        forward = PlannedForward(model, settings, in_place)
-        forward.planned  # noqa: B018 - checks the paths in `keep`
-        own = vars(self)
-        own.update(_lastuse_model=model, _lastuse_forward=forward, _lastuse_last=[forward], forward=forward)
+        group, own = Group(settings), vars(self)
+        forward = PlannedCall(model, group, settings.keep)
+        own.update(_lastuse_model=model, _lastuse_forward=forward, forward=forward)
         if isinstance(model, nn.Module):
-            own.update({name: vars(model)[name] for name in _SHARED})
-            own["_lastuse_inner"] = forward if in_place else PlannedForward(model, settings, True)
+            own.update(
+                {name: vars(model)[name] for name in _SHARED}, _lastuse_forwards=Forwards(model, group)
+            )
             del own["training"]
+            if in_place:
+                own["_lastuse_forward"] = self._lastuse_forwards.root
         else:
             own.update(
                 {name: getattr(model, name) for name in ("__name__", "__doc__") if hasattr(model, name)}
             )
             own["__wrapped__"] = model
+        self._lastuse_forward.planned  # noqa: B018 - checks the paths in `keep`
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        self._lastuse_last[0] = self._lastuse_forward
-        if (
-            self._lastuse_forward.in_place
-            and vars(self._lastuse_model).get("forward") is self._lastuse_forward
-        ):
+        if self._lastuse_forward.group.applied:
             return self._lastuse_model(*args, **kwargs)
         return super().__call__(*args, **kwargs)
 
@@ -226,7 +134,7 @@ class Compiled(nn.Module):
         if name.startswith(("_lastuse", "__")):
             raise AttributeError(name)
         value = getattr(self._lastuse_model, name)
-        return self._with_planned_forward(value) if name in _GENERATING and inspect.ismethod(value) else value
+        return self._lastuse_forwards.around(value) if _is_method(value, self._lastuse_model) else value
 
     def __setattr__(self, name: str, value: Any) -> None:
         model = vars(self).get("_lastuse_model")
@@ -235,21 +143,8 @@ class Compiled(nn.Module):
         else:
             super().__setattr__(name, value)
 
-    def _with_planned_forward(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        inner = self._lastuse_inner
-        if vars(inner.model).get("forward") is inner and not inner._users:
-            return method
-
-        @functools.wraps(method)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            self._lastuse_last[0] = inner
-            with inner.installed():
-                return method(*args, **kwargs)
-
-        return call
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return Compiled, (self._lastuse_model, self._lastuse_forward.settings)
+        return Compiled, (self._lastuse_model, self._lastuse_forward.group.settings)
 
     def __repr__(self) -> str:
         return f"lastuse.compile({self._lastuse_model!r})"
@@ -273,22 +168,23 @@ class Compiled(nn.Module):
         return self._delegate("load_state_dict", *args, **kwargs)
 
     @property
+    def _lastuse_last(self) -> Planned:
+        return self._lastuse_forward.group.last or self._lastuse_forward.planned
+
+    @property
     def plan(self) -> Plan | None:
         """The plan last made or used."""
-        forward: PlannedForward = self._lastuse_last[0]
-        return forward.planned.plan
+        return self._lastuse_last.plan
 
     @property
     def stats(self) -> arenas.Stats:
         """Of this thread's last call."""
-        forward: PlannedForward = self._lastuse_last[0]
-        return forward.planned.recorder.stats
+        return self._lastuse_forward.group.recorder.stats
 
     @property
     def kept(self) -> dict[str, Any]:
         """The last results of the submodules named in `keep`."""
-        forward: PlannedForward = self._lastuse_last[0]
-        return forward.kept
+        return self._lastuse_forward.group.kept
 
     def release(self) -> None:
         """Give idle arenas back to the system."""
@@ -296,13 +192,15 @@ class Compiled(nn.Module):
 
     def reset(self) -> None:
         """Forget all plans, and release."""
-        for forward in {self._lastuse_forward, vars(self).get("_lastuse_inner", self._lastuse_forward)}:
-            forward.planned.reset()
-            forward.kept = {}
+        for forward in (self.forward, *vars(self).get("_lastuse_forwards", ())):
+            if planned := vars(forward).get("planned"):
+                planned.reset()
+        self._lastuse_forward.group.kept = {}
 
     def remove(self) -> None:
         """Undo `lastuse.apply`."""
-        self._lastuse_forward.remove()
+        if self._lastuse_forward.group.applied:
+            self._lastuse_forwards.remove()
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Make one call, and time each of its operations."""
@@ -314,4 +212,4 @@ class Compiled(nn.Module):
         """Write the last plan, its program and the weights to one file, which `lastuse.load` reads."""
         from lastuse.storage.save import save
 
-        save(self._lastuse_last[0].planned, path)
+        save(self._lastuse_last, path)

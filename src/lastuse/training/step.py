@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lastuse.compiled import parameter_names, unwrapped
+from lastuse.compiled import unwrapped
 from lastuse.errors import CaptureError, UsageError
 from lastuse.executable import Executable
+from lastuse.forwards import parameter_names
 from lastuse.frontends.capture import Target
 from lastuse.frontends.context import tensor_bytes
 from lastuse.frontends.handover import training_function
