@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from lastuse.collector import collecting_rarely
 from lastuse.errors import CaptureError, Error
 from lastuse.frontends import tracing
 from lastuse.frontends.control_flow import UsesAutocast
@@ -22,6 +23,7 @@ from lastuse.frontends.watch import Watch, recording_reads
 from lastuse.ir.nodes import Block, Var
 
 Varying = Mapping[int, frozenset[int]]  # for some leaves, their dimensions that vary; none for an integer
+Ties = Sequence[Sequence[tuple[int, int]]]  # sets of (leaf, dimension) that are taken to be equal
 
 ADVICE = (
     "Code whose path depends on a tensor's values cannot be captured whole: write the branch with torch.where "
@@ -78,12 +80,12 @@ class Capture:
     held: Mapping[Var, int] = field(default_factory=dict)  # until when eager would hold each variable
 
 
-def capture(target: Target, arguments: Flattened, varying: Varying) -> Capture:
+def capture(target: Target, arguments: Flattened, varying: Varying, ties: Ties = ()) -> Capture:
     """Raises `NotSymbolic` where only a capture for fixed sizes might work."""
-    with LOCK, torch.inference_mode(False):
+    with LOCK, torch.inference_mode(False), collecting_rarely():
         _local.depth = getattr(_local, "depth", 0) + 1
         try:
-            return _capture(target, arguments, varying)
+            return _capture(target, arguments, varying, ties)
         except Exception as error:
             if varying:
                 raise NotSymbolic(str(error)) from None
@@ -109,7 +111,7 @@ def _explained(error: Exception) -> CaptureError:
     )
 
 
-def _capture(target: Target, arguments: Flattened, varying: Varying) -> Capture:
+def _capture(target: Target, arguments: Flattened, varying: Varying, ties: Ties) -> Capture:
     roots = (*target.roots, *arguments.shared)
     everything = Watch(roots)
     passed = tuple(
@@ -129,7 +131,7 @@ def _capture(target: Target, arguments: Flattened, varying: Varying) -> Capture:
         for name, tensor in zip(everything.names, everything.tensors, strict=True)
     ]
     fixed = [None if at in passed else leaf for at, leaf in enumerate(arguments.leaves)]
-    run = _Run(target, arguments.spec, fixed, passed, everything)
+    run = _Run(target, arguments.spec, fixed, passed, everything, ties)
     try:
         traced = _trace(run, inputs, target.loss_of is not None)
     finally:
@@ -168,6 +170,7 @@ class _Run:
     fixed: list[Any]
     passed: tuple[int, ...]
     watch: Watch | None
+    ties: Ties
     reads: dict[int, set[str]] = field(default_factory=dict)
     outcome: Spec = ()
     effects: tuple[Effect, ...] = ()
@@ -179,6 +182,9 @@ class _Run:
         assert watch is not None
         for at, value in zip(self.passed, inputs, strict=False):
             leaves[at] = value
+        for first, *others in ([leaves[at].shape[dim] for at, dim in tie] for tie in self.ties):
+            for other in others:
+                torch._check(other == first)
         arguments = Rebuilt(self.spec, leaves)
         stamp_nodes(watch.modules)
         note_lifetimes()

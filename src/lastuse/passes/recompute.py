@@ -11,7 +11,9 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import cache, partial
 from itertools import accumulate, pairwise
+from math import inf
 
 from lastuse.analysis.liveness import Liveness
 from lastuse.analysis.profile import bytes_of
@@ -27,6 +29,8 @@ class Recomputer:
     def __init__(self, liveness: Liveness, sizes: Sizes) -> None:
         self._liveness, self._sizes, self._ops = liveness, sizes, liveness.block.ops
         self._aliases, self._operators = liveness.aliases, liveness.operators
+        self._repeatable = cache(liveness.operators.repeatable)
+        self._cost = cache(partial(liveness.operators.seconds, sizes=sizes))
         self._producer = {var: at for at, op in enumerate(self._ops) for var in op.results}
         self._size = {root: bytes_of(root, sizes) for root in liveness.born}
         self._touches: dict[Var, list[int]] = defaultdict(list)  # where a root is made or its data is read
@@ -49,7 +53,9 @@ class Recomputer:
     def _is_returned(self, root: Var) -> bool:
         return self._liveness.dies[root] == len(self._ops)
 
-    def _recipe(self, root: Var, needed_at: int, is_held: Callable[[Var], bool]) -> list[int] | None:
+    def _recipe(
+        self, root: Var, needed_at: int, is_held: Callable[[Var], bool], seconds: float = inf
+    ) -> list[int] | None:
         """The operations that make `root` again at `needed_at`, from small values and those that are held."""
         recipe: set[int] = set()
         stack = [(root, needed_at)]
@@ -64,8 +70,12 @@ class Recomputer:
             op = self._ops[position]
             if position not in recipe:
                 recipe.add(position)
-                repeatable = op.is_kernel and self._aliases.is_plain(var) and self._operators.repeatable(op)
-                if not repeatable or len(recipe) > _LONGEST_RECIPE:
+                repeatable = op.is_kernel and self._aliases.is_plain(var) and self._repeatable(op)
+                if (
+                    not repeatable
+                    or len(recipe) > _LONGEST_RECIPE
+                    or (seconds := seconds - self._cost(op)) < 0
+                ):
                     return None
                 stack += [(operand, position) for operand in repeatable.operands]
         return sorted(recipe)
@@ -79,7 +89,7 @@ class Recomputer:
         return pinned or bisect_left(writers, first) != bisect_right(writers, last)
 
     def _seconds(self, recipe: Iterable[int]) -> float:
-        return sum(self._operators.seconds(self._ops[position], self._sizes) for position in recipe)
+        return sum(self._cost(self._ops[position]) for position in recipe)
 
     def regenerate(self, least_bytes: int) -> Block:
         """Make large values that come cheaply from small ones, such as masks, anew for each reader."""
@@ -87,10 +97,11 @@ class Recomputer:
         for root, size in self._size.items():
             readers = self._touches[root][1:]
             if size >= least_bytes and len(readers) > 1 and self._liveness.born[root] >= 0:
-                recipe = None if self._is_returned(root) else self._recipe(root, readers[-1], lambda _: False)
-                if recipe and self._seconds(recipe) <= self._seconds(readers) / len(readers):
-                    for reader in readers:
-                        before[reader].update(recipe)
+                kernels = [at for at in readers if self._ops[at].is_kernel]
+                seconds = 0 if self._is_returned(root) else self._seconds(kernels) / len(readers)
+                recipe = self._recipe(root, readers[-1], lambda _: False, seconds)
+                for reader in readers if recipe else ():
+                    before[reader].update(recipe or ())
         if not before:
             return self._liveness.block
         ops: list[Op] = []

@@ -116,6 +116,16 @@ class Terrain:
     def signature(self, position: int) -> object:
         return self.block.ops[position].name, *(var.type for var in self._seeds(position))
 
+    def count_alike(self, position: int, span: range) -> int:
+        """How many peaks there seem to be like the one that `span` covers."""
+        during, ops = self.profile.during, self.block.ops
+        alike = [
+            at
+            for at, level in enumerate(during)
+            if level == during[position] and ops[at].name == ops[position].name
+        ]
+        return len(alike) // sum(at in span for at in alike)
+
     def during(self, span: range, ops: tuple[Op, ...]) -> tuple[list[int], list[int]]:
         """The bytes alive before and during each of `ops`, if they replaced those in `span`."""
         liveness, old = self.liveness, self.block.ops[span.start : span.stop]

@@ -11,10 +11,12 @@ from lastuse.ir.sizes import Sizes
 from lastuse.ir.types import ONE
 from lastuse.passes.dead_code import remove_dead_code
 from lastuse.passes.recompute import Recomputer
-from lastuse.plan.candidates import Candidate, Terrain, Way
+from lastuse.plan.candidates import Candidate, Terrain
 
 _REACH = 96  # operations on each side of a peak among which a loop is looked for first
 _HORIZON = 8  # a value untouched for this many operations on each side is idle
+_WIDE_SHARE = 10  # a wide loop holds more than one in this many operations
+_MOST_STARTS = 16
 _DEEPEST = 3
 _SWEEPS = 5
 _EVICTIONS = 16
@@ -42,51 +44,71 @@ class _Choice:
     body: Block | None = None  # with loops or recomputation of its own
 
 
+@dataclass(frozen=True)
+class _Precedent:
+    """What was chosen at one operation, for those like it. `window` counts from that operation."""
+
+    choice: _Choice
+    window: range
+    room: int  # the limit, less what was alive there
+
+
+class _TooSlow(Exception):
+    """The loops chosen so far already cost more than the policy may."""
+
+
 class Fitter:
     def __init__(self, estimator: Estimator, given: Iterable[Var], may_tile: bool) -> None:
         self._estimator, self._given, self._may_tile = estimator, tuple(given), may_tile
-        self._terrains: dict[Block, Terrain] = {}
-        self._ways: dict[object, tuple[Way, int]] = {}
-        self._policy = Policy()
+        self._starts: dict[Block, Terrain] = {}
+        self._precedents: dict[object, _Precedent] = {}
+        self._policy, self._spare_seconds = Policy(), 0.0
         self.could_evict = False  # whether the last policy's `share` made a difference
 
-    def terrain(self, block: Block, sizes: Sizes, depth: int = 0) -> Terrain:
-        found = self._terrains.pop(block, None)
-        if found is None or found.sizes != sizes:
-            liveness = self._estimator.liveness(block, [var for var in self._given if var in block.params])
-            found = Terrain(self._estimator, self._estimator.profile(liveness, sizes), sizes, depth)
-        self._terrains[block] = found
-        if len(self._terrains) > 24:
-            del self._terrains[
-                list(self._terrains)[4]
-            ]  # the first few are those that every search starts from
-        return found
+    def start(self, block: Block, sizes: Sizes, depth: int = 0) -> Terrain:
+        """The terrain of a block from which many attempts set out. It is remembered."""
+        if block not in self._starts:
+            if len(self._starts) > _MOST_STARTS:
+                self._starts = dict(list(self._starts.items())[: _MOST_STARTS // 2])
+            self._starts[block] = self._terrain(block, sizes, depth)
+        return self._starts[block]
 
-    def fit(self, block: Block, sizes: Sizes, limit: int, policy: Policy) -> Block | None:
-        self._policy, self.could_evict = policy, False
-        self._ways.clear()
-        terrain = self.terrain(block, sizes)
-        if policy.wide is not None and terrain.profile.peak > limit:
-            widest = self._widest(terrain, limit)[policy.wide :] if self._may_tile else []
-            choice = widest and (self._flat(widest[0], limit) or self._nested(widest[0], limit))
-            if not choice:
-                return None
-            terrain = self._applied(terrain, [self._replacement(choice)])
-        return self._fit(terrain, limit)
+    def _terrain(self, block: Block, sizes: Sizes, depth: int) -> Terrain:
+        liveness = self._estimator.liveness(block, [var for var in self._given if var in block.params])
+        return Terrain(self._estimator, self._estimator.profile(liveness, sizes), sizes, depth)
+
+    def fit(self, terrain: Terrain, limit: int, policy: Policy, spare_seconds: float) -> Terrain | None:
+        """Gives up once it has added more than `spare_seconds`."""
+        self._policy, self._spare_seconds, self.could_evict = policy, spare_seconds, False
+        self._precedents.clear()
+        try:
+            if policy.wide is not None and terrain.profile.peak > limit:
+                widest = self._widest(terrain, limit)[policy.wide :] if self._may_tile else []
+                choice = widest and (self._flat(widest[0], limit) or self._nested(widest[0], limit))
+                if not choice:
+                    return None
+                self._spend(choice, 1)
+                terrain = self._applied(terrain, [self._replacement(choice)])
+            return self._fit(terrain, limit)
+        except _TooSlow:
+            return None
+
+    def _spend(self, choice: _Choice, expected: int) -> None:
+        """`expected` is how many such loops there are likely to be."""
+        added = choice.seconds - choice.candidate.old_seconds
+        if added * expected > self._spare_seconds:
+            raise _TooSlow
+        self._spare_seconds -= added
 
     def _widest(self, terrain: Terrain, limit: int) -> list[Candidate]:
         during = terrain.profile.during
         candidates = terrain.candidates(during.index(max(during)), range(len(during)))
         possible = [item for item in candidates if item.region.boundary < limit]
         widest = max(possible, key=lambda item: len(item.region.splits), default=None)
-        if widest is None:
-            return []
-        least = len(widest.region.splits) // 8
-        return [
-            item for item in reversed(possible) if item.way == widest.way and len(item.region.splits) > least
-        ]
+        alike = [item for item in reversed(possible) if widest and item.way == widest.way]
+        return [item for item in alike if len(item.region.splits) * _WIDE_SHARE > len(during)]
 
-    def _fit(self, terrain: Terrain, limit: int) -> Block | None:
+    def _fit(self, terrain: Terrain, limit: int) -> Terrain | None:
         if terrain.profile.peak > limit:
             terrain = self._changed(
                 terrain, Recomputer(terrain.liveness, terrain.sizes).regenerate(limit // 8)
@@ -97,24 +119,25 @@ class Fitter:
         terrain = self._tile(terrain, limit)
         if terrain.profile.peak > limit and (evicted := self._evict(terrain, limit, 0)) is not terrain:
             terrain = self._tile(evicted, limit)
-        return terrain.block if terrain.profile.peak <= limit else None
+        return terrain if terrain.profile.peak <= limit else None
 
     def _changed(self, terrain: Terrain, block: Block) -> Terrain:
         if block is terrain.block:
             return terrain
-        return self.terrain(remove_dead_code(block, self._estimator.operators), terrain.sizes, terrain.depth)
+        return self._terrain(remove_dead_code(block, self._estimator.operators), terrain.sizes, terrain.depth)
 
     def _evict(self, terrain: Terrain, limit: int, share: float) -> Terrain:
         """Recompute until idle values leave `share` of the limit free; with no share, until all fits."""
-        horizon, stuck = _HORIZON if share else 0, set[int]()
+        horizon, stuck, tops = _HORIZON if share else 0, set[int](), list[int]()
         for _ in range(_EVICTIONS):
             recomputer = Recomputer(terrain.liveness, terrain.sizes)
             levels = recomputer.idle(horizon) if share else terrain.profile.during
             fixed = _fixed_bytes(terrain) if share else 0
             allowed = limit - int(share * (limit - fixed))
             top = max((level for level in levels if level not in stuck), default=0)
-            if top <= allowed or terrain.profile.peak <= limit:
+            if top <= allowed or terrain.profile.peak <= limit or tops.count(top) >= 2:
                 break
+            tops.append(top)
             self._estimator.work += 4 * len(levels)
             block = recomputer.evict(levels.index(top), horizon, top - allowed, (limit - fixed) // 5)
             if block is terrain.block:
@@ -165,30 +188,47 @@ class Fitter:
         op = terrain.block.ops[position]
         if op.name in ("if", "while") or (op.name == "for" and op.blocks[0].params[1].type == ONE):
             room = limit - terrain.profile.before[position]
-            arms = [self._fit(self.terrain(arm, terrain.sizes, terrain.depth), room) for arm in op.blocks]
-            fitted = tuple(arm for arm in arms if arm is not None)
+            arms = [self._fit(self._terrain(arm, terrain.sizes, terrain.depth), room) for arm in op.blocks]
+            fitted = tuple(arm.block for arm in arms if arm is not None)
             changed = len(fitted) == len(arms) and fitted != op.blocks
             return (range(position, position + 1), (replace(op, blocks=fitted),)) if changed else None
         if not op.is_kernel or not self._may_tile or terrain.depth >= _DEEPEST:
             return None
         near = range(max(free.start, position - _REACH), min(free.stop, position + _REACH))
         signature = (terrain.depth, terrain.signature(position))
-        choice = self._as_before(terrain, position, near, limit, signature)
+        room, precedent = limit - terrain.profile.during[position], self._precedents.get(signature)
+        choice = precedent and self._as_before(precedent, terrain, position, free, limit)
         for window in dict.fromkeys((near, free if terrain.depth == 0 and len(free) < 8 * _REACH else near)):
             choice = choice or self._best(terrain.candidates(position, window), position, limit)
         if choice is None:
             return None
-        self._ways[signature] = choice.candidate.way, len(choice.candidate.region.splits)
-        return self._replacement(choice)
+        span, ops = self._replacement(choice)
+        self._precedents[signature] = _Precedent(
+            choice, range(span.start - position, span.stop - position), room
+        )
+        if terrain.depth == 0:
+            self._spend(choice, 1 if precedent else terrain.count_alike(position, span))
+        return span, ops
 
     def _as_before(
-        self, terrain: Terrain, position: int, window: range, limit: int, key: object
+        self, precedent: _Precedent, terrain: Terrain, position: int, free: range, limit: int
     ) -> _Choice | None:
         """Layers repeat, so what served for a like operation is tried first."""
-        if key not in self._ways:
-            return None
-        way, size = self._ways[key]
-        alike = [item for item in terrain.follow(position, window, way)[0] if len(item.region.splits) == size]
+        old = precedent.choice.candidate
+        window = range(
+            max(free.start, position + precedent.window.start),
+            min(free.stop, position + precedent.window.stop),
+        )
+        found = terrain.follow(position, window, old.way)[0]
+        alike = [item for item in found if len(item.region.splits) == len(old.region.splits)]
+        same_room = precedent.room == limit - terrain.profile.during[position]
+        if (
+            alike
+            and same_room
+            and precedent.choice.body is None
+            and alike[0].region.boundary == old.region.boundary
+        ):
+            return replace(precedent.choice, candidate=alike[0])
         return self._best(alike, position, limit)
 
     def _best(self, candidates: list[Candidate], position: int, limit: int) -> _Choice | None:
@@ -214,10 +254,11 @@ class Fitter:
         tiled, outer = candidate.build(1), candidate.terrain
         if candidate.base >= limit:
             return None
-        inner = self.terrain(tiled.body, iteration(tiled.loop, outer.sizes, 1), outer.depth + 1)
-        body = self._fit(inner, limit - candidate.base)
-        if body is None:
+        inner = self.start(tiled.body, iteration(tiled.loop, outer.sizes, 1), outer.depth + 1)
+        fitted = self._fit(inner, limit - candidate.base)
+        if fitted is None:
             return None
+        body = fitted.block
         return _Choice(
             candidate, 1, limit, self._estimator.seconds([tiled.with_loop(1, body).loop], outer.sizes), body
         )

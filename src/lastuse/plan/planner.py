@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from lastuse.collector import collecting_rarely
 from lastuse.errors import BudgetError, UsageError
 from lastuse.ir.nodes import Function, Var
 from lastuse.ir.operators import Operators
@@ -45,6 +46,7 @@ def parse_budget(budget: object) -> int | str | None:
         raise UsageError(f'{error}; "min" and None are budgets too') from None
 
 
+@collecting_rarely()
 def make_plan(
     function: Function,
     sizes: Sizes,
@@ -108,21 +110,22 @@ class _Planner:
         """Packing and results can take a plan over its limit, so the best limit lies below the budget."""
         limit, low, high = budget, 0, budget
         fitting: list[Plan] = []
-        hope = 0.0
+        hope = known = 0.0
         for attempt in range(_CORRECTIONS):
-            found = self._search.fastest(limit, self._seconds(_BEARABLE))
+            found = self._search.fastest(limit, self._seconds(_BEARABLE), self._seconds((1.03 * known, 0)))
             if found is None:
                 break
             lessons = self._operators.lessons
             plan, packed_bytes = self._realise_with_packed(found, budget)
             fitting += [plan] if plan.peak_bytes <= budget else []
-            hope = hope or plan.slowdown
+            hope, known = hope or plan.slowdown, plan.slowdown
             if packed_bytes <= budget:
                 low = limit
                 if plan.slowdown <= 1.02 * hope or high - low <= budget // 16:
                     break
             elif self._operators.lessons != lessons and attempt < 2:
-                self._search, hope = self._new_search(), 0.0
+                favourite, self._search, hope = self._search.favourite, self._new_search(), 0.0
+                self._search.favourite = favourite
                 continue
             else:
                 high = min(limit, found.peak)

@@ -10,12 +10,13 @@ from lastuse.ir.nodes import Block, Var
 from lastuse.ir.operators import Operators
 from lastuse.ir.sizes import Sizes
 from lastuse.passes.schedule import schedule
+from lastuse.plan.candidates import Terrain
 from lastuse.plan.fitting import Fitter, Policy
 
 _WIDE = (0, None, 1, 2)
 _SHARES = (0.25, 0.45, 0.12, 0.0)
-_GOOD_ENOUGH = 1.01
-_WORK = 1_500_000  # after this much, a search that has some answer takes it
+_GOOD_ENOUGH = 1.02
+_WORK = 600_000  # after this much, a search that has some answer takes it
 _FINEST = 64 << 10
 
 
@@ -32,51 +33,50 @@ class Search:
     ) -> None:
         self._estimator, self._sizes = Estimator(operators), sizes
         self._fitter = Fitter(self._estimator, given, may_tile=not exact)
-        self._favourite: Policy | None = None
-        as_written = self._fitter.terrain(block, sizes)
-        reordered = self._fitter.terrain(schedule(as_written.liveness, sizes), sizes)
+        self.favourite: Policy | None = None
+        as_written = self._fitter.start(block, sizes)
+        reordered = self._fitter.start(schedule(as_written.liveness, sizes), sizes)
         # Of two orders with one peak, the scheduled one has its views and masks next to their readers.
-        best = reordered if reordered.profile.peak <= as_written.profile.peak else as_written
-        self.start = self._found(best.block)
-        self.result_bytes = max(best.profile.before[-1], 0)
+        self._terrain = reordered if reordered.profile.peak <= as_written.profile.peak else as_written
+        self.start = self._found(self._terrain)
+        self.result_bytes = max(self._terrain.profile.before[-1], 0)
 
-    def _found(self, block: Block) -> Found:
-        peak = self._fitter.terrain(block, self._sizes).profile.peak
-        return Found(block, peak, self._estimator.seconds(block.ops, self._sizes))
+    def _found(self, terrain: Terrain) -> Found:
+        seconds = self._estimator.seconds(terrain.block.ops, self._sizes)
+        return Found(terrain.block, terrain.profile.peak, seconds)
 
-    def _attempts(self, limit: int) -> Iterator[tuple[Policy, Found | None]]:
-        def attempt(policy: Policy) -> tuple[Policy, Found | None]:
-            block = self._fitter.fit(self.start.block, self._sizes, limit, policy)
-            return policy, block and self._found(block)
-
-        favourite = self._favourite
-        if favourite:
-            yield attempt(favourite)
-        yield from (attempt(Policy(wide)) for wide in _WIDE if Policy(wide) != favourite)
+    def _policies(self) -> Iterator[Policy]:
+        yield from [self.favourite] if self.favourite else []
+        yield from map(Policy, _WIDE)
         for wide in _WIDE[:2]:
             for share in _SHARES:
-                yield attempt(Policy(wide, share))
+                yield Policy(wide, share)
                 if not self._fitter.could_evict:
                     break
 
-    def fastest(self, limit: int, most_seconds: float, first: bool = False) -> Found | None:
-        """The fastest plan found under `limit`, or with `first` any that is fast enough."""
+    def fastest(
+        self, limit: int, most_seconds: float, enough_seconds: float = 0, work: int = _WORK
+    ) -> Found | None:
+        """The fastest plan found under `limit`, or the first that takes no more than `enough_seconds`."""
         if self.start.peak <= limit:
             return self.start
-        best, work = None, self._estimator.work
-        for policy, found in self._attempts(limit) if limit > self.result_bytes else ():
-            if found and found.seconds <= (best.seconds if best else most_seconds):
-                best, self._favourite = found, policy
-            spent = self._estimator.work - work
-            if best and (first or spent > _WORK or best.seconds <= _GOOD_ENOUGH * self.start.seconds):
-                break
-            if first and spent > _WORK // 3:
+        best, tried, work = None, set(), self._estimator.work + work
+        enough_seconds = max(enough_seconds, _GOOD_ENOUGH * self.start.seconds)
+        for policy in self._policies() if limit > self.result_bytes else ():
+            if policy in tried:
+                continue
+            tried.add(policy)
+            terrain = self._fitter.fit(self._terrain, limit, policy, most_seconds - self.start.seconds)
+            if terrain and (found := self._found(terrain)).seconds <= most_seconds:
+                best, most_seconds, self.favourite = found, found.seconds, policy
+            hurried = best is not None or enough_seconds >= most_seconds
+            if (best and best.seconds <= enough_seconds) or (hurried and self._estimator.work > work):
                 break
         return best
 
     def leanest(self, most_seconds: float, steps: int) -> list[Found]:
         """Plans within `most_seconds`, each with a lower peak than the last, by bisecting on the limit."""
-        self._favourite = None
+        self.favourite = None
         plans, work = [self.start], self._estimator.work
         floor = self.result_bytes
         low = max((self.start.peak - floor) / 2 ** (steps + 2), _FINEST / 2)
@@ -85,7 +85,7 @@ class Search:
             if high <= max(1.1 * low, _FINEST) or self._estimator.work - work > _WORK * steps // 4:
                 break
             middle = (low * high) ** 0.5
-            if found := self.fastest(floor + int(middle), most_seconds, first=True):
+            if found := self.fastest(floor + int(middle), most_seconds, most_seconds, _WORK // 3):
                 plans.append(found)
             else:
                 low = middle
