@@ -49,6 +49,11 @@ def items(value):
     return found
 
 
+def listed(values):
+    """A Python list as data for a program."""
+    return {"Cons": [values[0], listed(values[1:])]} if values else {"Nil": []}
+
+
 def compile_beam_search(model, engine="auto"):
     """The result takes a prompt of shape [1, tokens], and gives the best continuation's tokens."""
     layers = model.config.num_hidden_layers
@@ -58,17 +63,13 @@ def compile_beam_search(model, engine="auto"):
         pasts, entries = [items(cache)[::-1] for cache in items(caches)], []
         cache = Cache(layers=[SharedLayer(index, layers, pasts, entries) for index in range(layers)])
         logits = model(tokens, **{keyword: cache}, use_cache=True, logits_to_keep=1).logits
-        listed = {"Nil": []}
-        for entry in reversed(entries):
-            listed = {"Cons": [entry, listed]}
-        return logits[:, -1].float().log_softmax(-1), listed
+        return logits[:, -1].float().log_softmax(-1), listed(entries)
 
     path = Path(__file__).with_suffix(".lu")
     program = lastuse.compile(lastuse.parse(path.read_text(), {"model": step}, file=path.name), engine=engine)
     end = model.generation_config.eos_token_id
-    return lambda prompt, width, max_tokens: items(
-        program(prompt, width, max_tokens, -1 if end is None else end)
-    )
+    ends = listed([end] if isinstance(end, int) else end or [])
+    return lambda prompt, width, max_tokens: items(program(prompt, width, max_tokens, ends))
 
 
 def main(name="distilbert/distilgpt2", text="The best way to save memory is"):

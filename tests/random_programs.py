@@ -65,6 +65,7 @@ class Generator:
     def block(self, type_, scope, depth, statements=2):
         lines = []
         for _ in range(self.random.randint(statements // 2, statements) if depth > 0 else 0):
+            lines += ["1 / 0;"] * (self.fails and self.random.random() < 0.1)
             refs = [var for var in scope if var[1][0] == "Ref"]
             if refs and self.random.random() < 0.4:
                 ref, (_, content) = self.random.choice(refs)
@@ -174,7 +175,7 @@ class Generator:
                 lambda: f"({of(INT)} - {of(INT)})",
                 lambda: f"@total({of(('List', INT))})",
                 lambda: f"item_int(aten.mean({of(TENSOR)}))",
-                lambda: f"({of(INT)} / {self.random.randint(1 - self.fails, 2)})",
+                lambda: f"({of(INT)} / 2)",
             ],
             "Bool": [lambda: f"({of(INT)} < {of(INT)})"],
             "Tensor": [

@@ -19,15 +19,17 @@ def test_the_tree_lstm_equals_pytorch(engine):
             assert torch.equal(fast(tree, *model.parameters()), model(tree))
 
 
-def test_beam_search_gives_the_tokens_of_generate():
+@pytest.mark.parametrize("ends", [2, [2, 7]])
+def test_beam_search_gives_the_tokens_of_generate(ends):
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.LlamaConfig(vocab_size=12, num_hidden_layers=2, initializer_range=0.4, **sizes)
     model = transformers.LlamaForCausalLM(config).eval()
+    model.generation_config.eos_token_id = ends
     search = runpy.run_path(str(EXAMPLES / "beam_search.py"))["compile_beam_search"](model)
     lengths = set()
-    for width in (2, 3, 4) * 4:
+    for width in (2, 3, 4) * 3:
         prompt = torch.randint(3, 12, (1, 5))
         expected = model.generate(prompt, num_beams=width, max_new_tokens=8, do_sample=False, pad_token_id=0)
         with no_leaks():

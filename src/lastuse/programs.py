@@ -71,6 +71,14 @@ class CompiledProgram(torch.nn.Module):
         """Of this thread's last run of that stretch."""
         return self._last[0].recorder.stats if self._last else arena.Stats()
 
+    def save(self, path: object) -> None:
+        raise UsageError(
+            "a program is saved as its text, which lastuse.parse reads; only models have a file format"
+        )
+
+    def profile(self, *args: Any, **kwargs: Any) -> None:
+        raise UsageError("only models can be profiled; `lastuse run --json` counts what a program allocates")
+
     def release(self) -> None:
         """Give idle arenas back to the system."""
         arena.release()

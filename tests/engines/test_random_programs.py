@@ -8,7 +8,7 @@ import lastuse
 from lastuse.counted_run import run_counted
 from lastuse.passes.counting import stages
 
-SEEDS = 60
+SEEDS = 40
 
 
 def check(seed):

@@ -98,3 +98,19 @@ def test_a_budget_tiles_the_inside_of_control_flow(function):
     fast = lastuse.compile(function, args, budget="512KiB")
     torch.testing.assert_close(fast(*args), function(*args), rtol=1e-4, atol=1e-4)
     assert fast.plan.peak_bytes <= 512 << 10 < fast.plan.eager_bytes / 4
+
+
+def test_a_copy_that_an_arm_or_a_trip_returns_stays_a_copy():
+    def function(x):
+        y = x.sin()
+        z = torch.cond(x.sum() > 0, lambda y: y.clone(), lambda y: y.contiguous().clone(), (y,))
+        swapped = while_loop(
+            lambda n, a, b: n < 3,
+            lambda n, a, b: (n + 1, b.clone(), a.t().clone(memory_format=torch.contiguous_format)),
+            (0, y, z * 2),
+        )
+        return z.add_(1), y, *swapped[1:]
+
+    fast = lastuse.compile(function)
+    for x in (torch.rand(3, 3), -torch.rand(3, 3)):
+        torch.testing.assert_close(fast(x), function(x))

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from lastuse.errors import UsageError
 from lastuse.ir.nodes import Program
+from lastuse.ir.ownership import is_flat
 from lastuse.recursion import room_for_nesting
 
 if TYPE_CHECKING:
@@ -58,7 +59,7 @@ def build_runner(program: Program, engine: str) -> Runner:
     from lastuse.runtime.calls import enter, forget_frames
     from lastuse.runtime.turns import TURN
 
-    linker = Linker(program)
+    linker = Linker(program, is_flat=is_flat(program))
     main, single = load(linker, engine), len(program.main.body.results) == 1
 
     def on_the_heap(inputs: list[Any], cursor: Cursor, _: int) -> Any:

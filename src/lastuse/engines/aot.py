@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import ast
 import keyword
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from lastuse.engines.linker import Linker, Path
+from lastuse.engines.python_source import Line, compile_lines
 from lastuse.ir.checker import size_bindings
 from lastuse.ir.nodes import Argument, Block, Function, Op, Var
 from lastuse.ir.ownership import CALLS, Counting, counting, handed_on, is_owned, tail_operations
@@ -20,18 +20,17 @@ from lastuse.runtime.objects import TailCall
 from lastuse.runtime.tensors import MIN_TO_OVERWRITE
 
 _RUNTIME = {
-    **{f"_{item.__name__}": item for item in (heap.dup, heap.drop, heap.construct, heap.recycle, deepen)},
+    **{f"_{item.__name__}": item for item in (heap.dup, heap.drop_all, heap.construct, heap.recycle, deepen)},
     **{f"_{item.__name__}": item for item in (TailCall, type, range, locals, BaseException)},
 }
 _SIGNS = "add + sub - mul * truediv / floordiv // eq == ne != lt < le <= gt > ge >="
 _OPERATORS = {f"py.{name}": sign for name, sign in zip(*[iter(_SIGNS.split())] * 2, strict=True)}
-_MAX_INDENT = 90  # Python reads at most 100 levels from text
 
 
 def load(linker: Linker) -> None:
     for name, function in linker.program.functions.items():
         writer = _Writer(function, linker)
-        exec(compile(_parse(writer.lines), "<lastuse program>", "exec"), writer.namespace)
+        exec(compile_lines(writer.lines), writer.namespace)
         linker.codes[name].entry = writer.namespace.pop("_run")
 
 
@@ -44,41 +43,13 @@ def source_text(linker: Linker) -> str:
     return "\n\n".join(parts)
 
 
-@dataclass(slots=True)
-class _Line:
-    indent: int
-    text: str
-    op: Op | None
-
-
-def _parse(lines: list[_Line], skipped: int = 0) -> Any:
-    """Source text if Python can read it. Otherwise a tree, into which deep suites are grafted one by one."""
-    base = lines[0].indent
-    texts = [" " * (line.indent - base) + line.text for line in lines]
-    suites: dict[int, list[_Line]] = {}
-    start = None
-    for position, line in enumerate(lines):
-        start = None if line.indent - base < _MAX_INDENT else position if start is None else start
-        if start is not None:
-            suites.setdefault(skipped + start + 1, []).append(line)
-            texts[position] = " " * _MAX_INDENT + "pass"
-    text = "\n" * skipped + "\n".join(texts)
-    if not suites and not skipped:
-        return text
-    tree = ast.parse(text)
-    for body in [getattr(node, part, None) for node in ast.walk(tree) for part in ("body", "orelse")]:
-        if isinstance(body, list) and body and body[0].lineno in suites:
-            body[:] = _parse(suites[body[0].lineno], body[0].lineno - 1).body
-    return tree
-
-
 class _Writer:
     """Constants go through the namespace, so no text from the model reaches the source."""
 
     def __init__(self, function: Function, linker: Linker) -> None:
         self.function, self.linker = function, linker
         self.namespace: dict[str, Any] = dict(_RUNTIME)
-        self.lines: list[_Line] = []
+        self.lines: list[Line] = []
         self._names: dict[Var, str] = {}
         self._constants: dict[int, str] = {}
         self._numbers = {op: number for number, op in enumerate(function.body.walk())}
@@ -104,7 +75,7 @@ class _Writer:
         self.namespace["_unwind"] = _Unwinder(owned, [line.op for line in self.lines])
 
     def _write(self, indent: int, *statements: str) -> None:
-        self.lines.append(_Line(indent, "; ".join(filter(None, statements)) or "pass", self._op_now))
+        self.lines.append(Line(indent, "; ".join(filter(None, statements)) or "pass", self._op_now))
 
     def _ops(self, block: Block, indent: int) -> None:
         for name, (var, dim) in size_bindings(block.params).items():
@@ -133,15 +104,23 @@ class _Writer:
         return f"{self._constant(self.linker.kernel(op))}({self._list(op.args)}{keywords})"
 
     def _write_drop(self, op: Op, indent: int) -> None:
+        """A variable is emptied before the runtime is called, so that an interrupt cannot drop it twice."""
         dropped = self.linker.given_up(op, self.function)
         for var in dropped:
             name = self._text(var)
+            general = f"_drop_all(({name}, {name} := None))"
             if counting(var.type) is Counting.OBJECT:
                 self._write(indent, f"if {name}.count > 1: {name}.count -= 1; {name} = None")
-                self._write(indent, f"else: _drop({name}); {name} = None")
+                self._write(indent, f"else: {general}")
             elif counting(var.type) is Counting.INSPECT:
-                self._write(indent, f"_drop(({name}, {name} := None))")
-        self._write(indent, self._delete(dropped))
+                self._write(indent, general)
+        forgotten = [var for var in dropped if counting(var.type) is Counting.FORGET]
+        if forgotten:
+            self._write(indent, self._delete(forgotten))
+
+    def _write_recycle(self, op: Op, indent: int) -> None:
+        cell = self._text(op.args[0])
+        self._write(indent, f"{self._text(op.result)} = _recycle(({cell}, {cell} := None)[0])")
 
     def _write_for(self, op: Op, indent: int) -> None:
         extent, step = map(self._text, op.args)
@@ -215,8 +194,11 @@ class _Writer:
         self._primitive(op, indent + 1)
 
     def _write_construct(self, op: Op, indent: int) -> None:
-        parts = (op.args[0], op.args[1:], op.kwargs.get("reuse"))
-        self._define(op, f"_construct({self._list(parts)})", indent)
+        if len(op.args) == 1:
+            self._share(op.result, f"{self._text(op.args[0])}.only", indent)
+        else:
+            parts = (op.args[0], op.args[1:], op.kwargs.get("reuse"))
+            self._define(op, f"_construct({self._list(parts)})", indent)
 
     def _write_tuple(self, op: Op, indent: int) -> None:
         self._define(op, self._text(op.args), indent)
@@ -293,7 +275,7 @@ class _Unwinder:
         note_failure(error, self.ops_by_line[error.__traceback__.tb_lineno - 1], depth)
         values = [variables.get(name) for name in self.owned]
         variables.clear()
-        heap.abandon(values)
+        heap.drop_all(values)
 
 
 def _path(path: Path) -> str:

@@ -67,7 +67,7 @@ class _Frame:
 
     def abandon(self) -> None:
         borrowed = self.linked.function.borrowed
-        heap.abandon(value for var, value in self.values.items() if var not in borrowed)
+        heap.drop_all([value for var, value in self.values.items() if var not in borrowed])
         self.values.clear()
 
     def run(self, block: Block) -> tuple[Any, ...]:

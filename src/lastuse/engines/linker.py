@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from lastuse.engines.bindings import program_kernel
 from lastuse.errors import ProgramError
 from lastuse.ir.nodes import Argument, Block, Function, Global, Name, Op, Pattern, Program, Var
-from lastuse.ir.ownership import given_up, is_flat
+from lastuse.ir.ownership import given_up
 from lastuse.ops.resolve import constant, kernel
 from lastuse.passes.overwrite import IN_PLACE, plain_call
 from lastuse.runtime import heap
@@ -90,14 +90,11 @@ class Linker:
     program: Program
     meter: TensorMeter | None = None
     collects: bool = True
+    is_flat: bool = False  # it is run as a model: outside the heap, and by the operators themselves
     codes: dict[str, Code] = field(init=False)
 
     def __post_init__(self) -> None:
         self.codes = {name: Code() for name in self.program.functions}
-
-    @cached_property
-    def is_flat(self) -> bool:
-        return is_flat(self.program)
 
     @cached_property
     def nesting(self) -> int:

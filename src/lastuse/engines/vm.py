@@ -64,7 +64,7 @@ def _run(bytecode: Bytecode, values: list[Any], cursor: Cursor, depth: int) -> A
             elif opcode == FORGET:
                 pass
             elif opcode == DROP:
-                heap.drop(tuple(values))
+                heap.drop_all(values)
             elif opcode == UNLESS:
                 address = address if values[0] else target
             elif opcode == UNLESS_FITS:
@@ -120,4 +120,4 @@ def _unwind(stack: list[tuple[Bytecode, list[Any], int, int]]) -> None:
         bytecode, registers, _, _ = stack.pop()
         owned = [registers[index] for index in bytecode.owned] if registers else []
         registers.clear()
-        heap.abandon(owned)
+        heap.drop_all(owned)

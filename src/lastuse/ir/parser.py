@@ -13,7 +13,7 @@ from lastuse.errors import ProgramError
 from lastuse.ir.checker import check_program
 from lastuse.ir.nodes import WILDCARD, Argument, Block, Function, Global, Name, Op, Pattern, Program, Var
 from lastuse.ir.printer import HEADER
-from lastuse.ir.tokens import END, Tokens, has_sigil, is_word
+from lastuse.ir.tokens import Tokens, has_sigil, is_word
 from lastuse.ir.type_parser import TypeParser, is_constant
 from lastuse.recursion import room_for_nesting
 
@@ -43,13 +43,7 @@ def parse_program(text: str, file: str = "<program>") -> Program:
     functions: dict[str, Function] = {}
     tokens.accept(HEADER)
     with room_for_nesting():
-        while tokens.peek() != END:
-            if not tokens.accept("def"):
-                types.declaration()
-                continue
-            at, name = tokens.position, tokens.name("@")
-            if name in functions:
-                raise tokens.error(f"@{name} is defined twice", at)
+        for _, name in types.definitions():
             functions[name] = _FunctionParser(tokens, types).function(name)
         program = Program(functions, types.types, types.externs)
         check_program(program)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import keyword
 import math
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterator
 
 import sympy
 
 from lastuse.ir.sizes import Size, floor_divide, normal, symbol
-from lastuse.ir.tokens import Tokens, is_number, is_word
+from lastuse.ir.tokens import END, Tokens, is_number, is_word
 from lastuse.ir.types import (
     BUILT_IN,
     OPTION,
@@ -26,6 +27,7 @@ from lastuse.ir.types import (
 
 _MAX_SIZE_TOKENS = 400
 _MAX_RANK = 64
+_DTYPE = re.compile(r"bool|(b?float|q?u?int|b?complex|bits)[0-9]\w*")
 _CONSTANTS = {"true": True, "false": False, "none": None, "inf": math.inf, "nan": math.nan}
 
 
@@ -103,7 +105,9 @@ class TypeParser:
         tokens = self.tokens
         shape = self._sizes()
         tokens.expect(",")
-        dtype, strides, device = tokens.word("a dtype such as float32"), dense_strides(shape), "cpu"
+        if not _DTYPE.fullmatch(tokens.peek()):
+            raise tokens.unexpected("a dtype such as float32")
+        dtype, strides, device = tokens.take(), dense_strides(shape), "cpu"
         while tokens.accept(","):
             if tokens.peek() not in ("strides", "device"):
                 raise tokens.unexpected("`strides` or `device`")
@@ -176,7 +180,20 @@ class TypeParser:
             raise self.tokens.error("each type parameter needs a new name of its own", at)
         return tuple(names)
 
-    def declaration(self) -> None:
+    def definitions(self) -> Iterator[tuple[int, str]]:
+        """Read the declarations of a whole text. Stops after each `def @name`, for the caller to read on."""
+        tokens, names = self.tokens, set()
+        while tokens.peek() != END:
+            if not tokens.accept("def"):
+                self._declaration()
+                continue
+            at, name = tokens.position, tokens.name("@")
+            if name in names:
+                raise tokens.error(f"@{name} is defined twice", at)
+            names.add(name)
+            yield at, name
+
+    def _declaration(self) -> None:
         """Read a `type` or an `extern`."""
         tokens, outer = self.tokens, self.variables
         if tokens.accept("type"):

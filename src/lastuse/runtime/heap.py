@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from lastuse.errors import ProgramError
 from lastuse.ir.nodes import Source
 from lastuse.ir.types import OPTION
-from lastuse.runtime.objects import COUNTED, Cell, Closure, Code, Constructor, Ref, Weak, constructor
+from lastuse.runtime.objects import COUNTED, Cell, Closure, Code, Constructor, Counted, Ref, Weak, constructor
 
 
 @dataclass(slots=True)
@@ -50,28 +50,32 @@ def dup(value: Any) -> Any:
 
 
 def drop(value: Any) -> None:
-    """Give up one reference. A chain of any length is freed in a loop."""
-    pending = [value]
+    drop_all((value,))
+
+
+def drop_all(values: Sequence[Any]) -> None:
+    """Give up one reference to each. A chain of any length is freed in a loop."""
+    pending = [values]
     while pending:
-        value = pending.pop()
-        kind = type(value)
-        if kind is tuple:
-            pending += value
-        elif kind in COUNTED:
-            value.count -= 1
-            if value.count == 0:
-                pending += value.fields
-                value.fields = ()
-                TALLY.freed += 1
-                if kind is Ref:
-                    SUSPECTS.pop(value, None)
-            elif value.count < 0:
-                raise ProgramError(f"a {kind.__name__.lower()} was dropped more often than it was shared")
+        for value in pending.pop():
+            kind = type(value)
+            if kind in COUNTED:
+                value.count -= 1
+                if value.count <= 0:
+                    pending.append(_free(value))
+            elif kind is tuple:
+                pending.append(value)
 
 
-def abandon(values: Iterable[Any]) -> None:
-    """Drop what a failed call still owned. An interrupt may have come just after one was freed."""
-    drop(tuple(value for value in values if type(value) not in COUNTED or value.count > 0))
+def _free(dead: Counted) -> tuple[Any, ...]:
+    """Returns the fields, which are still to be dropped."""
+    if dead.count < 0:
+        raise ProgramError(f"a {type(dead).__name__.lower()} was dropped more often than it was shared")
+    fields, dead.fields = dead.fields, ()
+    TALLY.freed += 1
+    if type(dead) is Ref:
+        SUSPECTS.pop(dead, None)
+    return fields
 
 
 def construct(kind: Constructor, fields: tuple[Any, ...], token: Cell | None = None) -> Cell:
@@ -95,7 +99,7 @@ def recycle(cell: Cell) -> Cell | None:
         cell.count -= 1
         return None
     fields, cell.fields = cell.fields, ()
-    drop(fields)
+    drop_all(fields)
     return cell
 
 
@@ -120,7 +124,7 @@ def new_ref(value: Any, source: Source) -> Ref:
 
 def write(ref: Ref, value: Any) -> tuple[()]:
     old, ref.fields = ref.fields, (value,)
-    drop(old)
+    drop_all(old)
     return ()
 
 

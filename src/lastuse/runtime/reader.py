@@ -161,7 +161,7 @@ class Reader:
             try:
                 return run(args[1:])
             finally:
-                heap.drop(tuple(args))
+                heap.drop_all(args)
                 args.clear()
 
         code = Code()

@@ -96,6 +96,7 @@ def test_a_closure_captures_only_its_free_variables():
         ("type A { X }\ntype B { X }", "2:10", "already a constructor"),
         ("type Option { X }", "1:6", "built in"),
         ("def @f(%x: Foo) { 1 }", "1:12", "no type Foo"),
+        ("def @f(%x: Tensor[(2,), flaot32]) { 1 }", "1:25", "a dtype"),
         ("def @f(%x: Option) { 1 }", "1:12", "1 type argument"),
         ("def @f(%x, %x) { 1 }", "1:12", "bound twice"),
         ("def @main() { 1 + 2.0 }", "1:19", "expected Int, but this is Float"),
@@ -191,3 +192,20 @@ def test_bad_arguments_to_parse():
         lastuse.parse(text, {"g": torch.relu})
     with pytest.raises(lastuse.ProgramError, match="callable"):
         lastuse.parse(text, {"f": 3})
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ("@f(aten.ones([2]), aten.ones([3]), true)", r":2: expected Tensor\[\(n=2\), float32\], but got"),
+        ("@f(aten.ones([2]), aten.ones([2]), false)", r":2: expected Tensor\[\(n=4, 1\)"),
+        ("let %t: (Int, Tensor[(), int64]) = (1, aten.ones([])); 0", r":5: expected Tensor\[\(\), int64"),
+    ],
+)
+def test_annotated_shapes_are_checked_as_the_program_runs(body, words):
+    before = """def @f(%a: Tensor[(n,), float32], %b: Tensor[(n,), float32], %c) -> Tensor[(n, 1), float32] {
+      if (%c) { aten.unsqueeze(%a, 1) } else { aten.cat([%a, %b]) }
+    }"""
+    assert result(main("@f(aten.ones([1]), aten.ones([1]), true)", before)) == [[1.0]]
+    with pytest.raises(lastuse.ProgramError, match=words):
+        result(main(body, before))

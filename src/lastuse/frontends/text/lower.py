@@ -15,7 +15,8 @@ from itertools import count
 from lastuse.frontends.text import syntax
 from lastuse.frontends.text.infer import Typing, pattern_of
 from lastuse.frontends.text.syntax import Binder, Lambda, Node, Shape
-from lastuse.ir.nodes import Argument, Block, Function, Global, Op, Pattern, Program, Var
+from lastuse.ir.nodes import Argument, Block, Function, Global, Op, Pattern, Program, Var, map_blocks
+from lastuse.ir.ownership import tail_operations
 from lastuse.ir.reach import Reach
 from lastuse.ir.sizes import is_symbolic, size_text
 from lastuse.ir.types import ANY_TENSOR, FLOAT, INT, NUMBER, FunctionType, TensorType, TupleType, Type, parts
@@ -74,7 +75,19 @@ class _Lowerer:
             )
             return self._value(function.body)
 
-        return replace(self._block(fill), params=params)
+        return replace(self._checking_result(function, self._block(fill)), params=params)
+
+    def _checking_result(self, function: Lambda, block: Block) -> Block:
+        """A tail call stays one, so its result is checked only against the callee's own annotation."""
+        tail = next(tail_operations(block), None)
+        if tail is not None:
+            return block.with_ops(
+                [*block.ops[:-1], map_blocks(tail, partial(self._checking_result, function))]
+            )
+        outer, self._ops = self._ops, list(block.ops)
+        self._expect(function, [(block.results[0], function.annotation)])
+        ops, self._ops = self._ops, outer
+        return block.with_ops(ops)
 
     def _block(self, fill: Callable[[], Argument]) -> Block:
         outer, self._ops = self._ops, []

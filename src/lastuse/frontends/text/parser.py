@@ -22,7 +22,7 @@ from contextlib import ExitStack
 from lastuse.frontends.text import syntax
 from lastuse.frontends.text.syntax import Binder, Lambda, Node, Shape
 from lastuse.ir.nodes import Name
-from lastuse.ir.tokens import END, Tokens, has_sigil, is_word
+from lastuse.ir.tokens import Tokens, has_sigil, is_word
 from lastuse.ir.type_parser import TypeParser, is_constant
 
 _PRECEDENCE = (("==", "!="), ("<", "<=", ">", ">="), ("+", "-"), ("*", "/"))
@@ -32,13 +32,7 @@ _KEYWORDS = ("let", "and", "else", "def", "type", "extern")
 def parse_module(tokens: Tokens) -> syntax.Module:
     types = TypeParser(tokens)
     definitions: dict[str, syntax.Definition] = {}
-    while tokens.peek() != END:
-        if not tokens.accept("def"):
-            types.declaration()
-            continue
-        at, name = tokens.position, tokens.name("@")
-        if name in definitions:
-            raise tokens.error(f"@{name} is defined twice", at)
+    for at, name in types.definitions():
         types.variables = types.type_parameters()
         parser = _Parser(tokens, types)
         definitions[name] = syntax.Definition(at, types.variables, parser.function(at), parser.mentions)
