@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
 
 from lastuse.engines import Runner, build_runner
 from lastuse.errors import BudgetError
-from lastuse.ir.nodes import Block, Program
-from lastuse.ir.sizes import Size, Sizes, depends_on_data, evaluate, is_symbolic
+from lastuse.frontends.capture import Capture
+from lastuse.ir.nodes import Program
+from lastuse.ir.sizes import Size, Sizes, depends_on_data, evaluate, holds, is_symbol, is_symbolic, symbols_of
 from lastuse.plan.plan import Plan
 from lastuse.runtime.arena import Arena, Stats, new_counters
 
 _MOST_PLANS = 6
-_CREEP, _HEADROOM = 1.25, 1.5  # a size that grows by less than the first is planned for at the second
+_CREEP = 1.25  # a size that grows by less than this is expected to go on growing
+_HEADROOMS = (1 / 2, 1 / 8, 1 / 32)  # the shares of it that are added, as far as the budget allows
+_SHORTEST_CACHE = 256
 _UNION = 4
 
 
@@ -50,26 +54,33 @@ class Executable:
 class Plans:
     """A plan serves every call in which no tensor is larger than it was planned for."""
 
-    def __init__(self, block: Block) -> None:
+    def __init__(self, capture: Capture) -> None:
+        block = capture.block
         types = {var.type for var in (*block.params, *(var for op in block.walk() for var in op.results))}
         sizes = {size for type_ in types for size in getattr(type_, "shape", ())}
         self._sizes: list[Size] = [size for size in sizes if is_symbolic(size) and not depends_on_data(size)]
         self._inputs = [var.type for var in block.params if hasattr(var.type, "shape")]
+        self._conditions = list(capture.symbols.conditions)
+        self._growing = _growing_symbols(capture)
         self._plans: list[tuple[list[int], Executable]] = []  # the smallest first
+        self._last: Sizes = {}
 
     def find(self, sizes: Sizes) -> Executable | None:
         wanted = [evaluate(size, sizes) for size in self._sizes]
         return next((plan for limits, plan in self._plans if all(map(int.__le__, wanted, limits))), None)
 
+    def __contains__(self, executable: Executable) -> bool:
+        return any(executable is other for _, other in self._plans)
+
     def add(self, sizes: Sizes, make: Callable[[Sizes], Executable]) -> Executable:
         """Plans ahead of a size that creeps up, as a cache's length does, where the budget allows."""
-        roomy = self._roomy(sizes)
-        try:
-            made = make(roomy)
-        except BudgetError:
-            if roomy == sizes:
-                raise
-            made = make(sizes)
+        made = None
+        for roomy in self._roomy(sizes):
+            with suppress(BudgetError):
+                made = make(roomy)
+                break
+        made = made or make(sizes)
+        self._last = made.plan.sizes
         limits = [evaluate(size, made.plan.sizes) for size in self._sizes]
         kept = [
             item
@@ -84,22 +95,43 @@ class Plans:
     def _is_far(self, small: Executable, large: Executable) -> bool:
         return _UNION * small.plan.peak_bytes < large.plan.peak_bytes
 
-    def _roomy(self, sizes: Sizes) -> Sizes:
-        if not self._plans:
-            return sizes
-        last = self._plans[-1][1].plan.sizes
-        roomy = {
-            name: int(size * _HEADROOM)
-            if last[name] < size <= last[name] * _CREEP + 1
-            else max(size, last[name])
-            for name, size in sizes.items()
-        }
-        covers = all(evaluate(size, sizes) <= evaluate(size, roomy) for size in self._sizes)
-        return (
-            roomy
-            if covers and self._bytes(roomy) <= _UNION * max(self._bytes(sizes), self._bytes(last))
-            else sizes
-        )
+    def _roomy(self, sizes: Sizes) -> list[Sizes]:
+        """Larger sizes that are worth planning for, the best first. Some cover the last plan's too."""
+        last = self._last or sizes
+        creeping = {name for name, size in sizes.items() if last[name] < size <= last[name] * _CREEP + 1}
+        creeping = self._linked(creeping | self._growing)
+        largest = max((sizes[name] for name in creeping), default=0)
+        if self._growing:
+            largest = max(largest, _SHORTEST_CACHE)
+        found: list[Sizes] = []
+        for extra in (int(largest * share) for share in _HEADROOMS):
+            ahead = {name: size + extra * (name in creeping) for name, size in sizes.items()}
+            union = {name: max(size, last[name]) for name, size in ahead.items()}
+            is_near = self._bytes(union) <= _UNION * max(self._bytes(ahead), self._bytes(last))
+            for roomy in (union, ahead) if is_near else (ahead,):
+                if roomy != sizes and roomy not in found and self._covers(roomy, sizes):
+                    found.append(roomy)
+        return found
+
+    def _linked(self, names: set[str]) -> set[str]:
+        """Sizes that a condition relates, such as a mask's and a cache's, grow by the same amount."""
+        related = [symbols_of(condition) for condition in self._conditions]
+        return names.union(*(group for group in related if group & names))
+
+    def _covers(self, roomy: Sizes, sizes: Sizes) -> bool:
+        allowed = all(holds(condition, roomy) for condition in self._conditions)
+        return allowed and all(evaluate(size, sizes) <= evaluate(size, roomy) for size in self._sizes)
 
     def _bytes(self, sizes: Sizes) -> int:
         return sum(type_.bytes_at(sizes) for type_ in self._inputs if not type_.is_static)
+
+
+def _growing_symbols(capture: Capture) -> set[str]:
+    """Those that each call raises for the next, by replacing a tensor among its arguments with a longer one."""
+    block, found = capture.block, set[str]()
+    for handover in capture.handovers:
+        old, new = block.params[handover.param].tensor, block.results[handover.result].tensor
+        for before, after in zip(old.shape, new.shape, strict=False):
+            if is_symbol(before) and is_symbolic(after) and (after - before).is_positive:
+                found.add(before.name)
+    return found

@@ -22,6 +22,7 @@ from lastuse.errors import UsageError
 from lastuse.executable import Recorder
 from lastuse.frontends.capture import LOCK, Target, is_capturing
 from lastuse.frontends.holders import Transparent
+from lastuse.plan.plan import Plan
 from lastuse.planned import Planned, Settings
 
 
@@ -46,6 +47,10 @@ class Group:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Group, (self.settings, self.applied)
+
+    @property
+    def plan(self) -> Plan | None:
+        return self.last and self.last.plan
 
     @property
     def is_active(self) -> bool:

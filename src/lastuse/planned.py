@@ -138,7 +138,7 @@ class Planned:
         found = plans and plans.find(call.sizes)
         if not found:
             with LOCK, torch.inference_mode(False), torch._C._DisableAutocast():
-                plans = call.entry.plans.setdefault((flavour, ones), Plans(call.capture.block))
+                plans = call.entry.plans.setdefault((flavour, ones), Plans(call.capture))
                 found = plans.find(call.sizes) or plans.add(
                     call.sizes, lambda sizes: self._make(call, sizes, ones, build)
                 )

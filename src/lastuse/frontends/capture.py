@@ -23,7 +23,7 @@ from lastuse.frontends.watch import Watch, recording_reads
 from lastuse.ir.nodes import Block, Var
 
 Varying = Mapping[int, frozenset[int]]  # for some leaves, their dimensions that vary; none for an integer
-Ties = Sequence[Sequence[tuple[int, int]]]  # sets of (leaf, dimension) that are taken to be equal
+Ties = Sequence[Sequence[tuple[int, int | None]]]  # sets of equal sizes: a leaf and its dimension, if any
 
 ADVICE = (
     "Code whose path depends on a tensor's values cannot be captured whole: write the branch with torch.where "
@@ -182,7 +182,8 @@ class _Run:
         assert watch is not None
         for at, value in zip(self.passed, inputs, strict=False):
             leaves[at] = value
-        for first, *others in ([leaves[at].shape[dim] for at, dim in tie] for tie in self.ties):
+        for tie in self.ties:
+            first, *others = (leaves[at] if dim is None else leaves[at].shape[dim] for at, dim in tie)
             for other in others:
                 torch._check(other == first)
         arguments = Rebuilt(self.spec, leaves)

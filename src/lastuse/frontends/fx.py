@@ -36,6 +36,8 @@ _SCALAR_NAMES: dict[Any, str] = {
     torch._sym_sqrt: "py.sqrt",  # type: ignore[attr-defined]
 }
 _NUMBER_TYPES = (((bool, torch.SymBool), BOOL), ((int, torch.SymInt), INT), ((float, torch.SymFloat), FLOAT))
+# What a kernel calls to get variable sizes as plain integers. The tracer has made that a condition.
+FIXING: dict[Any, str] = {torch.ops.aten.size.default: "shape", torch.ops.aten.stride.default: "strides"}
 _IGNORED = ("_assert_tensor_metadata", "sym_constrain_range", "_record_function", "_set_grad_enabled")
 
 
@@ -107,6 +109,8 @@ class Importer:
         target, value = node.target, node.meta.get("val")
         if target is operator.getitem:
             return args[0][args[1]]
+        if target in FIXING:
+            return getattr(args[0].tensor, FIXING[target])
         if any(word in str(target) for word in _IGNORED):
             return None
         if isinstance(target, HigherOrderOperator):

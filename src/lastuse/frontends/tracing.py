@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import Source
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export import Dim
@@ -23,7 +24,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
 from lastuse.errors import CaptureError
-from lastuse.frontends.fx import Importer
+from lastuse.frontends.fx import FIXING, Importer
 from lastuse.frontends.symbols import NotSymbolic, Symbols
 from lastuse.ir.checker import size_bindings
 from lastuse.ir.nodes import Block, Var
@@ -119,27 +120,58 @@ def export(function: Traceable, inputs: Sequence[Input]) -> Traced:
     return _import(program.graph_module, inputs, [spec.target and held[spec.target] for spec in specs])
 
 
-def trace_below_autograd(function: Traceable, inputs: Sequence[Input]) -> Traced:
-    from torch._dynamo.source import ConstantSource  # seconds to import, which loading a file need not pay
+class _SymbolicMode(FakeTensorMode):
+    """Some kernels for fake tensors fix the sizes that they are given, unless Python dispatches them.
 
+    It does so only here, below the tracer: above, it would also decompose operators otherwise than eager.
+    """
+
+    def dispatch(self, *args: Any, **kwargs: Any) -> Any:
+        with enable_python_dispatcher():
+            return super().dispatch(*args, **kwargs)
+
+
+def trace_below_autograd(function: Traceable, inputs: Sequence[Input]) -> Traced:
+    """If an operator such as batch norm fixes a variable size, torch's Python forms of all are used instead."""
     with _tracing():
-        environment = ShapeEnv(duck_shape=False, specialize_zero_one=False)
-        mode = FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True)
-        examples = [_symbolic(item, ConstantSource(f"input{at}"), mode) for at, item in enumerate(inputs)]
-        graph = make_fx(lambda *flat: function(list(flat)), tracing_mode="fake", _allow_non_fake_inputs=True)(
-            *examples
-        )
+        graph = _graph_below_autograd(function, inputs)
+        if any(node.target in FIXING for node in graph.graph.nodes):
+            with enable_python_dispatcher():
+                graph = _graph_below_autograd(function, inputs)
     return _import(graph, inputs, [None] * len(inputs))
 
 
+def _graph_below_autograd(function: Traceable, inputs: Sequence[Input]) -> torch.fx.GraphModule:
+    from torch._dynamo.source import ConstantSource  # seconds to import, which loading a file need not pay
+
+    varies = any(item.varying or not is_fake(item.example) for item in inputs)
+    environment = ShapeEnv(duck_shape=False, specialize_zero_one=False)
+    mode = (_SymbolicMode if varies else FakeTensorMode)(shape_env=environment, allow_non_fake_inputs=True)
+    examples = [_symbolic(item, ConstantSource(f"input{at}"), mode) for at, item in enumerate(inputs)]
+    trace = make_fx(lambda *flat: function(list(flat)), tracing_mode="fake", _allow_non_fake_inputs=True)
+    graph: torch.fx.GraphModule = trace(*examples)
+    return graph
+
+
 def _symbolic(item: Input, source: Source, mode: FakeTensorMode) -> Any:
+    from torch._dynamo.source import TensorProperty, TensorPropertySource
+
     assert mode.shape_env is not None
     if not is_fake(item.example):
         return mode.shape_env.create_unspecified_symint_and_symbol(item.example, source, DimDynamic.DYNAMIC)
-    dims = [
-        DimDynamic.DYNAMIC if dim in item.varying else DimDynamic.STATIC for dim in range(item.example.dim())
-    ]
-    return mode.from_tensor(item.example, source=source, symbolic_context=StatelessSymbolicContext(dims))
+    if not item.varying:
+        static = StatelessSymbolicContext([DimDynamic.STATIC] * item.example.dim())
+        return mode.from_tensor(item.example, source=source, symbolic_context=static)
+    # Converted like the others, the tensor would get a variable offset into a storage of fixed size.
+    shape = list(item.example.shape)
+    for dim in sorted(item.varying):
+        place = TensorPropertySource(source, TensorProperty.SIZE, dim)
+        size = mode.shape_env.create_symbol(shape[dim], place, DimDynamic.DYNAMIC)
+        shape[dim] = mode.shape_env.create_symintnode(size, hint=shape[dim], source=place)
+    order, like = item.example.dim_order(), item.example
+    with mode:
+        fake = torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
+    return fake.requires_grad_(like.requires_grad)
 
 
 def _import(graph: torch.fx.GraphModule, inputs: Sequence[Input], held: Sequence[Any]) -> Traced:
