@@ -24,18 +24,20 @@ if TYPE_CHECKING:
     from lastuse.diagnose.unread.block import audit
     from lastuse.frontends.text import parse
     from lastuse.ops.registry import register_op
+    from lastuse.storage.load import load
     from lastuse.training.step import train_step
 
 _HOMES = {
     "apply": "lastuse.compiled",
     "compile": "lastuse.compiled",
     "train_step": "lastuse.training.step",
+    "load": "lastuse.storage.load",
     "audit": "lastuse.diagnose.unread.block",
     "leaks": "lastuse.diagnose.retained.block",
     "parse": "lastuse.frontends.text",
     "register_op": "lastuse.ops.registry",
 }
-_SUBPACKAGES = ("placement",)
+_SUBPACKAGES = ("integrations", "placement")
 
 __all__ = [
     "BudgetError",
@@ -49,6 +51,7 @@ __all__ = [
     "audit",
     "compile",
     "leaks",
+    "load",
     "parse",
     "register_op",
     "train_step",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import CellType
 from typing import Any, TypeAlias
@@ -17,6 +18,17 @@ class Names:
 
     namespace: dict[str, Any]
     names: set[str] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """A function that says itself what it reads, where a search from it would find far too much."""
+
+    call: Callable[..., Any]
+    roots: tuple[Any, ...]  # objects and `Names`
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.call(*args, **kwargs)
 
 
 class Transparent:

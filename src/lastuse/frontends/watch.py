@@ -23,7 +23,7 @@ import torch
 from torch import nn
 from torch._C._dynamo.guards import TensorGuards
 
-from lastuse.frontends.holders import Entries, Holder, Names, entries
+from lastuse.frontends.holders import Entries, Holder, Names, Reading, entries
 from lastuse.frontends.trees import holders_of, is_plain_class, is_value
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -105,6 +105,8 @@ class Watch:
             if _is_users(item):
                 self._hold(item, item.__name__, depth + 1)
                 self._visit(item.__bases__, path, depth)
+        elif isinstance(item, Names):
+            self._hold(item, path, depth)
         elif isinstance(item, np.ndarray):
             self._arrays += [(item, item.tobytes())] if item.size <= _LONGEST else []
         elif (parts := _parts(item)) is not None:
@@ -240,6 +242,8 @@ def _parts(item: Any) -> Iterable[Any] | None:
         return item[:_LONGEST]
     if isinstance(item, types.MethodType):
         return item.__self__, item.__func__
+    if isinstance(item, Reading):
+        return item.roots
     if isinstance(item, partial):
         return item.func, item.args, item.keywords
     if isinstance(item, staticmethod | classmethod | _lru_cache_wrapper):

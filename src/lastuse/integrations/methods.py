@@ -1,0 +1,46 @@
+"""Capture a method of an object that holds much else, such as a trainer with its data sets and counters."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Collection, Iterator
+from types import CodeType
+from typing import Any
+
+from lastuse.frontends.holders import Names, Reading
+
+
+def reading(call: Callable[..., Any], owner: Any, method: str, fixed: Collection[str] = ()) -> Reading:
+    """`call` runs `owner.method`, and is captured again when an attribute that this may read changes.
+
+    Those are the attributes that its code names, or the code of the methods that it names, in any of the
+    owner's classes. The `fixed` ones are left out.
+    """
+    names, pending = {method}, [method]
+    functions: list[Any] = []
+    while pending:
+        for function in definitions(type(owner), pending.pop()):
+            functions.append(function)
+            new = set(named_in(function.__code__)) - names
+            names |= new
+            pending += sorted(new)
+    return Reading(call, (Names(vars(owner), names - {method, *fixed}), *functions))
+
+
+def definitions(cls: type, name: str) -> Iterator[Any]:
+    """The functions behind a method or a property, from the most derived class to the least."""
+    for base in cls.__mro__:
+        found = vars(base).get(name)
+        found = found.fget if isinstance(found, property) else found
+        if callable(found) and inspect.isfunction(found := inspect.unwrap(found)):
+            yield found
+
+
+def named_in(code: CodeType) -> Iterator[str]:
+    """Text counts too, since it may be given to `getattr`."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from named_in(constant)
+        elif isinstance(constant, str):
+            yield constant
