@@ -143,10 +143,34 @@ class Elements:
             return _COMPARISONS[name](sympy.expand(_number(operand(0)) - _number(operand(1))), 0)
         if name in _LOGIC and op.result.tensor.dtype == "bool":
             return _LOGIC[name](*(truth(operand(position)) for position in range(len(args))))
+        if name == "cat":
+            return self._continued(op, index)
         if name == "cumsum":
             step = _number(self.at(args[0], _replaced(index, args[1], sympy.Dummy(integer=True))))
             return step * (index[args[1]] + 1) if step.is_Integer else None
+        if name == "cat":
+            return self._continued(op, index)
         return self._difference(op, index) if name == "diff" else None
+
+    def _continued(self, op: Op, index: Index) -> Formula | None:
+        """A sequence with one element in front that its own formula gives. `diff` decomposes into this."""
+        parts, dim = op.args
+        if len(parts) != 2 or any(part.tensor.rank != len(index) for part in parts):
+            return None
+        if parts[0].tensor.shape[dim] != 1 or any(part.tensor.dtype != "int64" for part in parts):
+            return None
+        at = sympy.Dummy(integer=True)
+        rest = self.at(parts[1], _replaced(index, dim, at))
+        fits = sympy.expand(rest.subs(at, -1) - self.at(parts[0], index)) == 0
+        return rest.subs(at, index[dim] - 1) if fits else None
+
+    def _continued(self, op: Op, index: Index) -> Formula | None:
+        """A sequence with one element put before it that its formula would give there too."""
+        pieces, dim = op.args
+        if len(pieces) != 2 or pieces[0].tensor.rank != len(index) or pieces[0].tensor.shape[dim] != 1:
+            return None
+        first, before = (_number(self.at(piece, _replaced(index, dim, -1))) for piece in pieces)
+        return self.at(pieces[1], _replaced(index, dim, index[dim] - 1)) if first == before else None
 
     def _difference(self, op: Op, index: Index) -> Formula | None:
         """The constant step of a sequence, if what is prepended continues it."""
@@ -180,8 +204,10 @@ class Elements:
 
 def _stored(formula: Formula, dtype: str) -> Formula | None:
     """`formula` if every dtype holds it exactly, or it is so low that no score can make up for it."""
-    if _is_condition(formula) or formula in (0, 1):
+    if _is_condition(formula):
         return formula
+    if formula.is_Number and float(formula) in (0, 1):
+        return sympy.Integer(formula)
     if isinstance(formula, sympy.Piecewise) and all(
         _stored(value, dtype) is not None for value, _ in formula.args
     ):
