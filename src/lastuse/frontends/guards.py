@@ -65,20 +65,20 @@ class Guard:
             name: (arguments[var], dim) for name, (var, dim) in size_bindings(arguments).items()
         }
         self._conditions = list(capture.symbols.conditions)
-        self._example = measures(leaves)
+        self.example = measures(leaves)
         self.written = [at for at, var in enumerate(block.params) if var in aliases.writers]
         self._names = [var.name for var in block.params]
         seen = [(var, leaf) for var, leaf in arguments.items() if aliases.is_pinned(var)]
-        self._offsets = {leaf: leaves[leaf].storage_offset() for _, leaf in seen}
+        self.offsets = {leaf: leaves[leaf].storage_offset() for _, leaf in seen}
         # With other strides a view could be a copy, or a copy a view, and a write would tell them apart.
         copies = {op.result for op in block.ops if op.name == "aten.clone.default"}
         self._any_strides = not seen and aliases.writers.keys().isdisjoint({*copies, *arguments})
 
     def sizes(self, leaves: Sequence[Any], found: tuple[Any, ...]) -> Sizes | None:
         """The value of each symbol, if the capture holds. `found` are the leaves' `measures`."""
-        if any(leaves[leaf].storage_offset() != offset for leaf, offset in self._offsets.items()):
+        if any(leaves[leaf].storage_offset() != offset for leaf, offset in self.offsets.items()):
             return None
-        if not self._bindings and found == self._example:
+        if not self._bindings and found == self.example:
             return {}
         sizes = {
             name: leaves[leaf] if dim is None else found[leaf][0][dim]
@@ -92,7 +92,7 @@ class Guard:
     def _fits(self, leaf: int, measure: Any, sizes: Sizes) -> bool:
         type_: Any = self._types.get(leaf)
         if type_ is None or isinstance(type_, SizeType):
-            return bool(measure == (self._example[leaf] if type_ is None else evaluate(type_.size, sizes)))
+            return bool(measure == (self.example[leaf] if type_ is None else evaluate(type_.size, sizes)))
         shape, strides = measure
         if shape != type_.sizes_at(sizes):
             return False

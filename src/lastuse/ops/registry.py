@@ -51,6 +51,10 @@ def declared(op: OpOverload) -> Declaration:
     return _declarations.get(op, Declaration())
 
 
+def is_declared(op: OpOverload) -> bool:
+    return op in _declarations
+
+
 def version() -> int:
     """Changes with every declaration, so that plans made before it are not reused."""
     return _version

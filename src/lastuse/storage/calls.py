@@ -1,0 +1,129 @@
+"""The arguments that a saved program takes, and how a call is checked against them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lastuse.errors import UsageError
+from lastuse.frontends.cache import Entry
+from lastuse.frontends.trees import Flattened, Rebuilt, Spec
+from lastuse.ir.nodes import Name
+from lastuse.ir.types import TensorType
+from lastuse.ops.resolve import constant, name_of
+from lastuse.storage.trees import decode_tree, encode_tree
+
+
+def encode_call(entry: Entry, names: Sequence[str]) -> dict[str, Any]:
+    spec, guard, capture = entry.family[0], entry.guard, entry.capture
+    types = {leaf: var.type for leaf, var in zip(capture.passed, capture.block.params, strict=False)}
+    leaves: list[Any] = []
+    for leaf, measure in enumerate(guard.example):
+        type_ = types.get(leaf)
+        if isinstance(type_, TensorType):
+            leaves.append([type_.dtype, type_.device, *map(list, measure), guard.offsets.get(leaf, 0)])
+        else:
+            leaves.append(measure)
+    return {"names": list(names), "tree": encode_tree(spec), "leaves": leaves}
+
+
+@dataclass(frozen=True)
+class SavedCall:
+    """`examples` are the leaves of the call that was captured, with tensors on the meta device."""
+
+    names: tuple[str, ...]  # of the parameters that may be given by position
+    tree: Any
+    spec: Spec
+    examples: list[Any]
+    devices: list[str | None]
+
+    @staticmethod
+    def decode(data: dict[str, Any]) -> SavedCall:
+        leaves = data["leaves"]
+        examples = [_example(*leaf) if isinstance(leaf, list) else int(leaf) for leaf in leaves]
+        devices = [leaf[1] if isinstance(leaf, list) else None for leaf in leaves]
+        return SavedCall(tuple(data["names"]), data["tree"], decode_tree(data["tree"]), examples, devices)
+
+    def arranged(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The same arguments, each by position or by keyword as in the saved call, and in its order."""
+        count, keywords = len(self.spec[2]) - 2, [key for key, _ in self.spec[3][2]]
+        if len(args) == count and list(kwargs) == keywords:
+            return args, kwargs
+        given = {**dict(zip(self.names, args, strict=False)), **kwargs}
+        positional = self.names[:count]
+        if len(args) == count and kwargs.keys() == set(keywords):
+            return args, {key: kwargs[key] for key in keywords}
+        if len(given) == len(args) + len(kwargs) == count + len(keywords) and given.keys() == {
+            *positional,
+            *keywords,
+        }:
+            return tuple(given[name] for name in positional), {key: given[key] for key in keywords}
+        return args, kwargs
+
+    def is_like(self, arguments: Flattened) -> bool:
+        """In everything but sizes, strides and integers."""
+        if encode_tree(arguments.spec) != self.tree:
+            return False
+        triples = zip(arguments.leaves, self.examples, self.devices, strict=True)
+        return all(_kind(leaf, None) == _kind(example, device) for leaf, example, device in triples)
+
+    def restrided(self, arguments: Flattened) -> Any:
+        """The arguments, with a copy of each tensor that differs from its example in strides alone."""
+        leaves = [
+            torch.empty_like(example, device=leaf.device).copy_(leaf)
+            if isinstance(leaf, torch.Tensor)
+            and leaf.shape == example.shape
+            and leaf.stride() != example.stride()
+            else leaf
+            for leaf, example in zip(arguments.leaves, self.examples, strict=True)
+        ]
+        return Rebuilt(arguments.spec, leaves).root
+
+    def mismatch(self, arguments: Flattened, advice: str) -> UsageError:
+        saved = _call_text(self.spec, list(map(_Shown, self.examples, self.devices)))
+        given = _call_text(arguments.spec, [_Shown(leaf, None) for leaf in arguments.leaves])
+        return UsageError(
+            f"the loaded model cannot serve this call; {advice}\n  saved: {saved}\n  given: {given}"
+        )
+
+
+def _example(dtype: str, device: str, shape: list[int], strides: list[int], offset: int) -> torch.Tensor:
+    flat = torch.empty(1 << 56, dtype=constant(Name(dtype)), device="meta")
+    return flat.as_strided(shape, strides, offset)
+
+
+def _kind(leaf: Any, device: str | None) -> Any:
+    return (leaf.dtype, device or str(leaf.device), leaf.dim()) if isinstance(leaf, torch.Tensor) else int
+
+
+@dataclass(frozen=True, repr=False)
+class _Shown:
+    leaf: Any
+    device: str | None
+
+    def __repr__(self) -> str:
+        if not isinstance(leaf := self.leaf, torch.Tensor):
+            return repr(leaf)
+        device = self.device or str(leaf.device)
+        strides = "" if leaf.is_contiguous() else f" with strides {leaf.stride()}"
+        return f"{name_of(leaf.dtype)}{list(leaf.shape)}{strides}{'' if device == 'cpu' else f' on {device}'}"
+
+
+def _call_text(spec: Spec, leaves: list[_Shown]) -> str:
+    args, kwargs = Rebuilt(spec, leaves).root
+    return ", ".join(
+        [*map(_argument_text, args), *(f"{key}={_argument_text(item)}" for key, item in kwargs.items())]
+    )
+
+
+def _argument_text(item: Any) -> str:
+    """An object's own `repr` might not survive finding text in place of its tensors."""
+    try:
+        return repr(item)[:400]
+    except Exception:
+        return f"a {type(item).__name__}"

@@ -1,0 +1,102 @@
+"""A saved capture and its plan, made to fit the restored model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from lastuse.errors import ProgramError, UsageError
+from lastuse.frontends.capture import Capture, Handover
+from lastuse.frontends.effects import Effect
+from lastuse.frontends.trees import Rebuilt
+from lastuse.frontends.watch import Watch
+from lastuse.ir.nodes import Block, Var
+from lastuse.ir.printer import type_text
+from lastuse.ir.types import UNIT, TensorType
+from lastuse.ops.resolve import name_of
+from lastuse.plan.plan import Plan
+from lastuse.storage.plans import decode_plan
+from lastuse.storage.programs import decode_function, defined
+from lastuse.storage.sizes import decode_symbols
+from lastuse.storage.state import Restored, Slots
+from lastuse.storage.trees import decode_tree, decode_value
+
+
+class Revived:
+    """A program takes the state in the order in which its watch finds it, so parameters are reordered."""
+
+    def __init__(self, model: Restored, description: dict[str, Any]) -> None:
+        data, self._planned = description["capture"], description["planned"]
+        self._slots, self._watch = Slots(model, description["tensors"]), Watch((model,), reads={})
+        self._tensors, self._first = self._slots.tensors(), len(data["passed"])
+        block = decode_function(data["function"]).body
+        for var, tensor in zip(block.params[self._first :], self._tensors, strict=True):
+            _check_fits(var, tensor)
+        self.capture = self._capture(data, block)
+        masks = [block.params[position] for position in self._planned["masks"]]
+        self.masks = {var: self.capture.block.params.index(var) for var in masks}
+
+    def _capture(self, data: dict[str, Any], block: Block) -> Capture:
+        outcome = decode_tree(data["outcome"])
+        effects = tuple(self._effect(*item) for item in data["effects"])
+        if len(Rebuilt(outcome, block.results, _Anything()).root[1]) != len(effects):
+            raise ProgramError("the program's results do not match their description")
+        handovers = tuple(
+            Handover(param, argument, decode_value(key), result)
+            for param, argument, key, result in data["handovers"]
+        )
+        return Capture(
+            block=self._reordered(block),
+            symbols=decode_symbols(data["symbols"]),
+            passed=tuple(map(int, data["passed"])),
+            watch=self._watch,
+            constants=(),
+            outcome=outcome,
+            effects=effects,
+            handovers=handovers,
+            trained=(),
+            held=dict(zip(defined(block), map(int, data["held"]), strict=True)),
+        )
+
+    def _effect(self, argument: int | None, keys: list[Any], removed: list[Any]) -> Effect:
+        if argument is None:
+            return Effect(self._slots, None, tuple(map(str, keys)), ())
+        return Effect(None, int(argument), tuple(map(decode_value, keys)), tuple(map(decode_value, removed)))
+
+    def plan(self) -> Plan:
+        data = self._planned["plan"]
+        function = decode_function(data["function"])
+        body = self._reordered(function.body)
+        if [var.type for var in body.params[: len(self.capture.block.params)]] != [
+            var.type for var in self.capture.block.params
+        ]:
+            raise ProgramError("the plan does not take what its program takes")
+        return decode_plan(data, function.with_body(body), defined(function.body))
+
+    def _reordered(self, block: Block) -> Block:
+        """The watch may also find tensors that global hooks hold."""
+        params, end = block.params, self._first + len(self._tensors)
+        by_tensor = dict(zip(map(id, self._tensors), params[self._first : end], strict=True))
+        state = [by_tensor.pop(id(tensor), None) or Var("unused", UNIT) for tensor in self._watch.tensors]
+        if by_tensor or len(set(map(id, self._tensors))) < len(self._tensors):
+            raise UsageError("the loaded model's tensors must stay ordinary tensors, and apart")
+        return Block((*params[: self._first], *state, *params[end:]), block.ops, block.results)
+
+
+class _Anything(list[Any]):
+    """Stands for the arguments, to which a result may refer."""
+
+    def __getitem__(self, position: Any) -> Any:
+        return None
+
+
+def _check_fits(var: Var, tensor: torch.Tensor) -> None:
+    found = TensorType(name_of(tensor.dtype), tuple(tensor.shape), tensor.stride(), str(tensor.device))
+    wanted = var.tensor
+    alike = (found.dtype, found.shape, found.device) == (wanted.dtype, wanted.shape, wanted.device)
+    if not alike or (tensor.numel() and not found.has_strides(wanted.strides)):
+        raise UsageError(
+            f"the loaded program needs {var.name} as {type_text(wanted)}, not {type_text(found)}; "
+            "convert the model before compiling and saving it"
+        )

@@ -1,0 +1,148 @@
+"""`lastuse.load`."""
+
+from __future__ import annotations
+
+import os
+import zlib
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from lastuse.compiled import Compiled
+from lastuse.errors import FormatError, ProgramError, UsageError
+from lastuse.executable import Executable, Plans
+from lastuse.frontends.cache import Captures, Entry, Family
+from lastuse.frontends.capture import Target
+from lastuse.frontends.guards import Guard, settings
+from lastuse.frontends.trees import Flattened
+from lastuse.ir.sizes import Sizes
+from lastuse.ops.resolve import name_of
+from lastuse.planned import Call, Planned, Settings
+from lastuse.storage import container
+from lastuse.storage.calls import SavedCall
+from lastuse.storage.captures import Revived
+from lastuse.storage.plans import machine
+from lastuse.storage.sizes import decode_values
+from lastuse.storage.state import Restored, restore
+
+# What a description raises as it is read, if its checksum is right but its contents are not.
+_MALFORMED = (
+    LookupError, TypeError, ValueError, AttributeError, ArithmeticError, AssertionError, RuntimeError, zlib.error,
+)  # fmt: skip
+
+
+def load(path: str | os.PathLike[str]) -> Compiled:
+    """The compiled model that `save` wrote, without any of its Python code. See `docs/saving.md`."""
+    try:
+        with torch.inference_mode(False):
+            description, storages = container.read(path)
+            model = restore(description["tensors"], storages, description["options"]["keep"])
+            return Loaded(model.train(bool(description["training"])), description)
+    except (FormatError, ProgramError) as error:
+        raise FormatError(f"cannot load {path}: {error}") from None
+    except UsageError:
+        raise
+    except _MALFORMED as error:
+        raise FormatError(f"cannot load {path}: it is malformed ({type(error).__name__}: {error})") from error
+
+
+class Loaded(Compiled):
+    def __init__(self, model: Restored, description: dict[str, Any]) -> None:
+        try:
+            options = Settings.read(**description["options"])
+        except UsageError as error:
+            raise FormatError(str(error)) from None
+        super().__init__(model, options)
+        forward, planned = self._lastuse_forward, _SavedPlanned(model, description, options)
+        planned.recorder = forward.group.recorder
+        vars(forward)["planned"] = planned
+        vars(self)["_lastuse_description"] = description
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Loaded, (self._lastuse_model, self._lastuse_description)
+
+
+class _SavedCaptures(Captures):
+    """Has one capture, which it reads anew wherever another would capture anew."""
+
+    def __init__(self, model: Restored, description: dict[str, Any], engine: str) -> None:
+        self.call = SavedCall.decode(description["call"])
+        super().__init__(Target(model, (model,), names=self.call.names), dynamic=False)
+        self._model, self._description, self._engine = model, description, engine
+        self._latest: Entry | None = None
+
+    def clear(self) -> None:
+        super().clear()
+        self._latest = None
+
+    def current(self) -> Entry:
+        """The entry for the weights and for torch's settings as they are now."""
+        latest = self._latest
+        if latest is None or latest.family[2] != settings() or latest.capture.watch.change():
+            latest = self._latest = self._revive()
+        return latest
+
+    def _revive(self) -> Entry:
+        wanted, planned = self._description["default_dtype"], self._description["planned"]
+        if name_of(torch.get_default_dtype()) != wanted:
+            raise UsageError(f"the model was saved with torch's default dtype {wanted}; set that to run it")
+        revived = Revived(self._model, self._description)
+        entry = Entry(
+            (self.call.spec, (), settings()), revived.capture, Guard(revived.capture, self.call.examples)
+        )
+        masks = entry.plans["masks"] = revived.masks
+        if planned["machine"] == machine():
+            executable = Executable(revived.plan(), self._engine)
+            ones = tuple(masks) if planned["for_ones"] else ()
+            plans = entry.plans[None, ones] = Plans(revived.capture)
+            plans.add(decode_values(planned["sizes"]), lambda _: executable)
+        return entry
+
+    def _add(self, family: Family, arguments: Flattened, found: tuple[Any, ...]) -> tuple[Entry, Sizes]:
+        if not self.call.is_like(arguments):
+            raise self.call.mismatch(arguments, "give it arguments like those that it was saved with")
+        entry = replace(self.current(), family=family)
+        if (sizes := entry.guard.sizes(arguments.leaves, found)) is None:
+            varying = bool(entry.capture.symbols.example)
+            advice = (
+                "its program does not hold for these sizes" if varying else "compile it with dynamic=True"
+            )
+            raise _OtherMeasures(*self.call.mismatch(arguments, advice).args)
+        return self._used(entry), sizes
+
+
+class _OtherMeasures(UsageError):
+    """The arguments are right but for sizes, strides or integers."""
+
+
+class _SavedPlanned(Planned):
+    captures: _SavedCaptures
+
+    def __init__(self, model: Restored, description: dict[str, Any], options: Settings) -> None:
+        super().__init__(Target(model, (model,)), options)
+        self.captures = _SavedCaptures(model, description, options.engine)
+        self.executable(self._example_call(description["planned"]))
+
+    def _example_call(self, planned: dict[str, Any]) -> Call:
+        """The call that the saved plan was for. Its arguments have no data, so its masks count as all ones."""
+        entry, examples = self.captures.current(), self.captures.call.examples
+        inputs = [*(examples[leaf] for leaf in entry.capture.passed), *entry.capture.watch.tensors]
+        for position in () if planned["for_ones"] else entry.plans["masks"].values():
+            inputs[position] = torch.zeros_like(inputs[position], device="cpu")
+        return Call(entry, decode_values(planned["sizes"]), inputs, [])
+
+    def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        arranged = self.captures.call.arranged(args, kwargs)
+        try:
+            return super().find(*arranged)
+        except _OtherMeasures as error:
+            entry = self.captures.current()
+            if any(effect.argument is not None for effect in entry.capture.effects) or any(
+                position < len(entry.capture.passed) for position in entry.guard.written
+            ):
+                raise UsageError(*error.args) from None  # a copy would hide what the call changes
+        try:
+            return super().find(*self.captures.call.restrided(Flattened(arranged, ints=True)))
+        except _OtherMeasures as error:
+            raise UsageError(*error.args) from None

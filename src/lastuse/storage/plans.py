@@ -1,0 +1,132 @@
+"""A plan as JSON. It serves only the machine that it was made for, so its form may change between releases."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import platform
+from dataclasses import astuple, fields, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lastuse.errors import ProgramError
+from lastuse.frontends.guards import settings
+from lastuse.ir.nodes import Function, Var
+from lastuse.ir.operators import Footprint, Outcome, View
+from lastuse.plan.eager import EagerUse
+from lastuse.plan.layout import ARENA, HEAP, WHOLE, Layout, Slot
+from lastuse.plan.plan import Context, Plan
+from lastuse.plan.trace import Allocation, Trace
+from lastuse.plan.verifier import verify
+from lastuse.runtime import arena
+from lastuse.storage.programs import defined, encode_function
+from lastuse.storage.sizes import decode_values
+
+_RECORDS = (Plan, Context, Layout, Slot, Trace, Allocation, Footprint, Outcome, View)
+
+
+def machine(torch_settings: tuple[Any, ...] | None = None) -> dict[str, str]:
+    """Everything that a kernel's allocations, and the meaning of a stored plan, may depend on."""
+    *switches, _declarations = torch_settings or settings()
+    return {
+        "lastuse": _own_version(),
+        "records": " ".join(field.name for record in _RECORDS for field in fields(record)),
+        "torch": str(torch.__version__),
+        "processor": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()} {_processor_name()}",
+        "settings": repr(switches),
+        "arena": str(arena.is_available()),
+    }
+
+
+def _own_version() -> str:
+    try:
+        return importlib.metadata.version("lastuse")
+    except importlib.metadata.PackageNotFoundError:
+        return "unknown"
+
+
+def _processor_name() -> str:
+    try:
+        with Path("/proc/cpuinfo").open(errors="replace") as lines:
+            return next(
+                (line.partition(":")[2].strip() for line in lines if line.startswith("model name")), ""
+            )
+    except OSError:
+        return platform.processor()
+
+
+def encode_plan(plan: Plan) -> dict[str, Any]:
+    layout, trace, context = plan.layout, plan.layout.trace, plan.context
+    numbers = {var: number for number, var in enumerate(defined(plan.function.body))}
+    kinds = list(dict.fromkeys(item for seen in trace.footprints.values() for item in seen))
+    kind_numbers = {footprint: number for number, footprint in enumerate(kinds)}
+
+    def allocation(item: Allocation) -> dict[str, Any]:
+        return {**vars(item), "var": item.var and numbers.get(item.var)}
+
+    return {
+        "function": encode_function(plan.function),
+        "slots": [[allocation(slot.allocation), slot.block, slot.offset] for slot in layout.placed],
+        "handed_over": list(map(allocation, trace.handed_over)),
+        "kinds": list(map(astuple, kinds)),
+        "footprints": [[at, [kind_numbers[item] for item in seen]] for at, seen in trace.footprints.items()],
+        "ticks": trace.ticks,
+        "block_sizes": layout.block_sizes,
+        "no_arena": layout.no_arena,
+        "eager": [plan.eager.kinds, plan.eager.levels],
+        "slowdown": plan.slowdown,
+        "sizes": plan.sizes,
+        "budget": plan.budget,
+        "context": [context.resident, context.assumptions, context.notes],
+    }
+
+
+def decode_plan(data: dict[str, Any], function: Function, variables: list[Var]) -> Plan:
+    """`variables` are the function's, as `encode_plan` numbered them. The plan is verified again."""
+    layout = _decode_layout(data, function, variables)
+    _check_bounds(layout)
+    verify(function, layout)
+    (kinds, levels), (resident, assumptions, notes) = data["eager"], data["context"]
+    eager = EagerUse(decode_values(kinds), tuple(map(int, levels)))
+    context = Context(decode_values(resident), tuple(assumptions), tuple(notes))
+    sizes, slowdown = decode_values(data["sizes"]), float(data["slowdown"])
+    return Plan(function, layout, sizes, eager, slowdown, data["budget"], context)
+
+
+def _decode_layout(data: dict[str, Any], function: Function, variables: list[Var]) -> Layout:
+    def allocation(item: dict[str, Any]) -> Allocation:
+        var = None if item["var"] is None else variables[item["var"]]
+        return Allocation(**{**item, "var": var, "end": tuple(item["end"])})
+
+    placed = tuple(Slot(allocation(item), int(block), int(offset)) for item, block, offset in data["slots"])
+    kinds = list(map(_decode_footprint, data["kinds"]))
+    trace = Trace(
+        list(function.body.walk()),
+        [slot.allocation for slot in placed],
+        list(map(allocation, data["handed_over"])),
+        {int(at): [kinds[number] for number in seen] for at, seen in data["footprints"]},
+        list(map(int, data["ticks"])),
+    )
+    return Layout(trace, placed, tuple(map(int, data["block_sizes"])), str(data["no_arena"]))
+
+
+def _decode_footprint(row: list[Any]) -> Footprint:
+    def outcome(view: Any, allocation: int | None, operands: list[int]) -> Outcome:
+        if view is not None:
+            view = replace(View(*view), shape=tuple(view[1]), strides=tuple(view[2]))
+        return Outcome(view, allocation, tuple(operands))
+
+    events, outcomes, *rest = row
+    return Footprint(tuple(events), tuple(outcome(*item) for item in outcomes), *rest)
+
+
+def _check_bounds(layout: Layout) -> None:
+    """The allocator takes these numbers on trust."""
+    sizes = layout.block_sizes
+    if not sizes or not all(0 <= size < 1 << 62 for size in sizes):
+        raise ProgramError("the plan is wrong: a block has an impossible size")
+    for slot in (slot for slot in layout.placed if slot.block != HEAP):
+        start = 0 if slot.offset == WHOLE and slot.block != ARENA else slot.offset
+        if not (0 <= slot.block < len(sizes) and 0 <= start <= start + slot.size <= sizes[slot.block]):
+            raise ProgramError("the plan is wrong: a buffer lies outside its block")

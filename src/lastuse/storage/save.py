@@ -1,0 +1,117 @@
+"""`fast.save`. A file has the captured program, from which any machine can plan, and this machine's plan."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import astuple
+from typing import Any
+
+import torch
+
+from lastuse.errors import UsageError
+from lastuse.executable import Executable
+from lastuse.frontends.cache import Entry
+from lastuse.frontends.capture import LOCK, Capture
+from lastuse.frontends.effects import Effect
+from lastuse.frontends.holders import Holder, Names, entries
+from lastuse.frontends.watch import Watch
+from lastuse.ir.nodes import Function
+from lastuse.ops.resolve import name_of
+from lastuse.planned import Planned
+from lastuse.storage import container
+from lastuse.storage.calls import encode_call
+from lastuse.storage.plans import encode_plan, machine
+from lastuse.storage.programs import defined, encode_function, refusal
+from lastuse.storage.sizes import encode_symbols
+from lastuse.storage.state import Slots, encode_tensors
+from lastuse.storage.trees import encode_tree, encode_value
+
+OPTIONS = ("budget", "dynamic", "exact", "freeze", "engine", "arena", "keep")
+
+
+def save(planned: Planned, path: str | os.PathLike[str]) -> None:
+    with LOCK:
+        if planned.last is None:
+            raise UsageError(
+                "there is no plan to save yet: call the model once, or compile it with arguments"
+            )
+        entry, executable = planned.last
+        capture, target = entry.capture, planned.captures.target
+        if not capture.watch.is_untouched() and (change := capture.watch.change()):
+            raise UsageError(f"{change} has changed since the last plan; call the model once more, then save")
+        tensors, storages = encode_tensors([*capture.watch.tensors, *capture.constants], target.roots[0])
+        description = {
+            "options": {name: getattr(planned.settings, name) for name in OPTIONS},
+            "training": bool(getattr(target.roots[0], "training", False)),
+            "default_dtype": name_of(torch.get_default_dtype()),
+            "call": encode_call(entry, target.names),
+            "capture": _encode_capture(capture),
+            "tensors": tensors,
+            "planned": _encode_planned(entry, executable, planned.settings.freeze),
+        }
+        container.write(path, description, storages)
+
+
+def _encode_capture(capture: Capture) -> dict[str, Any]:
+    function = Function("main", capture.block, frozenset(capture.block.params))
+    if reason := refusal(function):
+        raise UsageError(f"cannot save the model: {reason}")
+    return {
+        "function": encode_function(function),
+        "held": [capture.held.get(var, 0) for var in defined(capture.block)],
+        "symbols": encode_symbols(capture.symbols),
+        "passed": capture.passed,
+        "outcome": encode_tree(capture.outcome),
+        "effects": [_encode_effect(effect, capture.watch) for effect in capture.effects],
+        "handovers": [
+            [param, argument, encode_value(key), result]
+            for param, argument, key, result in map(astuple, capture.handovers)
+        ],
+    }
+
+
+def _encode_effect(effect: Effect, watch: Watch) -> list[Any]:
+    """The model's own attributes are gone after loading, apart from those that hold its tensors."""
+    if effect.argument is not None:
+        return [
+            effect.argument,
+            list(map(encode_value, effect.keys)),
+            list(map(encode_value, effect.removed)),
+        ]
+    if isinstance(effect.holder, Slots):
+        return [None, [key and str(effect.holder.position(key, watch.tensors)) for key in effect.keys], []]
+    for key in effect.removed:
+        _slot(effect.holder, key, watch, removed=True)
+    return [None, [_slot(effect.holder, key, watch) for key in effect.keys], []]
+
+
+def _slot(holder: Holder, key: Any, watch: Watch, removed: bool = False) -> str:
+    """The position of the tensor that a call replaces, or nothing if the model never reads the attribute."""
+    same = [at for at, other in enumerate(watch.holders) if _namespace(other) is _namespace(holder)]
+    for position, places in enumerate(watch.places):
+        if not removed and any((at, key) in places for at in same):
+            return str(position)
+    for at in same:
+        if key in (getattr(watch.holders[at], "names", None) or entries(watch.holders[at])):
+            name = f"{watch.paths[at]}.{key}".strip(".")
+            raise UsageError(f"the saved call would change {name}; call the model once more, then save")
+    return ""
+
+
+def _namespace(holder: Holder) -> Any:
+    return holder.namespace if isinstance(holder, Names) else holder
+
+
+def _encode_planned(entry: Entry, executable: Executable, freeze: bool) -> dict[str, Any]:
+    """A frozen plan has weights folded into it, so it is made again from the saved ones."""
+    plan, masks = executable.plan, entry.plans["masks"]
+    general = entry.plans.get((None, ()))
+    params = entry.capture.block.params
+    storable = not freeze and not refusal(plan.function)
+    return {
+        "sizes": {name: plan.sizes[name] for name in entry.capture.symbols.example},
+        "masks": [params.index(var) for var in masks],
+        "for_ones": bool(masks) and not (general and executable in general),
+        "machine": machine(entry.family[2]) if storable else None,
+        "plan": encode_plan(plan) if storable else None,
+    }

@@ -1,0 +1,183 @@
+"""The descriptions of arguments and results (see `frontends.trees`) as JSON.
+
+A class is written by its name. Reading imports nothing and calls no class of anyone else's: a name that
+is not among torch's registered containers gets a stand-in with the same keys and attributes.
+"""
+
+from __future__ import annotations
+
+import enum
+import types
+from collections import OrderedDict, UserDict, defaultdict
+from functools import cache
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree
+
+from lastuse.errors import UsageError
+from lastuse.frontends.trees import Flattened, Rebuilt, Same, Spec, is_plain_class
+from lastuse.ir.nodes import Name
+from lastuse.ops.resolve import constant, name_of
+
+_BASES: dict[str, type] = {
+    "tuple": tuple,
+    "OrderedDict": OrderedDict,
+    "dict": dict,
+    "UserDict": UserDict,
+    "list": list,
+    "set": set,
+    "object": object,
+}
+_BUILT_IN = (*_BASES.values(), defaultdict, types.SimpleNamespace, torch.Size, int, float, str)
+_NUMBERS = {"float": float, "complex": complex}
+
+
+def encode_tree(spec: Spec) -> Any:
+    kind = spec[0]
+    if kind in ("leaf", "node", "outer"):
+        return list(spec)
+    if kind == "value":
+        return [kind, encode_value(spec[2])]
+    if kind == "number":
+        return [kind, spec[1].__name__, spec[2]]
+    if kind == "tuple":
+        return [kind, _encode_class(spec[1]), *map(encode_tree, spec[2:])]
+    if kind == "object":
+        parts = ([[encode_value(key), encode_tree(item)] for key, item in pairs] for pairs in spec[2:])
+        return [kind, _encode_class(spec[1]), *parts]
+    if kind == "slice":
+        return [kind, *map(encode_tree, spec[1:])]
+    if kind == "array":
+        return [kind, spec[1], list(spec[2]), spec[3].hex()]
+    return _encode_shared(spec[1].item)
+
+
+def decode_tree(data: Any) -> Spec:
+    kind = data[0]
+    if kind in ("leaf", "node", "outer"):
+        return kind, int(data[1])
+    if kind == "value":
+        return kind, type(value := decode_value(data[1])), value
+    if kind == "number":
+        return kind, _NUMBERS[data[1]], str(data[2])
+    if kind == "tuple":
+        return kind, _decode_class(data[1], is_tuple=True), *map(decode_tree, data[2:])
+    if kind == "object":
+        parts = (tuple((decode_value(key), decode_tree(item)) for key, item in pairs) for pairs in data[2:4])
+        return kind, _decode_class(data[1], is_tuple=False), *parts
+    if kind == "slice":
+        return kind, *map(decode_tree, data[1:4])
+    if kind == "array":
+        return kind, _plain_dtype(data[1]).str, tuple(data[2]), bytes.fromhex(data[3])
+    if kind == "class":
+        return "same", Same(_decode_class(data[1], is_tuple=data[1][2] == "tuple"))
+    return "same", Same(Rebuilt(decode_tree({"shared": data[1]}[kind]), ()).root)
+
+
+def _encode_shared(item: Any) -> Any:
+    """An object of the model's own, such as a list of labels, is copied if it holds only plain data."""
+    if isinstance(item, type):
+        return ["class", _encode_class(item)]
+    inside = Flattened(item)
+    if inside.leaves or not all(isinstance(part, type) for part in inside.shared):
+        raise _refusal(item)
+    return ["shared", encode_tree(inside.spec)]
+
+
+def _refusal(item: Any) -> UsageError:
+    return UsageError(
+        f"a {type(item).__name__} among the arguments or results cannot be saved; "
+        "use tensors, numbers, text, and containers or Python objects of those"
+    )
+
+
+def encode_value(item: Any) -> Any:
+    """A dict's key, or any other immutable value."""
+    if item is None or type(item) in (bool, int, str):
+        return item
+    if isinstance(item, enum.Enum):
+        return ["enum", type(item).__qualname__, encode_value(item.value)]
+    if isinstance(item, np.generic):
+        return ["numpy", item.dtype.str, item.tobytes().hex()]
+    if isinstance(item, torch.dtype | torch.layout | torch.memory_format):
+        return ["torch", name_of(item)]
+    if type(item) in (float, complex, torch.device):
+        return [type(item).__name__, str(item)]
+    if type(item) is bytes:
+        return ["bytes", item.hex()]
+    if type(item) is range:
+        return ["range", item.start, item.stop, item.step]
+    if type(item) is tuple:
+        return ["tuple", *map(encode_value, item)]
+    if type(item) is frozenset:
+        return ["frozenset", *sorted(map(encode_value, item), key=repr)]
+    if item is Ellipsis:
+        return ["ellipsis"]
+    raise _refusal(item)
+
+
+_VALUE_READERS: dict[str, Any] = {
+    **_NUMBERS,
+    "enum": lambda name, value: decode_value(value),
+    "numpy": lambda dtype, data: np.frombuffer(bytes.fromhex(data), _plain_dtype(dtype))[0],
+    "torch": lambda name: constant(Name(name)),
+    "device": torch.device,
+    "bytes": bytes.fromhex,
+    "range": range,
+    "tuple": lambda *items: tuple(map(decode_value, items)),
+    "frozenset": lambda *items: frozenset(map(decode_value, items)),
+    "ellipsis": lambda: Ellipsis,
+}
+
+
+def decode_value(data: Any) -> Any:
+    """A member of an enumeration comes back as its value."""
+    return _VALUE_READERS[data[0]](*data[1:]) if isinstance(data, list) else data
+
+
+def _plain_dtype(text: str) -> np.dtype[Any]:
+    if (dtype := np.dtype(str(text))).hasobject:
+        raise ValueError("an array of objects")
+    return dtype
+
+
+def _encode_class(cls: type) -> list[Any]:
+    base = next(name for name, base in _BASES.items() if issubclass(cls, base))
+    fields = getattr(cls, "_fields", ()) if base == "tuple" else ()
+    return [cls.__module__, cls.__qualname__, base, list(fields)]
+
+
+def _decode_class(data: Any, is_tuple: bool) -> type:
+    module, name, base, fields = data
+    if is_tuple != (base == "tuple"):
+        raise ValueError(f"{name} is not a {base}")
+    for cls in (*_BUILT_IN, *_pytree.SUPPORTED_NODES):
+        if (
+            isinstance(cls, type)
+            and cls.__qualname__ == name
+            and _encode_class(cls) == data
+            and _is_inert(cls)
+        ):
+            return cls
+    return _stand_in(module, name, base, tuple(fields))
+
+
+def _is_inert(cls: type) -> bool:
+    """Whether making and freeing an instance, as `Rebuilt` does, runs none of the class's own code."""
+    if cls in _BUILT_IN or cls.__module__ == "torch.return_types":
+        return True
+    plain = hasattr(cls, "_fields") if issubclass(cls, tuple) else is_plain_class(cls)
+    return plain and not hasattr(cls, "__del__")
+
+
+@cache
+def _stand_in(module: str, name: str, base: str, fields: tuple[str, ...]) -> type:
+    members: dict[str, Any] = {"__module__": module, "__qualname__": name}
+    if base == "tuple":
+        public = [(place, field) for place, field in enumerate(fields) if not field.startswith("_")]
+        members |= {"_fields": fields, **{field: property(itemgetter(place)) for place, field in public}}
+    parent = types.SimpleNamespace if base == "object" else _BASES[base]
+    return type(name.rpartition(".")[2], (parent,), members)
