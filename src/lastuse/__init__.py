@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from lastuse.compiled import apply, compile
     from lastuse.diagnose.retained.block import leaks
     from lastuse.diagnose.unread.block import audit
+    from lastuse.estimating import estimate
     from lastuse.frontends.text import parse
     from lastuse.ops.registry import register_op
     from lastuse.storage.load import load
@@ -32,6 +33,7 @@ _HOMES = {
     "compile": "lastuse.compiled",
     "train_step": "lastuse.training.step",
     "load": "lastuse.storage.load",
+    "estimate": "lastuse.estimating",
     "audit": "lastuse.diagnose.unread.block",
     "leaks": "lastuse.diagnose.retained.block",
     "parse": "lastuse.frontends.text",
@@ -50,6 +52,7 @@ __all__ = [
     "apply",
     "audit",
     "compile",
+    "estimate",
     "leaks",
     "load",
     "parse",

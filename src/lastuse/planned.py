@@ -41,6 +41,11 @@ class Settings:
     keep: tuple[str, ...] = ()
     measure: bool = True  # false for an estimate, which runs no kernel
 
+    @property
+    def meta_device(self) -> str:
+        """An estimate is for the CPU's kernels, which the meta device does not have."""
+        return "meta" if self.measure else "cpu"
+
     @staticmethod
     def read(budget: object = None, keep: Any = (), **others: Any) -> Settings:
         unknown = others.keys() - {"dynamic", "exact", "freeze", "engine", "arena"}

@@ -20,7 +20,9 @@ class _Called(torch.nn.Module):
         return self.model(**inputs)
 
 
-def from_hub(name: str, batch: int, seq: int, train: bool) -> tuple[torch.nn.Module, tuple[Any, ...]]:
+def from_hub(
+    name: str, batch: int, seq: int, train: bool, weights: bool = True
+) -> tuple[torch.nn.Module, tuple[Any, ...]]:
     try:
         import transformers
     except ImportError:
@@ -28,6 +30,11 @@ def from_hub(name: str, batch: int, seq: int, train: bool) -> tuple[torch.nn.Mod
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(name)
+    if not weights:
+        kind = model_class(config)
+        with torch.device("meta"):
+            make = getattr(kind, "from_config", None) or kind._from_config
+            return called(make(config, dtype=torch.float32), batch, seq, train)
     model = model_class(config).from_pretrained(name, dtype=torch.float32)
     for tensor in (*model.parameters(), *model.buffers()):
         tensor.data = tensor.data.clone()  # out of the mapped file, whose pages would count as the call's

@@ -34,9 +34,9 @@ def plan_options(budget: str | None, exact: bool, train: bool) -> dict[str, Any]
 
 
 def load_model(
-    name: str, batch: int | None = None, seq: int | None = None, train: bool = False
+    name: str, batch: int | None = None, seq: int | None = None, train: bool = False, weights: bool = True
 ) -> tuple[Any, tuple[Any, ...]]:
-    """The model and its positional arguments."""
+    """The model and its positional arguments. Without `weights`, one from the hub is on the meta device."""
     if not name.startswith("hf:") and (batch or seq):
         raise UsageError("--batch and --seq apply only to hf:NAME; other models bring their own inputs")
     try:
@@ -44,7 +44,7 @@ def load_model(
             if name.startswith("hf:"):
                 from lastuse.cli.hub import from_hub
 
-                return from_hub(name[3:], batch or 1, seq or 128, train)
+                return from_hub(name[3:], batch or 1, seq or 128, train, weights)
             return _exported(Path(name), train) if name.endswith(".pt2") else _from_function(name)
     except Error:
         raise

@@ -35,6 +35,7 @@ class TorchOperators:
 
     def __init__(self, measure: bool = True, trained: frozenset[Var] = frozenset()) -> None:
         self._measure = measure and arena.is_available()
+        self._estimating = not measure
         self._trained = trained
         self._threads = torch.get_num_threads()
         self._facts: WeakKeyDictionary[Op, Facts] = WeakKeyDictionary()
@@ -69,15 +70,17 @@ class TorchOperators:
         return total + int(share * _scale(op, sizes)) if share else total
 
     def footprint(self, op: Op, operands: Sequence[Any], sizes: Sizes) -> Footprint:
-        reason = self._why_not_probe(op)
+        reason = self._why_not_probe(op, self._measure)
         measured = None if reason else self._probe(op, operands, sizes)
         hidden = cost.hidden_scratch(op, sizes, self._threads)
+        if measured is None and self._estimating and not self._why_not_probe(op, measure=True):
+            return self._model(op, sizes, hidden, "")  # placed as it would be in a real plan
         if measured is None:
             return self._model(op, sizes, hidden, reason or "its kernel cannot be tried on zeros")
         self._learn(op, measured, sizes)
         return replace(measured, hidden=hidden) if hidden else measured
 
-    def _why_not_probe(self, op: Op) -> str:
+    def _why_not_probe(self, op: Op, measure: bool) -> str:
         types = [var.type for var in (*op.operands, *op.results) if isinstance(var.type, TensorType)]
         if op.name == "lastuse.gradient":
             return "it is a gradient"
@@ -85,7 +88,7 @@ class TorchOperators:
             return "its operator may have effects, so planning does not run it"
         if any(item.depends_on_data for item in types):
             return "its size depends on data"
-        if not self._measure or any(item.device != "cpu" for item in types):
+        if not measure or any(item.device != "cpu" for item in types):
             return "there is no arena for its device"
         return ""
 

@@ -60,6 +60,23 @@ def padding_masks(block: Block, operators: Operators) -> list[Var]:
     return inputs if any(_kind(op, assuming) == "causal" for op in unproved) else []
 
 
+def capture_artefacts(captured: Block, restored: Block, operators: Operators) -> set[Var]:
+    """The values that eager never makes: masks that have gone, and heads repeated for such a mask's sake."""
+    aliases = Aliases(captured, operators)
+    producers = {var: op for op in captured.ops for var in op.results}
+    survivors = {var: op for op in restored.ops for var in op.results}
+    found = producers.keys() - survivors.keys()
+    for op in (op for op in captured.ops if op.name in _LAYOUTS and op.results[0] in survivors):
+        unmasked = _mask(op) is not None and _mask(survivors[op.results[0]]) is None
+        first = _LAYOUTS[op.name][0]
+        for var in op.args[first + 1 : first + 3]:
+            source = _unrepeated(var, producers, aliases) or var
+            while var is not source:
+                (found.add if unmasked else found.discard)(var)
+                var = producers[var].args[0]
+    return found
+
+
 def _mask(op: Op) -> Var | None:
     mask: Var | None = op.args[3] if op.name == _PLAIN else op.kwargs.get("attn_mask")
     return mask

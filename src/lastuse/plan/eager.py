@@ -15,9 +15,9 @@ from lastuse.ir.nodes import Block, Op, Var
 from lastuse.ir.operators import Operators
 from lastuse.ir.sizes import Sizes
 from lastuse.ir.types import is_tensor
+from lastuse.passes.attention import capture_artefacts
+from lastuse.passes.losses import split_cross_entropy
 from lastuse.passes.pipeline import as_eager, canonicalise
-
-_SUM = "aten.add.Tensor"
 
 
 @dataclass(frozen=True)
@@ -58,13 +58,19 @@ def _capture_artefacts(block: Block, operators: Operators, ones: Iterable[Var]) 
     if not any("attention" in op.name for op in block.ops):
         return {}
     captured = canonicalise(block, operators)
-    restored = {var: op for op in as_eager(captured, operators, ones).ops for var in op.results}
-    return {var: restored.get(var) for op in captured.ops for var in op.results if restored.get(var) is not op}
+    restored = as_eager(captured, operators, ones)
+    calls = {op.results[0]: op for op in restored.ops if "attention" in op.name and op.results}
+    return {**calls, **dict.fromkeys(capture_artefacts(captured, restored, operators))}
 
 
 class _Replay:
     def __init__(
-        self, recording: Recording, operators: Operators, sizes: Sizes, given: Iterable[Var], ones: Iterable[Var]
+        self,
+        recording: Recording,
+        operators: Operators,
+        sizes: Sizes,
+        given: Iterable[Var],
+        ones: Iterable[Var],
     ) -> None:
         self._recording, self._operators, self._sizes = recording, operators, sizes
         self._estimator = Estimator(operators)
@@ -103,9 +109,11 @@ class _Replay:
     def _scratch(self, op: Op) -> int:
         if self._is_artefact(op):
             return 0
-        if op.is_kernel:
-            return self._operators.scratch((op.results and self._artefacts.get(op.results[0])) or op, self._sizes)
-        inside = self._estimator.peak(Block((), (op,), op.results), self._sizes)
+        op = (op.results and self._artefacts.get(op.results[0])) or op
+        parts = split_cross_entropy(Block((), (op,), op.results))
+        if op.is_kernel and len(parts.ops) == 1:
+            return self._operators.scratch(op, self._sizes)
+        inside = self._estimator.peak(parts, self._sizes)
         return max(inside - sum(bytes_of(var, self._sizes) for var in op.results), 0)
 
     def use(self) -> EagerUse:

@@ -131,7 +131,7 @@ class TrainStep:
         self._updater = optimizer and Updater(optimizer, settings.budget)
         names = parameter_names(model) if loss is None else parameter_names(loss)[1:]
         call = partial(loss or default_loss, model)
-        self._planned = Planned(Target(call, (model, loss), scalar_of, names), settings)
+        self._planned = Planned(Target(call, (model, loss), scalar_of, names, settings.meta_device), settings)
         self._synchronised = group is None
         if group is not None:
             parallel.check_group(group)

@@ -1,0 +1,5 @@
+"""Will it fit? The answer, without running a kernel or allocating the model's memory."""
+
+from lastuse.estimating.question import estimate
+
+__all__ = ["estimate"]

@@ -1,0 +1,112 @@
+"""`lastuse.estimate`."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from lastuse.compiled import as_callable
+from lastuse.errors import UsageError
+from lastuse.forwards import parameter_names
+from lastuse.frontends.capture import Target
+from lastuse.frontends.context import context_of
+from lastuse.frontends.handover import inference_function
+from lastuse.ops.table import TorchOperators
+from lastuse.plan.eager import EagerUse, eager_use
+from lastuse.plan.plan import Context, Plan
+from lastuse.plan.planner import parse_budget
+from lastuse.planned import Call, Planned, Settings, example_call
+from lastuse.training.step import TrainStep
+
+_NOTE = "This is an estimate: no kernel was run, so scratch is modelled."
+
+
+def estimate(
+    model: Any,
+    args: Any = None,
+    kwargs: Any = None,
+    *,
+    train: bool = False,
+    loss: Any = None,
+    optimizer: torch.optim.Optimizer | None = None,
+    budget: int | str | None = None,
+) -> Plan:
+    """The plan that `compile`, or with `train` `train_step`, would make. See `docs/estimate.md`.
+
+    The model and its inputs may be on the meta device, and are then taken to be on the CPU.
+    """
+    if not isinstance(train, bool):
+        raise UsageError(f"train must be True or False, not {train!r}")
+    if not train and (loss is not None or optimizer is not None):
+        raise UsageError("loss and optimizer describe a training step: pass train=True as well")
+    if args is None and kwargs is None:
+        raise UsageError("an estimate needs example inputs: pass args or kwargs, on the meta device if large")
+    return Question(model, *example_call(args, kwargs), train, loss, optimizer, parse_budget(budget)).plan
+
+
+@dataclass(frozen=True)
+class Question:
+    """One call of a model. It is captured once, whichever answers are asked for."""
+
+    model: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    train: bool = False
+    loss: Any = None
+    optimizer: torch.optim.Optimizer | None = None
+    budget: int | str | None = None
+
+    @cached_property
+    def _settings(self) -> Settings:
+        return Settings(self.budget, dynamic=False, engine="interp", measure=False)
+
+    @cached_property
+    def _step(self) -> TrainStep:
+        return TrainStep(self.model, self.loss, self.optimizer, self._settings, None, None)
+
+    @cached_property
+    def _planned(self) -> Planned:
+        if self.train:
+            return self._step._planned
+        model = as_callable(self.model)
+        target = Target(model, (model,), names=parameter_names(model), meta_device=self._settings.meta_device)
+        return Planned(target, self._settings)
+
+    @cached_property
+    def _call(self) -> Call:
+        with _off_the_meta_device(), torch.no_grad():
+            return self._planned.find(self.args, self.kwargs)
+
+    @cached_property
+    def plan(self) -> Plan:
+        call = self._call
+        with _off_the_meta_device():
+            if self.train:
+                plan = self._step._prepare(self.args, self.kwargs, final=True)[1].plan
+            else:
+                plan = self._planned.executable(call).plan
+        return replace(plan, context=replace(plan.context, notes=(*plan.context.notes, _NOTE)))
+
+    @cached_property
+    def eager(self) -> tuple[Context, EagerUse]:
+        """What is resident and what eager adds to it, without the search for a plan."""
+        call, capture = self._call, self._call.capture
+        sizes = capture.symbols.bounds_at({})
+        context, function = context_of(capture, call.inputs[: len(capture.passed)], sizes), None
+        if self.train:
+            trained = [call.inputs[position] for position in capture.trained]
+            function, context = self._step._build(trained, {}, True, call, context)
+        function = function or inference_function(capture)
+        given = [var for var in function.body.params if var not in function.borrowed]
+        assert context.recording is not None
+        operators = TorchOperators(measure=False)
+        return context, eager_use(context.recording, operators, sizes, given, self._planned._ones(call))
+
+
+def _off_the_meta_device() -> contextlib.AbstractContextManager[Any]:
+    """The caller may still be inside the `with torch.device("meta")` in which it built the model."""
+    return torch.device("cpu") if torch.get_default_device().type == "meta" else contextlib.nullcontext()
