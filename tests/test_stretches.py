@@ -5,6 +5,8 @@ import torch
 from program_support import LIST, no_leaks
 
 import lastuse
+from lastuse import planned
+from lastuse.plan.planner import make_plan
 
 BLOCK = f"""{LIST}
 def @layer(%x: ANNOTATION, %w: (Tensor, Tensor)) {{
@@ -46,13 +48,13 @@ def test_a_budget_bounds_each_stretch_by_tiling_it():
 
 
 @pytest.mark.parametrize(
-    ("text", "rows", "planned"), [(ANNOTATED, 512, True), (ANNOTATED, 2, False), (PLAIN, 512, False)]
+    ("text", "rows", "is_planned"), [(ANNOTATED, 512, True), (ANNOTATED, 2, False), (PLAIN, 512, False)]
 )
-def test_without_a_budget_large_stretches_of_annotated_shape_are_planned(text, rows, planned):
+def test_without_a_budget_large_stretches_of_annotated_shape_are_planned(text, rows, is_planned):
     args, expected = case(rows)
     fast = lastuse.compile(lastuse.parse(text))
     torch.testing.assert_close(fast(*args), expected)
-    assert (fast.plan is not None) == planned
+    assert (fast.plan is not None) == is_planned
     assert str(lastuse.parse(str(fast.program))) == str(fast.program)
 
 
@@ -66,3 +68,24 @@ def test_an_example_plans_main_before_it_runs():
     assert torch.equal(fast(x), (x @ x).exp())
     with pytest.raises(lastuse.ProgramError, match=r"^<program>:3: aten.mm.default failed"):
         fast(torch.ones(3, 64))
+
+
+def test_numbers_that_change_do_not_make_a_plan_each(monkeypatch):
+    text = """def @main(%x, %scale, %n) {
+      if (%n == 0) { %x } else { @main(aten.sin(aten.add(aten.mul(%x, %scale), %n)), %scale + 0.5, %n - 1) }
+    }"""
+    plans = []
+    monkeypatch.setattr(planned, "make_plan", lambda *args: plans.append(make_plan(*args)) or plans[-1])
+    x = expected = torch.ones(4)
+    for step in range(8):
+        expected = (expected * (1 + step / 2) + (8 - step)).sin()
+    torch.testing.assert_close(lastuse.compile(lastuse.parse(text), budget="1MiB")(x, 1.0, 8), expected)
+    assert 1 <= len(plans) <= 2
+
+
+def test_an_extern_may_be_a_compiled_module():
+    layer, x = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh()), torch.ones(2, 4)
+    text = "extern @layer(Tensor) -> Tensor def @main(%x) { @layer(aten.neg(@layer(%x))) }"
+    inner = lastuse.compile(layer)
+    torch.testing.assert_close(lastuse.compile(lastuse.parse(text, {"layer": inner}))(x), layer(-layer(x)))
+    assert inner.plan is not None

@@ -25,12 +25,11 @@ _LEAST_BYTES = 64 << 10
 
 
 def can_plan(op: Op) -> bool:
+    """A capture sees only the operators that go through torch's dispatcher."""
     known = overload(op.name)
-    return (
-        known is not None
-        and not known._schema.is_mutable
-        and not _has_symbols((*op.args, *op.kwargs.values()))
-    )
+    if known is None or known._schema.is_mutable or not torch._C._dispatch_has_kernel(known.name()):
+        return False
+    return not _has_symbols((*op.args, *op.kwargs.values()))
 
 
 def _has_symbols(argument: Argument) -> bool:

@@ -21,7 +21,7 @@ minimum.default mm.default bmm.default addmm.default matmul.default mv.default d
 chunk.default t.default transpose.int select.int narrow.default unsqueeze.default index_select.default
 softmax.int log_softmax.int
 """
-_FUNCTIONS = "cat.default stack.default reshape.default embedding.default"
+_FUNCTIONS = "cat.default stack.default reshape.default embedding.default tensor.default"
 _BINDINGS: dict[str, Callable[..., Any]] = {
     **{f"aten.{name}": getattr(torch.Tensor, name.partition(".")[0]) for name in _METHODS.split()},
     **{f"aten.{name}": getattr(torch, name.partition(".")[0]) for name in _FUNCTIONS.split()},

@@ -12,8 +12,7 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 
 from lastuse.ir.nodes import Block, Function, Global, Op, Program, Var, map_blocks
-from lastuse.ir.ownership import Counting, counting
-from lastuse.ir.types import FunctionType, TensorType, TupleType, is_tensor
+from lastuse.ir.types import INT, FunctionType, TensorType, TupleType, is_tensor
 
 _READS = ("field", "project")
 
@@ -79,12 +78,15 @@ class _Cutter:
     def _belongs(self, op: Op) -> bool:
         if not (op.is_kernel and op.results and all(is_tensor(var.type) for var in op.results)):
             return False
-        tensors = [var for var in op.operands if counting(var.type) is not Counting.NOTHING]
-        if not (all(is_tensor(var.type) for var in tensors) and self.can_plan(op)):
+        if not (all(map(self._can_pass, op.operands)) and self.can_plan(op)):
             return False
-        known = any(var in self._known or isinstance(var.type, TensorType) for var in tensors)
+        known = any(var in self._known or isinstance(var.type, TensorType) for var in op.operands)
         self._known.update(op.results if known else ())
         return known or self.everywhere
+
+    def _can_pass(self, var: Var) -> bool:
+        """An `Int` can change shapes, and each new `Float` would need a plan of its own."""
+        return is_tensor(var.type) or (self.everywhere and var.type == INT)
 
     def _cut(self, run: Sequence[Op], needed: set[Var]) -> Sequence[Op]:
         results = tuple(var for op in run for var in op.results if var in needed)

@@ -34,6 +34,7 @@ def main(body, before=""):
             "let %x = aten.arange(3); (item(aten.sum(%x)), item_int(aten.max(%x)), aten.size(%x, 0))",
             [3.0, 2, 3],
         ),
+        ("let %n = 4; aten.tensor([[1, 2], [3, %n]])", [[1, 2], [3, 4]]),
         ("aten.topk(aten.arange(4), 1)", [[3], [3]]),
         ("let (%a, %b) = aten.chunk(aten.arange(4), 2); aten.sub(%b, %a)", [2, 2]),
         ("let %parts = aten.split(aten.arange(3), 2); (%parts.1, aten.cat(%parts))", [[2], [0, 1, 2]]),
