@@ -35,11 +35,11 @@ def test_each_listed_kernel_gives_the_same_in_place(dtype):
 def test_direct_bindings_agree_with_their_operators():
     x, row, ids = torch.rand(4, 4), torch.rand(4), torch.tensor([1, 0])
     special = {"cat": [[x, x]], "stack": [[x, x]], "bmm": [x[None]] * 2, "mv": [x, row], "dot": [row, row]}
-    special |= {"embedding": [x, ids], "index_select": [x, 0, ids], "reshape": [x, [16]], "tensor": [[1.5]]}
-    for name, binding in _BINDINGS.items():
+    special |= {"embedding": [x, ids], "index_select": [x, 0, ids], "reshape": [x, [16]]}
+    for name in _BINDINGS.keys() - {"aten.tensor.default"}:  # that one cannot be called through torch.ops
         required = [item for item in overload(name)._schema.arguments if not item.has_default_value()]
         args = special.get(name.split(".")[1], [x if str(item.type) == "Tensor" else 1 for item in required])
-        torch.testing.assert_close(binding(*args), kernel(name)(*args), rtol=0, atol=0)
+        torch.testing.assert_close(_BINDINGS[name](*args), kernel(name)(*args), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
