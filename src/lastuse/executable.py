@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from lastuse.errors import BudgetError
 from lastuse.frontends.capture import Capture
 from lastuse.ir.nodes import Program
 from lastuse.ir.sizes import Size, Sizes, depends_on_data, evaluate, holds, is_symbol, is_symbolic, symbols_of
+from lastuse.native.frozen import Frozen, Shared
 from lastuse.plan.plan import Plan
 from lastuse.runtime.arena import Arena, Stats, new_counters
 
@@ -40,10 +42,21 @@ class Executable:
         self.program = Program({"main": plan.function})
         self.runner = build_runner(self.program, engine)
         self._arena = Arena(plan.layout)
+        self.frozen: Frozen | None = None
+
+    def freeze(self, inputs: list[Any], shared: Shared) -> Executable:
+        """Run the plan's recipe, if it has one, and count what that makes as resident."""
+        if self.plan.recipe is not None:
+            self.frozen, context = Frozen(self.plan.recipe, shared), self.plan.context
+            resident = {**context.resident, "frozen weights": self.frozen.own_bytes(inputs)}
+            self.plan = replace(self.plan, context=replace(context, resident=resident))
+        return self
 
     def run(self, inputs: list[Any], recorder: Recorder, runner: Runner | None = None) -> tuple[Any, ...]:
         """Empties `inputs`. The program has its casts and its backward in it, so torch adds neither."""
         counters = new_counters()
+        if self.frozen:
+            inputs += self.frozen.values(inputs)
         try:
             with torch.no_grad(), torch._C._DisableAutocast():
                 return self._arena.run(runner or self.runner, inputs, counters)

@@ -20,6 +20,8 @@ from lastuse.frontends.holders import Holder, put
 from lastuse.frontends.trees import Flattened, Rebuilt
 from lastuse.ir.nodes import Function, Var
 from lastuse.ir.sizes import Sizes, holds
+from lastuse.native.frozen import Shared
+from lastuse.ops import native
 from lastuse.ops.table import TorchOperators
 from lastuse.passes.attention import padding_masks
 from lastuse.passes.pipeline import canonicalise
@@ -45,6 +47,11 @@ class Settings:
     def meta_device(self) -> str:
         """An estimate is for the CPU's kernels, which the meta device does not have."""
         return "meta" if self.measure else "cpu"
+
+    @property
+    def is_native(self) -> bool:
+        """`interp` and `vm` run ATen's kernels alone, unless weights are frozen for others."""
+        return self.measure and not self.exact and (self.freeze or self.engine in ("auto", "aot"))
 
     @staticmethod
     def read(budget: object = None, keep: Any = (), **others: Any) -> Settings:
@@ -107,6 +114,7 @@ class Planned:
         self.settings = settings
         self.captures = Captures(target, settings.dynamic)
         self.recorder = Recorder()
+        self._frozen = Shared()
         self.last: tuple[Entry, Executable] | None = None
 
     @property
@@ -115,6 +123,7 @@ class Planned:
 
     def reset(self) -> None:
         self.captures.clear()
+        self._frozen.clear()
         self.last = None
         arena.release()
 
@@ -182,8 +191,11 @@ class Planned:
         operators = TorchOperators(
             settings.measure, frozenset(var for var, item in pairs if getattr(item, "requires_grad", 0))
         )
-        options = Options(settings.budget, settings.exact, settings.arena)
-        return Executable(make_plan(function, sizes, operators, options, context, ones), settings.engine)
+        frozen = capture.block.params[len(capture.passed) :] if settings.freeze else None
+        kernels = native.available() if settings.is_native else None
+        options = Options(settings.budget, settings.exact, settings.arena, kernels, frozen)
+        plan = make_plan(function, sizes, operators, options, context, ones)
+        return Executable(plan, settings.engine).freeze(call.inputs, self._frozen)
 
     def run(self, call: Call, executable: Executable, host: Any = None, runner: Runner | None = None) -> Any:
         capture = call.capture

@@ -14,6 +14,7 @@ from math import prod
 from lastuse.ir.nodes import Op, Var
 from lastuse.ir.sizes import Sizes
 from lastuse.ir.types import TensorType, itemsize
+from lastuse.ops import native
 from lastuse.ops.equation import labels
 from lastuse.ops.resolve import arguments, base_name
 
@@ -80,6 +81,8 @@ def _family(name: str) -> str:
 def seconds(op: Op, sizes: Sizes, is_view: bool) -> float:
     if is_view:
         return _VIEW_SECONDS
+    if op.name in native.PRODUCTS:
+        return native.product_seconds(op, sizes)
     tensors = [var for var in (*op.results, *op.operands) if isinstance(var.type, TensorType)]
     machine = GPU if tensors and tensors[0].tensor.device not in ("cpu", "meta") else CPU
     moved = sum(_distinct_bytes(var, sizes) for var in tensors)

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from lastuse.ir.operators import LOGSUMEXP, MAX, MEAN, MIN
+from lastuse.ops import native
 
-KERNELS: dict[str, Callable[..., Any]] = {}
+KERNELS: dict[str, Callable[..., Any]] = dict(native.KERNELS)
 
 _aten = torch.ops.aten
 _COMBINE: dict[str, Callable[..., Tensor]] = {

@@ -9,6 +9,7 @@ import torch
 
 from lastuse.ir.nodes import Op, Var
 from lastuse.ir.types import TensorType
+from lastuse.ops import native
 from lastuse.ops.resolve import arguments, base_name, overload
 
 # Each reads an element and writes it at the same position. A test holds each to its plain form.
@@ -65,6 +66,8 @@ def overwritable(op: Op) -> list[Var]:
         candidates = op.args[: 2 if _commutes(op) else 1]
     elif op.name == _FUSED or (name in _SOFTMAX and _is_plain_softmax(op)):
         candidates = op.args[:1]
+    elif op.name in native.NATIVE:
+        candidates = tuple(native.overwritable(op))
     else:
         return []
     result = op.result.type
@@ -100,6 +103,8 @@ def _can_hold(operand: object, result: object) -> bool:
 
 def overwrite(op: Op, operand: Var) -> Op:
     name = base_name(op.name)
+    if op.name in native.NATIVE:
+        return native.overwrite(op, operand)
     if name in BY_GRAD_INPUT:
         return replace(op, name=f"aten.{name}.grad_input", kwargs={**op.kwargs, "grad_input": operand})
     if name in _SOFTMAX:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from lastuse.ir.nodes import Function
+from lastuse.ir.nodes import Block, Function
 from lastuse.ir.sizes import Sizes
 from lastuse.plan.eager import EagerUse, Recording
 from lastuse.plan.layout import Layout
@@ -34,6 +34,7 @@ class Plan:
     slowdown: float  # modelled time, as a ratio to the program without tiles or recomputation
     budget: int | str | None = None
     context: Context = Context()
+    recipe: Block | None = None  # of a frozen plan: makes the function's last inputs from the others
 
     @property
     def peak_bytes(self) -> int:
@@ -81,7 +82,8 @@ class Plan:
     def unread(self) -> list[str]:
         """The inputs, parameters and buffers that nothing reads."""
         body = self.function.body
-        used = {var for op in body.walk() if op.name != "drop" for var in op.operands}
+        ops = (*body.walk(), *(self.recipe.ops if self.recipe else ()))
+        used = {var for op in ops if op.name != "drop" for var in op.operands}
         used.update(
             body.returned, (var for op in body.walk() for block in op.blocks for var in block.returned)
         )

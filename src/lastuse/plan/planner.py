@@ -12,10 +12,13 @@ from dataclasses import dataclass, replace
 
 from lastuse.collector import collecting_rarely
 from lastuse.errors import BudgetError, UsageError
-from lastuse.ir.nodes import Function, Var
+from lastuse.ir.nodes import Block, Function, Var
 from lastuse.ir.operators import Operators
 from lastuse.ir.sizes import Sizes
+from lastuse.passes.freeze import freeze
+from lastuse.passes.native import use_native_kernels
 from lastuse.passes.pipeline import as_eager, canonicalise, finish, prepare
+from lastuse.passes.products import Native
 from lastuse.plan.eager import EagerUse, Recording, eager_use
 from lastuse.plan.layout import Layout, in_arena, on_heap
 from lastuse.plan.plan import Context, Plan
@@ -35,6 +38,8 @@ class Options:
     budget: int | str | None = None  # bytes, "min" or None
     exact: bool = False
     arena: bool = True
+    native: Native | None = None  # the kernels beside ATen's, which round differently
+    frozen: tuple[Var, ...] | None = None  # the inputs that may be folded and packed
 
 
 def parse_budget(budget: object) -> int | str | None:
@@ -79,6 +84,12 @@ class _Planner:
         block = as_eager(canonicalise(function.body, operators), operators, ones)
         self._eager = eager
         self._block = prepare(block, operators, sizes, options.exact)
+        self._recipe: Block | None = None
+        if options.frozen is not None:
+            self._block, self._recipe = freeze(
+                self._block, options.frozen, operators, options.exact, options.native
+            )
+            self._function = replace(function, borrowed=function.borrowed.union(self._recipe.returned))
         self._search = self._new_search()
 
     def _new_search(self) -> Search:
@@ -151,7 +162,9 @@ class _Planner:
 
     def _realise_with_packed(self, found: Found, most_bytes: int) -> tuple[Plan, int]:
         """The arena is given up if it alone takes the plan over `most_bytes`. Also gives the peak with it."""
-        function = finish(self._function.with_body(found.block), self._operators)
+        block, native = found.block, self._options.native
+        block = use_native_kernels(block, self._operators, self._sizes, native) if native else block
+        function = finish(self._function.with_body(block), self._operators)
         traced = trace(function, self._operators, self._sizes)
         layout: Layout = on_heap(traced, "arena=False")
         packed_bytes = layout.peak_bytes
@@ -161,7 +174,7 @@ class _Planner:
             wasteful = layout.peak_bytes <= most_bytes < packed_bytes and self._is_waste(packed, layout)
             layout = on_heap(traced, "beside the results, it would raise the peak") if wasteful else packed
         slowdown = found.seconds / self._search.start.seconds if self._search.start.seconds else 1.0
-        return Plan(function, layout, self._sizes, self._eager, slowdown), packed_bytes
+        return Plan(function, layout, self._sizes, self._eager, slowdown, recipe=self._recipe), packed_bytes
 
     def _is_waste(self, packed: Layout, heap: Layout) -> bool:
         return isinstance(self._options.budget, int) or packed.peak_bytes > 1.02 * heap.peak_bytes + 4096

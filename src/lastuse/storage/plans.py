@@ -14,6 +14,7 @@ from lastuse.errors import ProgramError
 from lastuse.frontends.guards import settings
 from lastuse.ir.nodes import Function, Var
 from lastuse.ir.operators import Footprint, Outcome, View
+from lastuse.native import libraries
 from lastuse.plan.eager import EagerUse
 from lastuse.plan.layout import ARENA, HEAP, WHOLE, Layout, Slot
 from lastuse.plan.plan import Context, Plan
@@ -36,6 +37,7 @@ def machine(torch_settings: tuple[Any, ...] | None = None) -> dict[str, str]:
         "processor": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()} {_processor_name()}",
         "settings": repr(switches),
         "arena": str(arena.is_available()),
+        "native": str(libraries.kernels() is not None),
     }
 
 

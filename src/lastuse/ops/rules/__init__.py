@@ -13,10 +13,10 @@ from lastuse.ir.types import TensorType
 from lastuse.ops.equation import WHOLE, Equation, labels
 from lastuse.ops.registry import declared
 from lastuse.ops.resolve import base_name, overload
-from lastuse.ops.rules import elementwise, indexing, layers, products, shapes, windows
+from lastuse.ops.rules import elementwise, indexing, layers, native, products, shapes, windows
 from lastuse.ops.rules.table import RULES, Call, Rule
 
-__all__ = ["axes", "elementwise", "indexing", "is_known", "layers", "products", "shapes", "windows"]
+__all__ = ["axes", "elementwise", "indexing", "is_known", "layers", "native", "products", "shapes", "windows"]
 
 # These have rules, but may return their operand.
 _SOMETIMES_COPY = frozenset({"einsum", "pad", "diff", "positive", "conj_physical", "nan_to_num"})

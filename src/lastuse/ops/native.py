@@ -1,0 +1,140 @@
+"""The kernels that fusion and freezing add to programs, and what planning must know of them.
+
+`native/cpp` implements `fused`, `product` and `convolve`. Each allocates its result and nothing else. Its
+form with a trailing underscore writes that over its first argument, if that has the result's layout.
+"""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lastuse.errors import ProgramError
+from lastuse.ir.nodes import Op, Var
+from lastuse.ir.sizes import Sizes
+from lastuse.native import libraries
+from lastuse.passes.formulas import FUSED, read_in_step
+from lastuse.passes.products import ADDEND, CONVOLVE, PRODUCT, Native
+
+NATIVE = (FUSED, PRODUCT, CONVOLVE)
+PRODUCTS = frozenset({PRODUCT, CONVOLVE, f"{PRODUCT}_", f"{CONVOLVE}_"})
+_CALL_SECONDS, _FLOPS, _STREAMED_BYTES = 5e-6, 150e9, 40e9  # the last two are rates
+
+
+def available() -> Native | None:
+    """Builds the kernels on first use."""
+    library = libraries.kernels()
+    return library and Native(int(library.lastuse_panel_width()), _is_faster)
+
+
+def _is_faster(rows: int, depth: int, columns: int) -> bool:
+    """Whether `product` beats MKL on a weight that is not packed. MKL's best code is for Intel's CPUs."""
+    return _is_amd() and 12 <= rows <= 320 and min(depth, columns) >= 64 and depth * columns >= 1 << 18
+
+
+@cache
+def _is_amd() -> bool:
+    with suppress(OSError), Path("/proc/cpuinfo").open(encoding="ascii", errors="replace") as file:
+        return "AuthenticAMD" in file.read(256)
+    return "AuthenticAMD" in platform.processor()
+
+
+@cache
+def operator(name: str) -> Any:
+    """The registered operator behind one of the `NATIVE` kernels."""
+    if libraries.kernels() is None:
+        raise ProgramError(
+            f"the program calls {name}, which needs a C++ compiler and an x86 CPU with AVX2; "
+            "compile the model again on this machine"
+        )
+    return getattr(torch.ops.lastuse_native, name.removeprefix("lastuse.")).default
+
+
+def fused(operands: Any, shape: Any, order: Any, formula: str) -> Any:
+    return operator(FUSED)._op(operands, shape, order, formula)
+
+
+def product(
+    input: Tensor, weight: Tensor, bias: Tensor | None, addend: Tensor | None, activation: str
+) -> Any:
+    return operator(PRODUCT)._op(input, weight, bias, addend, activation)
+
+
+def convolve(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    addend: Tensor | None,
+    activation: str,
+    kernel: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+) -> Any:
+    return operator(CONVOLVE)._op(input, weight, bias, addend, activation, kernel, stride, padding, dilation)
+
+
+def _overwriting(name: str) -> Callable[..., Any]:
+    return lambda self, *arguments: operator(name)._op(*arguments, self)
+
+
+def panels(weight: Tensor, bias: Tensor | None, width: int) -> tuple[Tensor, Tensor]:
+    """A weight as groups of `width` result columns, each with its rows back to back; and a bias."""
+    columns = weight.size(0)
+    rows = weight.movedim(1, -1).reshape(columns, -1)
+    packed = rows.new_zeros(-(-columns // width), rows.size(1), width)
+    whole = columns // width
+    packed[:whole] = rows[: whole * width].unflatten(0, (whole, width)).mT
+    packed[whole:, :, : columns % width] = rows[whole * width :].T
+    return packed, rows.new_zeros(columns) if bias is None else bias.clone(
+        memory_format=torch.contiguous_format
+    )
+
+
+def fold_norm(
+    weight: Tensor,
+    bias: Tensor | None,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    epsilon: float,
+) -> tuple[Tensor, Tensor]:
+    """The weight and bias of a convolution that has the BatchNorm after it built in."""
+    factor = (variance.double() + epsilon).rsqrt() * (1 if scale is None else scale)
+    offset = ((0 if bias is None else bias) - mean.double()) * factor + (0 if shift is None else shift)
+    return weight * factor.to(weight.dtype).view(-1, *[1] * (weight.dim() - 1)), offset.to(weight.dtype)
+
+
+KERNELS: dict[str, Callable[..., Any]] = {
+    **{f"lastuse.{item.__name__}": item for item in (fused, product, convolve, panels, fold_norm)},
+    **{f"{name}_": _overwriting(name) for name in NATIVE},
+}
+
+
+def overwritable(op: Op) -> Iterator[Var]:
+    if op.name == FUSED:
+        yield from read_in_step(op)
+    elif op.operands.count(op.args[ADDEND]) == 1:
+        yield op.args[ADDEND]
+
+
+def overwrite(op: Op, operand: Var) -> Op:
+    return replace(op, name=f"{op.name}_", args=(operand, *op.args))
+
+
+def product_seconds(op: Op, sizes: Sizes) -> float:
+    """Nothing is packed, so a tile costs only its call and one more reading of the weight."""
+    data, weight = op.args[op.name.endswith("_") :][:2]
+    flops = 2 * prod(op.result.tensor.sizes_at(sizes)) * weight.tensor.sizes_at(sizes)[1]
+    moved = sum(var.tensor.bytes_at(sizes) for var in (data, weight, op.result))
+    return _CALL_SECONDS + flops / _FLOPS + moved / _STREAMED_BYTES

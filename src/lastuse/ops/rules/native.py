@@ -1,0 +1,36 @@
+"""Rules for the products and convolutions of a frozen model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from lastuse.ir.operators import Axis, Window
+from lastuse.ops.rules.table import Call, rule
+
+
+@rule("lastuse.product")
+def product(call: Call) -> Iterator[Axis]:
+    last = call.out.rank - 1
+    for dim in range(last):
+        yield call.axis(dim, input=dim, addend=dim)
+    yield from _by_panels(call, last)
+
+
+@rule("lastuse.convolve")
+def convolve(call: Call) -> Iterator[Axis]:
+    yield call.axis(0, input=0, addend=0)
+    yield from _by_panels(call, 1)
+    for place in (0, 1):
+        stride, padding = call["stride"][place], call["padding"][place]
+        # An addend is cut like the result, which is like the input only if the two are of one size.
+        if call["addend"] is None or (
+            stride == 1 and call.type().shape[2 + place] == call.out.shape[2 + place]
+        ):
+            window = Window(stride=stride, before=padding, after=padding)
+            yield call.axis(2 + place, window, input=2 + place, addend=2 + place)
+
+
+def _by_panels(call: Call, dim: int) -> Iterator[Axis]:
+    shape = call.type("weight").shape
+    if len(shape) == 3 and shape[0] != 1 and shape[0] * shape[2] == call.out.shape[dim]:
+        yield call.axis(dim, weight=0, bias=0, addend=dim)

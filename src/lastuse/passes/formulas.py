@@ -1,0 +1,294 @@
+"""Operators as formulas over rows of float32, which is the form in which `lastuse.fused` runs them.
+
+A formula is a list of steps, each of which names earlier ones by their positions:
+
+    load 0 0 1; load 1 _ 0; add 0 1; number 0.5; mul 2 3          (x + bias) * 0.5
+
+It runs over the result's dimensions in their order in memory, and the last of those is the row. A `load`
+gives an operand, and then for each of those dimensions the operand's own, or `_` where it is broadcast.
+`sum`, `amax` and `dot` make a row into one number, and `cat` joins two rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, TypeAlias
+
+from lastuse.ir.nodes import Op, Var
+from lastuse.ir.types import TensorType
+from lastuse.passes.views import PERMUTE, RESHAPE
+
+FUSED = "lastuse.fused"
+_LONGEST_ROW = 8192  # of a reduction or a `cat`, which hold whole rows in the cache
+_MOST_JOINED = 4
+
+Dims: TypeAlias = tuple[int | None, ...]
+Term: TypeAlias = Any  # a Load, a number, or a function's name followed by its terms
+
+
+@dataclass(frozen=True)
+class Load:
+    var: Var
+    dims: Dims
+
+
+class _Unfit(Exception):
+    """The call has no formula along these rows."""
+
+
+def is_float(var: object) -> bool:
+    """Whether this is a tensor that the native kernels take."""
+    type_ = getattr(var, "type", None)
+    return (
+        isinstance(type_, TensorType)
+        and (type_.dtype, type_.device) == ("float32", "cpu")
+        and not type_.depends_on_data
+        and 0 not in type_.shape
+    )
+
+
+def load(var: Var, dims: Dims) -> Load:
+    shape = var.tensor.shape
+    return Load(var, tuple(None if dim is None or dim < 0 or shape[dim] == 1 else dim for dim in dims))
+
+
+def lower(op: Op, dims: Dims) -> Term | None:
+    """The term for a call's result, when that is read along `dims`."""
+    rule = _RULES.get(op.name.removeprefix("aten.")) if op.name.startswith("aten.") else None
+    if rule is None or len(op.results) != 1 or not all(map(is_float, (*op.operands, op.result))):
+        return None
+    try:
+        return rule(_Call(op, dims))
+    except _Unfit:
+        return None
+
+
+def loads(term: Term) -> Iterator[Load]:
+    if isinstance(term, Load):
+        yield term
+    elif isinstance(term, tuple):
+        for part in term[1:]:
+            yield from loads(part)
+
+
+def formula(result: Term, inlined: Mapping[Var, Term]) -> tuple[tuple[Var, ...], str]:
+    """The operands and the text. `inlined` has the terms of the values that are not loaded from memory."""
+    operands: dict[Var, int] = {}
+    steps: dict[str, int] = {}
+    known: dict[Var, int] = {}
+
+    def step(term: Term) -> int:
+        if isinstance(term, Load) and term.var in inlined:
+            if term.var not in known:
+                known[term.var] = step(inlined[term.var])
+            return known[term.var]
+        if isinstance(term, Load):
+            text = _load_text(operands.setdefault(term.var, len(operands)), term.dims)
+        elif isinstance(term, tuple):
+            text = " ".join([term[0], *(str(step(part)) for part in term[1:])])
+        else:
+            text = f"number {float(term)!r}"
+        return steps.setdefault(text, len(steps))
+
+    step(result)
+    return tuple(operands), "; ".join(steps)
+
+
+def read_in_step(fused: Op) -> list[Var]:
+    """The operands of which each element is read only for the result's element at the same place."""
+    operands, shape, order, text = fused.args
+    dims = tuple(None if shape[dim] == 1 else dim for dim in order)
+    steps = text.split("; ")
+    return [
+        var
+        for number, var in enumerate(operands)
+        if operands.count(var) == 1
+        and [step for step in steps if step.startswith(f"load {number} ")] == [_load_text(number, dims)]
+    ]
+
+
+def _load_text(operand: int, dims: Dims) -> str:
+    return " ".join(["load", str(operand), *("_" if dim is None else str(dim) for dim in dims)])
+
+
+class _Call:
+    def __init__(self, op: Op, dims: Dims) -> None:
+        self.args, self.kwargs, self.dims, self.result = op.args, op.kwargs, dims, op.result.tensor
+
+    def __getitem__(self, position: int) -> Term:
+        return self.term(self.args[position])
+
+    def term(self, argument: Any) -> Term:
+        """An argument that broadcasts to the result."""
+        if isinstance(argument, Var):
+            missing = self.result.rank - argument.tensor.rank
+            return load(argument, tuple(None if dim is None else dim - missing for dim in self.dims))
+        _require(isinstance(argument, int | float))
+        return argument
+
+    def scaled(self, term: Term, keyword: str) -> Term:
+        factor = self.kwargs.get(keyword, 1)
+        return term if factor == 1 else ("mul", term, self.term(factor))
+
+    def row_length(self, var: Var, dim: int) -> int:
+        """Rows whose elements lie apart in memory are left to ATen, which reads across them."""
+        _require(var.tensor.rank > 0)
+        length = var.tensor.shape[dim]
+        _require(isinstance(length, int) and length <= _LONGEST_ROW)
+        _require(length == 1 or var.tensor.strides[dim] == 1)
+        return int(length)
+
+    def runs_along(self, dim: int) -> int:
+        """The length of the first argument's `dim`, which must be the row."""
+        length = self.row_length(self.args[0], dim)
+        _require(self.dims[-1] == dim % self.result.rank)
+        return length
+
+    def across(self, var: Var, dim: int, place: Callable[[int], int | None]) -> Load:
+        """`var` along its own `dim`, for a result that has one number a row. `place` maps the others."""
+        _require(self.dims[-1] is None)
+        self.row_length(var, dim)
+        return load(var, (*(None if item is None else place(item) for item in self.dims[:-1]), dim))
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise _Unfit
+
+
+def _power(call: _Call) -> Term:
+    """The exponents for which ATen does not call `pow` either."""
+    x, exponent = call[0], call[1]
+    square = ("mul", x, x)
+    forms = {
+        **{1: ("clone", x), 2: square, 3: ("mul", square, x), 0.5: ("sqrt", x)},
+        **{-0.5: ("rsqrt", x), -1: ("div", 1, x), -2: ("div", 1, square)},
+    }
+    _require(exponent in forms)
+    return forms[exponent]
+
+
+def _clamp(call: _Call) -> Term:
+    term = call[0]
+    for name, bound in zip(("maximum", "minimum"), call.args[1:], strict=True):
+        term = term if bound is None else (name, term, call.term(bound))
+    return term
+
+
+def _reduction(name: str, is_mean: bool = False) -> Callable[[_Call], Term]:
+    def rule(call: _Call) -> Term:
+        source, dims, keeps = call.args
+        _require(dims and len(dims) == 1 and source.tensor.rank)
+        dim = dims[0] % source.tensor.rank
+        total = (name, call.across(source, dim, lambda other: other + (other >= dim and not keeps)))
+        return ("div", total, source.tensor.shape[dim]) if is_mean else total
+
+    return rule
+
+
+def _softmax(call: _Call) -> Term:
+    call.runs_along(call.args[1])
+    powers = ("exp", ("sub", call[0], ("amax", call[0])))
+    return ("mul", powers, ("div", 1, ("sum", powers)))
+
+
+def _layer_norm(call: _Call) -> Term:
+    _require(len(call.args[1]) == 1)
+    length = call.runs_along(-1)
+    centred = ("sub", call[0], ("div", ("sum", call[0]), length))
+    variance = ("div", ("dot", centred, centred), length)
+    term: Term = ("mul", centred, ("rsqrt", ("add", variance, call[4])))
+    for name, operand in zip(("mul", "add"), call.args[2:4], strict=True):
+        term = term if operand is None else (name, term, call.term(operand))
+    return term
+
+
+def _cat(call: _Call) -> Term:
+    parts, dim = call.args
+    _require(1 < len(parts) <= _MOST_JOINED and call.dims[-1] == dim % call.result.rank)
+    for part in parts:
+        _require(part.tensor.rank == call.result.rank)
+        call.row_length(part, dim)
+    return reduce(lambda left, right: ("cat", left, right), map(call.term, parts))
+
+
+def _column(call: _Call, left: Var, right: Var, is_transposed: bool = False) -> Term:
+    """A matrix product that has one column."""
+    rank, left_rank, right_rank = call.result.rank, left.tensor.rank, right.tensor.rank
+    _require(right_rank >= 2 and (left_rank >= 2 or is_transposed) and call.result.shape[-1] == 1)
+    rows = call.across(left, left_rank - 1, lambda dim: dim - rank + left_rank)
+    summed = right_rank - 1 if is_transposed else right_rank - 2
+    return (
+        "dot",
+        rows,
+        call.across(right, summed, lambda dim: dim - rank + right_rank if dim < rank - 2 else None),
+    )
+
+
+def _linear(call: _Call) -> Term:
+    term = _column(call, call.args[0], call.args[1], is_transposed=True)
+    return term if call.args[2] is None else ("add", term, call[2])
+
+
+def _addmm(call: _Call) -> Term:
+    _require(call.kwargs.get("beta", 1) == 1)
+    return ("add", call.scaled(_column(call, *call.args[1:]), "alpha"), call[0])
+
+
+def _permute(call: _Call) -> Term:
+    source, order = call.args
+    return load(source, tuple(None if dim is None else order[dim] % len(order) for dim in call.dims))
+
+
+def _reshape(call: _Call) -> Term:
+    """Only one that adds or removes dimensions of size 1."""
+    before, after = (
+        [(dim, size) for dim, size in enumerate(type_.shape) if size != 1]
+        for type_ in (call.args[0].tensor, call.result)
+    )
+    _require([size for _, size in before] == [size for _, size in after])
+    places: dict[int | None, int] = {new: old for (new, _), (old, _) in zip(after, before, strict=True)}
+    return load(call.args[0], tuple(map(places.get, call.dims)))
+
+
+def _direct(name: str) -> Callable[[_Call], Term]:
+    return lambda call: (name, *map(call.term, call.args))
+
+
+def _gelu(call: _Call) -> Term:
+    return ("gelu_tanh" if call.kwargs.get("approximate") == "tanh" else "gelu", call[0])
+
+
+_UNARY = "clone neg abs relu sqrt rsqrt exp log tanh sigmoid silu"
+_RULES: dict[str, Callable[[_Call], Term]] = {
+    **{f"{name}.default": _direct(name) for name in (*_UNARY.split(), "maximum", "minimum")},
+    **{f"{name}.{kind}": _direct(name) for name in ("mul", "div") for kind in ("Tensor", "Scalar")},
+    "add.Tensor": lambda call: ("add", call[0], call.scaled(call[1], "alpha")),
+    "sub.Tensor": lambda call: ("sub", call[0], call.scaled(call[1], "alpha")),
+    "rsub.Scalar": lambda call: ("sub", call[1], call[0] if call.args[2] == 1 else ("mul", call[0], call[2])),
+    "reciprocal.default": lambda call: ("div", 1, call[0]),
+    "square.default": lambda call: ("mul", call[0], call[0]),
+    "pow.Tensor_Scalar": _power,
+    "gelu.default": _gelu,
+    "clamp.default": _clamp,
+    "hardtanh.default": _clamp,
+    "clamp_min.default": _direct("maximum"),
+    "clamp_max.default": _direct("minimum"),
+    "relu6.default": lambda call: ("minimum", ("relu", call[0]), 6),
+    "tanh_backward.default": lambda call: ("mul", call[0], ("sub", 1, ("mul", call[1], call[1]))),
+    "sigmoid_backward.default": lambda call: ("mul", ("mul", call[0], ("sub", 1, call[1])), call[1]),
+    "sum.dim_IntList": _reduction("sum"),
+    "mean.dim": _reduction("sum", is_mean=True),
+    "amax.default": _reduction("amax"),
+    "softmax.int": _softmax,
+    "_softmax.default": _softmax,
+    "layer_norm.default": _layer_norm,
+    "cat.default": _cat,
+    "linear.default": _linear,
+    "addmm.default": _addmm,
+    **dict.fromkeys(("mm.default", "bmm.default", "matmul.default"), lambda call: _column(call, *call.args)),
+    PERMUTE.removeprefix("aten."): _permute,
+    RESHAPE.removeprefix("aten."): _reshape,
+}

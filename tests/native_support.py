@@ -1,0 +1,28 @@
+"""What the tests of the native kernels share."""
+
+import pytest
+import torch
+
+import lastuse
+from lastuse.native import libraries
+
+needs_native = pytest.mark.skipif(not libraries.kernels(), reason="the native kernels cannot be built here")
+
+
+def kernels_of(fast):
+    return [op.name for op in fast.plan.function.body.walk() if op.is_kernel]
+
+
+def count(fast, prefix):
+    return sum(name.startswith(prefix) for name in kernels_of(fast))
+
+
+def assert_like_eager(model, args, tolerance=2e-5, **options):
+    """Compiles `model`, and holds several calls to eager's values and to the plan."""
+    with torch.no_grad():
+        expected = model(*args)
+    fast = lastuse.compile(model, args, **options)
+    for _ in range(3):
+        torch.testing.assert_close(fast(*args), expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+        assert fast.stats.misses == 0
+    return fast
