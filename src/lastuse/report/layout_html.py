@@ -4,13 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
-from lastuse.errors import UsageError
 from lastuse.placement.buffers import Buffer, height, lower_bound
-from lastuse.units import format_bytes
+from lastuse.report.pages import render, write_page
 
 _EXACT_IN_JAVASCRIPT = 2**53
 
@@ -35,15 +31,7 @@ def write_layout_html(
         "size": _exact(buffer.size for buffer in buffers),
         "offset": _exact(offsets),
     }
-    templates = Environment(
-        loader=PackageLoader("lastuse", "report"), autoescape=True, undefined=StrictUndefined
-    )
-    templates.filters["bytes"] = format_bytes
-    page = templates.get_template("layout.html").render(title=title, figures=figures, columns=columns)
-    try:
-        Path(path).write_text(page, encoding="utf-8", errors="replace")
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    write_page(path, render("layout.html", title=title, figures=figures, columns=columns))
 
 
 def _exact(numbers: Iterable[int]) -> list[int | str]:
