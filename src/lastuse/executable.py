@@ -15,6 +15,7 @@ from lastuse.errors import BudgetError
 from lastuse.frontends.capture import Capture
 from lastuse.ir.nodes import Program
 from lastuse.ir.sizes import Size, Sizes, depends_on_data, evaluate, holds, is_symbol, is_symbolic, symbols_of
+from lastuse.native.driver import link, native_runner
 from lastuse.native.frozen import Frozen, Shared
 from lastuse.plan.plan import Plan
 from lastuse.runtime.arena import Arena, Stats, new_counters
@@ -40,8 +41,9 @@ class Executable:
     def __init__(self, plan: Plan, engine: str) -> None:
         self.plan = plan
         self.program = Program({"main": plan.function})
-        self.runner = build_runner(self.program, engine)
-        self._arena = Arena(plan.layout)
+        self.linked = link(plan.function) if engine in ("auto", "aot") else None
+        self.runner = native_runner(self.linked) if self.linked else build_runner(self.program, engine)
+        self.arena = Arena(plan.layout)
         self.frozen: Frozen | None = None
 
     def freeze(self, inputs: list[Any], shared: Shared) -> Executable:
@@ -59,7 +61,7 @@ class Executable:
             inputs += self.frozen.values(inputs)
         try:
             with torch.no_grad(), torch._C._DisableAutocast():
-                return self._arena.run(runner or self.runner, inputs, counters)
+                return self.arena.run(runner or self.runner, inputs, counters)
         finally:
             recorder.counters = counters
 

@@ -21,6 +21,7 @@ from lastuse.frontends.trees import Flattened, Rebuilt
 from lastuse.ir.nodes import Function, Var
 from lastuse.ir.sizes import Sizes, holds
 from lastuse.native.frozen import Shared
+from lastuse.native.shortcut import MISSED, Shortcut, Streak
 from lastuse.ops import native
 from lastuse.ops.table import TorchOperators
 from lastuse.passes.attention import padding_masks
@@ -115,6 +116,8 @@ class Planned:
         self.captures = Captures(target, settings.dynamic)
         self.recorder = Recorder()
         self._frozen = Shared()
+        self._shortcut: Shortcut | None = None
+        self._streak = Streak()
         self.last: tuple[Entry, Executable] | None = None
 
     @property
@@ -124,12 +127,18 @@ class Planned:
     def reset(self) -> None:
         self.captures.clear()
         self._frozen.clear()
-        self.last = None
+        self.last = self._shortcut = None
         arena.release()
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        shortcut = self._shortcut
+        if shortcut and not kwargs and (result := shortcut.call(args)) is not MISSED:
+            return result
         call = self.find(args, kwargs)
-        return self.run(call, self.executable(call))
+        executable = self.executable(call)
+        if not kwargs and self._streak.add(call.entry, executable, args):
+            self._shortcut = Shortcut(call.entry, executable, args, self.recorder)
+        return self.run(call, executable)
 
     def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         arguments = Flattened((args, kwargs), ints=True)
@@ -156,7 +165,7 @@ class Planned:
                 found = plans.find(call.sizes) or plans.add(
                     call.sizes, lambda sizes: self._make(call, sizes, ones, build)
                 )
-        self.last = call.entry, found
+        self.last, self._shortcut = (call.entry, found), None
         return found
 
     def _ones(self, call: Call) -> tuple[Var, ...]:

@@ -178,6 +178,10 @@ class Watch:
         )
         self._guards = TensorGuards(*self.tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides)  # type: ignore[call-arg, arg-type]
 
+    def snapshot(self) -> tuple[tuple[Any, ...], ...] | None:
+        """What `is_untouched` compares besides tensors, for native code; None if arrays are among that."""
+        return None if self._arrays else (tuple(self._containers), tuple(self._contents), tuple(self._names))
+
     def is_untouched(self) -> bool:
         """The quick check. If it fails, `change` decides."""
         contents = gc.get_referents(*self._containers)

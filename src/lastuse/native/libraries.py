@@ -1,71 +1,88 @@
 """The two C++ libraries that are built against torch: the kernels, and the driver that calls them.
 
-Neither depends on a program, so each is built once for a version of torch and a kind of CPU.
+Neither depends on a program, so they are built once, side by side, for a version of torch and a kind of
+CPU. `LASTUSE_NATIVE=0` does without them.
 """
 
 from __future__ import annotations
 
 import ctypes
 import os
+import re
 import sysconfig
 import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
+from types import ModuleType
 
 import torch
 
 from lastuse.native.build import BuildError, load_library, notice
+from lastuse.runtime import arena
 
 _SOURCES = Path(__file__).with_name("cpp")
 _VECTOR_FLAGS = {
     "AVX2": "-mavx2 -mfma -mf16c",
     "AVX512": "-mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma -mf16c",
 }
-_loading = threading.RLock()
+_loading = threading.Lock()
 
 
 def kernels() -> ctypes.CDLL | None:
     """Loading it registers `torch.ops.lastuse_native`. None if it cannot be built, or would be slow."""
     with _loading:
-        return _kernels()
+        return _load_both()[0]
 
 
-def driver() -> ctypes.PyDLL | None:
+def driver() -> ModuleType | None:
+    """The functions of `cpp/driver.cpp`."""
     with _loading:
-        return _driver()
+        return _load_both()[1]
 
 
 @cache
-def _kernels() -> ctypes.CDLL | None:
+def _load_both() -> tuple[ctypes.CDLL | None, ModuleType | None]:
+    if os.environ.get("LASTUSE_NATIVE") == "0" or not arena.is_available():  # which gives its own notice
+        return None, None
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.submit(_load_kernels), pool.submit(_load_driver)
+    error = first.exception() or second.exception()
+    if isinstance(error, BuildError):
+        notice(f"running generated Python instead of native code: {error}")
+    elif error:
+        raise error
+    return None if first.exception() else first.result(), None if second.exception() else second.result()
+
+
+def _load_kernels() -> ctypes.CDLL | None:
     vectors = torch.backends.cpu.get_cpu_capability()
     if vectors not in _VECTOR_FLAGS or not torch.backends.mkldnn.is_available():
         return None
     flags = [f"-DCPU_CAPABILITY={vectors}", f"-DCPU_CAPABILITY_{vectors}", *_VECTOR_FLAGS[vectors].split()]
-    return _load("kernels", ("common", "functions", "fused", "product"), [*flags, "-ffp-contract=off"])
+    return _load("kernels", [*flags, "-ffp-contract=off"])
 
 
-@cache
-def _driver() -> ctypes.PyDLL | None:
+def _load_driver() -> ModuleType:
     flags = ["-O1", f"-I{sysconfig.get_path('include')}", "-ltorch_python"]
-    library = _load("driver", ("values", "program", "shortcut"), flags)
-    return library and ctypes.PyDLL(library._name)
+    library = ctypes.PyDLL(_load("driver", flags)._name)
+    module = ModuleType("driver")
+    library.lastuse_add_functions(ctypes.py_object(module))
+    return module
 
 
-def _load(name: str, headers: Sequence[str], flags: Sequence[str]) -> ctypes.CDLL | None:
-    if _has_failed.is_set() or os.environ.get("LASTUSE_NATIVE") == "0":
-        return None
+def _load(name: str, flags: Sequence[str]) -> ctypes.CDLL:
     home = Path(torch.__file__).parent
-    paths = [f"-I{_SOURCES}", f"-I{home / 'include'}", f"-L{home / 'lib'}", f"-Wl,-rpath,{home / 'lib'}"]
-    source = (_SOURCES / f"{name}.cpp").read_text(encoding="utf-8")
-    included = [(_SOURCES / f"{header}.h").read_text(encoding="utf-8") for header in headers]
-    key = "\0".join([torch.__version__, sysconfig.get_config_var("SOABI") or "", *included])
-    try:
-        return load_library(name, source, [*paths, *flags, "-DNDEBUG", "-ltorch_cpu", "-lc10"], key)
-    except BuildError as error:
-        _has_failed.set()
-        notice(f"running without native code: {error}")
-        return None
+    paths = [f"-I{home / 'include'}", f"-L{home / 'lib'}", f"-Wl,-rpath,{home / 'lib'}"]
+    source, key = _whole(f"{name}.cpp", set()), f"{torch.__version__} {sysconfig.get_config_var('SOABI')}"
+    return load_library(name, source, [*paths, *flags, "-DNDEBUG", "-ltorch_cpu", "-lc10"], key)
 
 
-_has_failed = threading.Event()
+def _whole(name: str, seen: set[str]) -> str:
+    """A file with its own headers written out, so that a change in any of them makes a new build."""
+    if name in seen:
+        return ""
+    seen.add(name)
+    text = (_SOURCES / name).read_text(encoding="utf-8").replace("#pragma once", "")
+    return re.sub(r'#include "(.+)"', lambda found: _whole(found[1], seen), text)

@@ -114,6 +114,14 @@ class Arena:
         self._layout = ctypes.c_void_p(address)
         weakref.finalize(self, self._library.lastuse_layout_delete, self._layout).atexit = False
 
+    @property
+    def addresses(self) -> tuple[int | None, ...] | None:
+        """Of the functions that begin and end a call, and of the layout, for native code that calls them."""
+        if self._library is None:
+            return None
+        parts = (self._library.lastuse_begin, self._library.lastuse_end, self._layout)
+        return tuple(ctypes.cast(part, ctypes.c_void_p).value for part in parts)
+
     def run(self, runner: Runner, inputs: list[Any], counters: Any) -> tuple[Any, ...]:
         """`counters` comes from `new_counters`, and serves one call at a time."""
         if self._library is None:

@@ -1,0 +1,188 @@
+"""lastuse against eager PyTorch, Inductor, ONNX Runtime and Static Runtime, interleaved in one process.
+
+python benchmarks/speed.py time deep-and-wide-1 minilm-1x16 resnet50
+python benchmarks/speed.py memory resnet50
+python benchmarks/speed.py train
+python benchmarks/speed.py threads
+"""
+
+import argparse
+import multiprocessing
+import os
+import threading
+import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from statistics import geometric_mean
+
+import peers
+import torch
+import workloads
+from torch.utils.flop_counter import FlopCounterMode
+
+import lastuse
+from lastuse.measuring import memory, sides
+from lastuse.measuring.timing import interleaved
+from lastuse.runtime import arena
+
+MIB = 1 << 20
+MODELS = {
+    **{f"deep-and-wide-{batch}": partial(peers.deep_and_wide, batch) for batch in (1, 8, 20)},
+    "minilm-1x16": partial(workloads.minilm, 1, 16),
+    **{name: getattr(workloads, name.replace("-", "_")) for name in workloads.INFERENCE},
+}
+PEERS = {"eager": peers.eager, "inductor": peers.inductor, "onnxruntime": peers.onnx_runtime}
+SPAWN = multiprocessing.get_context("spawn")
+
+
+def planned(model, args, name, **options):
+    fast = lastuse.compile(model, args, **options)
+    return lambda: fast(*args)
+
+
+OURS = {"lastuse": planned, "lastuse frozen": partial(planned, freeze=True)}
+
+
+def prepared(name):
+    """Every side's call, checked against eager's result."""
+    model, args = MODELS[name]()
+    makers = {**PEERS, **({"static runtime": peers.static_runtime} if "wide" in name else {}), **OURS}
+    calls = {}
+    for side, make in makers.items():
+        start = time.perf_counter()
+        calls[side] = make(model, args, name)
+        seconds = time.perf_counter() - start
+        error = sides.error([torch.as_tensor(calls[side]())], [calls["eager"]()], train=False)
+        print(
+            f"{name}: {side} is ready in {seconds:.1f} s, and differs from eager by {error:.0e}", flush=True
+        )
+        assert error < 1e-3
+    return calls
+
+
+def product_flops(call):
+    """Of products and convolutions. Attention is not counted."""
+    with FlopCounterMode(display=False) as counter:
+        call()
+    return counter.get_total_flops()
+
+
+def compare(name, calls, rounds, flops):
+    """Prints the times, and returns the frozen model's as a ratio to the fastest peer's."""
+    square = torch.randn(1536, 1536)
+    timings = interleaved({**calls, "mm": partial(torch.mm, square, square)}, rounds)
+    rate = 2 * len(square) ** 3 / timings.pop("mm").seconds
+    for side, timing in timings.items():
+        low, high = timing.spread
+        print(
+            f"{name:17} {side:15} {timing.seconds * 1e3:10.4f} ms  {timing.ratio:.2f} ({low:.2f}-{high:.2f}) of eager"
+        )
+    ours = timings["lastuse frozen"]
+    ratio = ours.ratio / min(timing.ratio for side, timing in timings.items() if side not in OURS)
+    print(
+        f"{name}: {ratio:.2f} of the fastest peer; {flops / ours.seconds / rate:.0%} of {rate / 1e9:.0f} GFLOP/s"
+    )
+    return ratio
+
+
+def time_models(names, rounds):
+    ratios, threads = [], torch.get_num_threads()
+    for name in names:
+        torch.set_num_threads(1 if "wide" in name else threads)
+        torch.compiler.reset()
+        calls = prepared(name)
+        ratios.append(compare(name, calls, rounds, product_flops(calls["eager"])))
+    print(f"geometric mean {geometric_mean(ratios):.2f} of the fastest peer, worst {max(ratios):.2f}")
+
+
+def working_bytes(name, side):
+    makers = {**PEERS, **OURS, "onnxruntime": partial(peers.onnx_runtime, lean=True)}
+    with torch.no_grad():
+        return memory.working_bytes(makers[side](*MODELS[name](), name), arena.release)
+
+
+def measure_memory(names):
+    """Each side in a process of its own."""
+    os.environ.update(memory.ENVIRONMENT)
+    ratios = []
+    for name in names:
+        with ProcessPoolExecutor(1, SPAWN, max_tasks_per_child=1) as pool:
+            found = {
+                side: pool.submit(working_bytes, name, side).result() for side in (*PEERS, "lastuse frozen")
+            }
+        ratios.append(found["lastuse frozen"] / min(found[side] for side in PEERS))
+        print(name, ", ".join(f"{side} {size / MIB:.1f} MiB" for side, size in found.items()), flush=True)
+    print(f"geometric mean {geometric_mean(ratios):.2f} of the leanest peer")
+
+
+def training_calls():
+    model, args = workloads.gpt2_train()
+    return {
+        "inductor": sides.inductor(model, args, train=True).call,
+        "lastuse at 520 MiB": sides.planned(model, args, train=True, budget="520MiB").call,
+    }
+
+
+def time_training(calls, rounds):
+    for side, timing in interleaved(calls, rounds).items():
+        low, high = timing.spread
+        print(
+            f"gpt2-train {side:19} {timing.seconds:.2f} s  {timing.ratio:.2f} ({low:.2f}-{high:.2f}) of Inductor"
+        )
+
+
+def serve(workers, barrier, served, rounds):
+    """Each worker is a thread that calls the model for a second in each round."""
+    torch.set_num_threads(1)
+    call = planned(*MODELS["minilm-1x16"](), "", freeze=True)
+
+    def work(results):
+        torch.set_num_threads(1)
+        start, calls = time.perf_counter(), 0
+        while time.perf_counter() < start + 1:
+            call()
+            calls += 1
+        results.append(calls / (time.perf_counter() - start))
+
+    for count in workers * rounds:
+        barrier.wait()
+        results = []
+        threads = [threading.Thread(target=work, args=(results,)) for _ in range(count)]
+        for step in (threading.Thread.start, threading.Thread.join):
+            list(map(step, threads))
+        served.put((count, sum(results)))
+
+
+def compare_threads(rounds):
+    """Two processes take turns: one thread in each, and then two threads in the first."""
+    barrier, served = SPAWN.Barrier(2), SPAWN.Queue()
+    for workers in ((1, 2), (1, 0)):
+        SPAWN.Process(target=serve, args=(workers, barrier, served, rounds)).start()
+    rates = [served.get() for _ in range(4 * rounds)]
+    threads, processes = (sum(rate for count, rate in rates if count == kind) / rounds for kind in (2, 1))
+    print(
+        f"calls a second: two threads {threads:.0f}, two processes {processes:.0f}: {threads / processes:.2f}"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("what", choices=["time", "memory", "train", "threads"])
+    parser.add_argument("models", nargs="*", default=list(workloads.INFERENCE), help=", ".join(MODELS))
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    if unknown := set(options.models) - MODELS.keys():
+        parser.error(f"there is no model {min(unknown)}")
+    if options.what == "time":
+        with torch.no_grad():
+            time_models(options.models, options.rounds)
+    elif options.what == "memory":
+        measure_memory(options.models)
+    elif options.what == "train":
+        time_training(training_calls(), options.rounds)
+    else:
+        compare_threads(options.rounds)
+
+
+if __name__ == "__main__":
+    main()
