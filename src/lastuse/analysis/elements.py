@@ -215,8 +215,7 @@ def _stored(formula: Formula, dtype: str) -> Formula | None:
     if formula.is_Number and formula is not sympy.nan:
         wide = dtype in ("float32", "float64", "bfloat16")
         if (
-            (formula == -sympy.oo
-            and "float" in dtype)
+            (formula == -sympy.oo and "float" in dtype)
             or (wide and formula < -1e30)
             or (dtype == "int64" and formula.is_Integer)
         ):

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import cached_property
 
 from lastuse.analysis.aliases import Aliases
 from lastuse.ir.nodes import Block, Op, Var
 from lastuse.ir.operators import Operators
+
+_FEW = 4
 
 
 class Liveness:
@@ -40,6 +43,25 @@ class Liveness:
             for root in self.aliases.roots(var):
                 if root in self.dies:
                     self.dies[root] = position
+
+    @cached_property
+    def derived(self) -> frozenset[int]:
+        """The operations that come within a few steps from the block's inputs alone, and may be repeated."""
+        steps: dict[Var, int] = {var: _FEW for op in self.block.ops for var in op.results}
+        found = set()
+        for position, op in enumerate(self.block.ops):
+            count = (
+                max((steps.get(var, 0) for var in op.uses), default=0)
+                + self.aliases.facts[position].allocates
+            )
+            plain = count < _FEW and op.is_kernel and self.operators.repeatable(op) is op
+            if plain and not any(
+                root in self.born and not self.aliases.is_plain(root)
+                for root in self.aliases.roots_of(op.results)
+            ):
+                steps.update(dict.fromkeys(op.results, count))
+                found.add(position)
+        return frozenset(found)
 
     def may_overwrite(self, var: Var) -> bool:
         """Whether `var` is all of a storage that is this block's alone."""

@@ -88,9 +88,9 @@ class Regions:
         return self._weights[var]
 
     def grow(self, seed: Var, splits: dict[int, Split], extent: Size | None) -> list[Region]:
-        """Regions around `seed`, each inside the next: those with the least boundary so far."""
+        """Regions around `seed`, each inside the next: those with the least boundary so far, and the largest."""
         paths = _Paths(self._liveness, self._dependence, splits)
-        boundary = _Boundary(self._liveness, self._dependence, self._sizes)
+        boundary = _Boundary(self._liveness, self._dependence, self._sizes, splits)
         members: list[int] = []
         records: list[tuple[int, int]] = []
         tick = count()
@@ -107,7 +107,7 @@ class Regions:
             if added and (not records or boundary.total < records[-1][1]):
                 records.append((len(members), boundary.total))
         chosen = _notable(records)
-        if records and len(members) > records[-1][0] and boundary.total <= 3 * records[-1][1]:
+        if records and len(members) > records[-1][0]:
             chosen.append((len(members), boundary.total))
         return [
             Region(extent, {at: splits[at] for at in sorted(members[:size])}, held) for size, held in chosen
@@ -189,8 +189,10 @@ def _edges(
 class _Boundary:
     """The bytes of the block's storage that a growing region reads from outside or must hand on."""
 
-    def __init__(self, liveness: Liveness, dependence: Dependence, sizes: Sizes) -> None:
-        self._liveness, self._dependence, self._sizes = liveness, dependence, sizes
+    def __init__(
+        self, liveness: Liveness, dependence: Dependence, sizes: Sizes, splits: dict[int, Split]
+    ) -> None:
+        self._liveness, self._dependence, self._sizes, self._splits = liveness, dependence, sizes, splits
         self._returned = frozenset(liveness.block.returned)
         self._members: set[int] = set()
         self._crossing: dict[
@@ -206,7 +208,9 @@ class _Boundary:
             made_inside = self._dependence.producer.get(var) in self._members
             crosses = not made_inside or var in self._returned or not self._members.issuperset(consumers)
             for root in self._liveness.aliases.roots(var):
-                if root in self._liveness.born and not self._liveness.aliases.is_pinned(root):
+                born = self._liveness.born.get(root)
+                remade = born in self._liveness.derived and born not in self._splits
+                if born is not None and not remade and not self._liveness.aliases.is_pinned(root):
                     self._set(root, var, bytes_of(var if made_inside else root, self._sizes) * crosses)
 
     def _set(self, root: Var, var: Var, size: int) -> None:

@@ -35,6 +35,13 @@ def normal_form(
     base = target._schema.name.removeprefix("aten::")
     if base in _UNCHANGED or (base.rstrip("_") in _DROPOUTS and (not args[2] or args[1] == 0)):
         return args[0]
+    if base == "native_batch_norm" and not args[5] and args[3] is not None:
+        # With fixed statistics its other two results are empty, and backward does without them.
+        return (
+            importer.emit("aten.batch_norm.default", (*args, False), {}, node.name, node.meta["val"][0]),
+            None,
+            None,
+        )
     if base.rstrip("_") == "squeeze":
         _keep_unsqueezed(importer, args)
     if torch.Tag.inplace_view in target.tags:

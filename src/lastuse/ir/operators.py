@@ -115,7 +115,7 @@ class Operators(Protocol):
 
     def axes(self, op: Op) -> Sequence[Axis]: ...
 
-    def resize(self, tile: Op, axis: Axis, start: Size) -> Op:
+    def resize(self, tile: Op, axis: Axis, start: Size) -> Sequence[Op]:
         """Mend a call whose operands and results were replaced by their parts from row `start` on."""
 
     def overwritable(self, op: Op) -> Sequence[Var]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from lastuse.ir.builder import Builder, dense
 from lastuse.ir.nodes import Op, Var
 from lastuse.ir.operators import Axis
 from lastuse.ir.sizes import Size, normal
@@ -13,9 +14,20 @@ from lastuse.ops.resolve import argument_names, arguments, base_name
 from lastuse.ops.rules.table import aligned_dim
 
 _RESULT_SHAPE = ("shape", "size", "input_sizes", "input_size")
+# These kernels read an operand as contiguous without looking, and a tile need not be.
+_ASSUMED_CONTIGUOUS = {"native_layer_norm_backward": ("mean", "rstd")}
 
 
-def resize(tile: Op, axis: Axis, start: Size) -> Op:
+def resize(tile: Op, axis: Axis, start: Size) -> list[Op]:
+    builder, given = Builder(tile.source), arguments(tile)
+    packed = {
+        name: builder.call("aten.contiguous.default", dense(given[name].tensor), given[name])
+        for name in _ASSUMED_CONTIGUOUS.get(base_name(tile.name), ())
+    }
+    return [*builder.ops, _resized(_changed(tile, packed), axis, start)]
+
+
+def _resized(tile: Op, axis: Axis, start: Size) -> Op:
     given = arguments(tile)
     result = tile.results[0].type if tile.results else None
     dim = axis.results[0] if axis.results else None

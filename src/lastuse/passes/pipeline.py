@@ -17,13 +17,14 @@ from lastuse.passes.purify import purify
 from lastuse.passes.release import release
 from lastuse.passes.shape_only import replace_shape_only
 from lastuse.passes.slices import detach_small_results, hoist_slices
+from lastuse.passes.unread_results import drop_unread_results
 from lastuse.passes.views import simplify_views
 
 
 def canonicalise(block: Block, operators: Operators) -> Block:
     """The same kernels on the same data, in the forms that the other passes know."""
     block = purify(split_dropout(_nested(block, canonicalise, operators)), operators)
-    return remove_dead_code(simplify_views(block, operators), operators)
+    return drop_unread_results(remove_dead_code(simplify_views(block, operators), operators))
 
 
 def as_eager(block: Block, operators: Operators, ones: Iterable[Var]) -> Block:

@@ -113,7 +113,8 @@ class Recomputer:
     def evict(self, position: int, horizon: int, wanted_bytes: int, group_bytes: int) -> Block:
         """Free `wanted_bytes` at `position`, at the least cost a byte.
 
-        Values that are made from each other come back together, so no such group exceeds `group_bytes`.
+        Values that are made from each other come back together, so a group costs more the further it
+        exceeds `group_bytes`.
         """
         next_read: dict[Var, int] = {}
         held: set[Var] = set()
@@ -159,9 +160,7 @@ class Recomputer:
             joined = [groups[base] for base in (*read, *neighbours[root]) if base in groups]
             group = made.union(*joined)
             weight = sum(self._size[base] for base in group if base in next_read)
-            if joined and weight > group_bytes:
-                continue
-            price = self._seconds(recipe) / self._size[root] * (1 + weight / max(group_bytes, 1))
+            price = self._seconds(recipe) / self._size[root] * (1 + (weight / max(group_bytes, 1)) ** 2)
             if queue and price > queue[0][0]:
                 heapq.heappush(queue, (price, rank, root))
                 continue

@@ -42,7 +42,7 @@ def hoist_slices(block: Block, operators: Operators, exact: bool) -> Block:
             ]
             view = aliases.facts[position].is_view
             parts[op.result] = Var(op.result.name, resized(op.result.tensor, rows.dim, rows.length, view))
-            ops.append(operators.resize(op.with_operands(operands, (parts[op.result],)), axis, rows.start))
+            ops += operators.resize(op.with_operands(operands, (parts[op.result],)), axis, rows.start)
         elif (rows_read := _sliced_rows(op)) and op.args[0] in parts:
             name = "aten.select.int" if op.name == "aten.select.int" else "aten.alias.default"
             args = (parts[op.args[0]], rows_read.dim, 0)[: 3 if name == op.name else 1]
@@ -105,7 +105,12 @@ def _sliced_rows(op: Op) -> _Rows | None:
         or length in (0, size)
     ):
         return None
-    if start < 0 and -start < length:
+    # A slice that starts before the first row is cut short, so it does not start where it says.
+    if (
+        start < 0
+        and op.name == "aten.slice.Tensor"
+        and not (-start == length or (isinstance(size, int) and -start <= size))
+    ):
         return None
     return _Rows(dim, normal(size + start) if start < 0 else start, length)
 

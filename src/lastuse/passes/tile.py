@@ -19,9 +19,11 @@ from lastuse.ir.builder import Builder, dense, narrowed, resized
 from lastuse.ir.nodes import Block, Name, Op, Var
 from lastuse.ir.operators import ADD_TO, SUM
 from lastuse.ir.sizes import Size, exact_quotient, normal, symbol
-from lastuse.ir.types import INT, SizeType
+from lastuse.ir.types import INT, SizeType, TensorType
 from lastuse.passes.accumulate import distribute_sums
 from lastuse.passes.dead_code import remove_dead_code
+
+_MANY, _LARGE = 2, 1 << 14
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ class _Tiler:
         self._outputs: dict[Var, None] = {}
         self._replayed: set[int] = set()
         self._choose_outputs()
+        self._sunk = self._invariants()
         self._extent, self._halo = (region.extent, 0) if region.extent is not None else self._overlap()
         self._overlaps = region.extent is None
 
@@ -77,6 +80,32 @@ class _Tiler:
             if any(other in self._splits or other in later for other in needs):
                 later.add(position)
         return later
+
+    def _invariants(self) -> set[int]:
+        """What only the loop reads and comes from weights alone, such as their casts, is made again for each
+        tile if there are many such: before the loop they would all be alive at once."""
+        returned, sunk = set(self._liveness.block.returned), set[int]()
+        for position in reversed(self._span):
+            op = self._ops[position]
+            if (
+                position in self._liveness.derived
+                and position not in self._splits
+                and returned.isdisjoint(op.results)
+            ):
+                readers = [at for var in op.results for at in self._dependence.consumers.get(var, ())]
+                writers = [
+                    at
+                    for root in self._aliases.roots_of(op.uses)
+                    for at in self._aliases.writers.get(root, ())
+                ]
+                inside = all(
+                    at in sunk or (at in self._splits and at not in self._replayed) for at in readers
+                )
+                if inside and not any(at in self._span for at in writers):
+                    sunk.add(position)
+        made = [var.type for at in sunk if self._aliases.facts[at].allocates for var in self._ops[at].results]
+        counts = [item.numel for item in made if isinstance(item, TensorType) and item.is_static]
+        return sunk if sum(counts) > _MANY * max(counts, default=0) > _LARGE else set()
 
     def _choose_outputs(self) -> None:
         returned = set(self._liveness.block.returned)
@@ -124,10 +153,13 @@ class _Tiler:
             self._width = normal(sympy.Min(self._count + 2 * self._halo, self._extent))
             self._first = sympy.Min(sympy.Max(self._index - self._halo, 0), self._extent - self._width)
         source = self._ops[self._span.start].source
-        others = [position for position in self._span if position not in self._splits]
+        others = [
+            position for position in self._span if position not in self._splits and position not in self._sunk
+        ]
         self._before = Builder(source, [self._ops[at] for at in others if at not in self._later])
         self._body, self._after = Builder(source), Builder(source)
         self._tiles: dict[tuple[Var, Part | None], Var] = {}
+        self._emitted: set[int] = set()
         self._emit_body()
         after = [*self._after.ops, *(self._ops[at] for at in sorted(self._replayed | self._later))]
         params = (Var("index", SizeType(self._index)), Var("count", INT if count else SizeType(self._count)))
@@ -175,6 +207,7 @@ class _Tiler:
             for root, (read, *others) in reads.items()
             if not (others or self._halo or root in waiting)
             and self._liveness.may_overwrite(read[0])
+            and self._liveness.born[root] not in self._sunk
             and self._liveness.dies[root] < self._span.stop
         ]
 
@@ -195,15 +228,24 @@ class _Tiler:
                 start = self._first * part.rows
             self._tiles[var, part] = Var(var.name, type_)
         results = tuple(self._tiles[item] for item in zip(op.results, split.results, strict=True))
-        self._body.ops.append(
-            self._liveness.operators.resize(op.with_operands(operands, results), split.axis, start)
+        self._body.ops += self._liveness.operators.resize(
+            op.with_operands(operands, results), split.axis, start
         )
 
     def _read(self, var: Var, part: Part | None) -> Var:
+        if self._dependence.producer.get(var) in self._sunk:
+            self._sink(self._dependence.producer[var])
         if isinstance(part, Cut) and (var, part) not in self._tiles:
             rows = self._rows(var, part, self._width)
             self._tiles[var, part] = narrowed(self._body, var, part.dim, self._first * part.rows, rows)
         return self._tiles.get((var, part), var)
+
+    def _sink(self, position: int) -> None:
+        if position not in self._emitted:
+            self._emitted.add(position)
+            for var in self._ops[position].operands:
+                self._read(var, None)
+            self._body.ops.append(self._ops[position])
 
     def _write(self, var: Var, whole: Var) -> None:
         cut = self._cut(var)

@@ -18,12 +18,12 @@ RESHAPE, PERMUTE = "aten.reshape.default", "aten.permute.default"
 _RESHAPES = frozenset(
     "view _unsafe_view reshape flatten unflatten squeeze unsqueeze view_as reshape_as ravel".split()
 )
-_SAME = frozenset({"alias", "detach", "expand", "slice", "reshape"})
+_SAME = frozenset({"alias", "detach", "expand", "slice", "reshape", "flatten"})
 
 
 def simplify_views(block: Block, operators: Operators) -> Block:
     aliases = Aliases(block, operators)
-    returned = set(aliases.roots_of(block.returned))
+    results = set(block.returned)
     producers: dict[Var, Op] = {}
     renamed: dict[Var, Var] = {}
     ops = []
@@ -32,10 +32,11 @@ def simplify_views(block: Block, operators: Operators) -> Block:
         if _is_simple(op) and aliases.is_plain(original.args[0]) and aliases.is_plain(op.result):
             if facts.is_view:
                 op = _collapsed(_canonical(op), producers)
-            if _changes_nothing(op) and (facts.is_view or op.result not in returned):
-                if op.result not in block.returned:
-                    renamed[op.result] = op.args[0]
-                    continue
+            if op.result in results and _changes_nothing(original):
+                op = original.substitute(renamed)  # it may return its very operand, which a caller can tell
+            elif op.result not in results and _changes_nothing(op):
+                renamed[op.result] = op.args[0]
+                continue
             producers[op.result] = op
         ops.append(op)
     return block.with_ops(ops)

@@ -105,8 +105,13 @@ class Fitter:
         candidates = terrain.candidates(during.index(max(during)), range(len(during)))
         possible = [item for item in candidates if item.region.boundary < limit]
         widest = max(possible, key=lambda item: len(item.region.splits), default=None)
-        alike = [item for item in reversed(possible) if widest and item.way == widest.way]
-        return [item for item in alike if len(item.region.splits) * _WIDE_SHARE > len(during)]
+        chosen: list[Candidate] = []
+        for item in reversed(possible):
+            size = len(item.region.splits)
+            distinct = not chosen or size < 0.85 * len(chosen[-1].region.splits)
+            if widest and item.way == widest.way and distinct and size * _WIDE_SHARE > len(during):
+                chosen.append(item)
+        return chosen
 
     def _fit(self, terrain: Terrain, limit: int) -> Terrain | None:
         if terrain.profile.peak > limit:
@@ -139,9 +144,7 @@ class Fitter:
                 break
             tops.append(top)
             self._estimator.work += 4 * len(levels)
-            block = recomputer.evict(levels.index(top), horizon, top - allowed, (limit - fixed) // 5)
-            if block is terrain.block:
-                block = recomputer.evict(levels.index(top), horizon, top - allowed, limit)
+            block = recomputer.evict(levels.index(top), horizon, top - allowed, (limit - fixed) // 3)
             if block is terrain.block:
                 if stuck:
                     break

@@ -14,7 +14,7 @@ from lastuse.plan.candidates import Terrain
 from lastuse.plan.fitting import Fitter, Policy
 
 _WIDE = (0, None, 1, 2)
-_SHARES = (0.25, 0.45, 0.12, 0.0)
+_SHARES = (0.3, 0.5, 0.12, 0.0)
 _GOOD_ENOUGH = 1.02
 _WORK = 600_000  # after this much, a search that has some answer takes it
 _FINEST = 64 << 10
@@ -36,8 +36,12 @@ class Search:
         self.favourite: Policy | None = None
         as_written = self._fitter.start(block, sizes)
         reordered = self._fitter.start(schedule(as_written.liveness, sizes), sizes)
-        # Of two orders with one peak, the scheduled one has its views and masks next to their readers.
-        self._terrain = reordered if reordered.profile.peak <= as_written.profile.peak else as_written
+        # Loops need the scheduled order, in which each addition to a gradient stands beside its term.
+        accumulates = any(facts.accumulates for facts in as_written.liveness.aliases.facts)
+        is_lower = reordered.profile.peak <= as_written.profile.peak
+        self._terrain = reordered if accumulates or is_lower else as_written
+        # Backward reads what forward made long before, so there recomputation is tried first.
+        self._holds_much = accumulates
         self.start = self._found(self._terrain)
         self.result_bytes = max(self._terrain.profile.before[-1], 0)
 
@@ -47,12 +51,15 @@ class Search:
 
     def _policies(self) -> Iterator[Policy]:
         yield from [self.favourite] if self.favourite else []
-        yield from map(Policy, _WIDE)
+        plain = list(map(Policy, _WIDE))
+        yield from () if self._holds_much else plain
         for wide in _WIDE[:2]:
             for share in _SHARES:
                 yield Policy(wide, share)
                 if not self._fitter.could_evict:
                     break
+            yield Policy(wide)
+        yield from plain
 
     def fastest(
         self, limit: int, most_seconds: float, enough_seconds: float = 0, work: int = _WORK
