@@ -114,13 +114,9 @@ class Plans:
         """Larger sizes that are worth planning for, the best first. Some cover the last plan's too."""
         last = self._last or sizes
         creeping = {name for name, size in sizes.items() if last[name] < size <= last[name] * _CREEP + 1}
-        creeping = self._linked(creeping | self._growing)
-        largest = max((sizes[name] for name in creeping), default=0)
-        if self._growing:
-            largest = max(largest, _SHORTEST_CACHE)
         found: list[Sizes] = []
-        for extra in (int(largest * share) for share in _HEADROOMS):
-            ahead = {name: size + extra * (name in creeping) for name, size in sizes.items()}
+        for share in _HEADROOMS:
+            ahead = self._ahead(sizes, creeping | self._growing, share)
             union = {name: max(size, last[name]) for name, size in ahead.items()}
             is_near = self._bytes(union) <= _UNION * max(self._bytes(ahead), self._bytes(last))
             for roomy in (union, ahead) if is_near else (ahead,):
@@ -128,10 +124,17 @@ class Plans:
                     found.append(roomy)
         return found
 
-    def _linked(self, names: set[str]) -> set[str]:
-        """Sizes that a condition relates, such as a mask's and a cache's, grow by the same amount."""
-        related = [symbols_of(condition) for condition in self._conditions]
-        return names.union(*(group for group in related if group & names))
+    def _ahead(self, sizes: Sizes, names: set[str], share: float) -> Sizes:
+        """Where a condition demands it, related sizes grow by the same amount, as a mask does with a cache."""
+        least = dict.fromkeys(self._growing, _SHORTEST_CACHE)
+        extras = {name: int(share * max(sizes[name], least.get(name, 0))) for name in names}
+        ahead = {name: size + extras.get(name, 0) for name, size in sizes.items()}
+        for condition in self._conditions:
+            if not holds(condition, ahead):
+                related = symbols_of(condition)
+                extra = max(ahead[name] - sizes[name] for name in related)
+                ahead.update({name: sizes[name] + extra for name in related})
+        return ahead
 
     def _covers(self, roomy: Sizes, sizes: Sizes) -> bool:
         allowed = all(holds(condition, roomy) for condition in self._conditions)

@@ -257,7 +257,7 @@ def _parts(item: Any) -> Iterable[Any] | None:
 
 def _is_ignored(item: object) -> bool:
     owner = type(item).__module__ or ""
-    return isinstance(item, logging.Logger | torch.optim.Optimizer) or owner.startswith(
+    return isinstance(item, logging.Logger | torch.optim.Optimizer | torch.autocast) or owner.startswith(
         (f"{_OWN}.", "torch._", "torch.fx")
     )
 

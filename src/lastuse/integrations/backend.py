@@ -14,16 +14,19 @@ from typing import Any, NoReturn
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch.fx import GraphModule, Node
-from torch.utils.checkpoint import CheckpointPolicy
+from torch._functorch.partitioners import default_partition
+from torch.fx import GraphModule
 
 from lastuse.errors import UsageError
 from lastuse.frontends.capture import Target
-from lastuse.plan.plan import Plan
-from lastuse.planned import Planned, Settings
+from lastuse.integrations.partition import save_only_inputs
+from lastuse.ir.nodes import Function
+from lastuse.ir.types import is_tensor
+from lastuse.plan.plan import Context, Plan
+from lastuse.planned import Call, Planned, Settings
 
 _OPTIONS = ("budget", "exact", "engine", "arena")
+_HELD_ELSEWHERE = ("primals", "tangents")  # how AOTAutograd names the inputs, and the gradients of results
 _stretches: list[weakref.ref[Stretch]] = []
 
 
@@ -34,10 +37,11 @@ def backend(
         settings = _settings(options or {}, mode)
     except UsageError as error:
         return partial(_refuse, str(error))  # raised here, it would be wrapped in an error of torch's
-    compiler = partial(_compile, settings)
-    partition = min_cut_rematerialization_partition if settings.budget is None else _recompute_in_backward
     compile_both = aot_autograd(
-        fw_compiler=compiler, partition_fn=partition, keep_inference_input_mutations=True
+        fw_compiler=lambda forward, _: Stretch(forward, settings, frees_inputs=False),
+        bw_compiler=lambda backward, _: Stretch(backward, settings, frees_inputs=settings.budget is None),
+        partition_fn=default_partition if settings.budget is None else save_only_inputs,
+        keep_inference_input_mutations=True,
     )
     compiled: Callable[..., Any] = compile_both(graph, inputs)
     return compiled
@@ -61,32 +65,15 @@ def _refuse(message: str, *args: Any) -> NoReturn:
     raise UsageError(message)
 
 
-def _recompute_in_backward(joint: GraphModule, inputs: Any, **options: Any) -> Any:
-    for node in joint.graph.nodes:
-        if isinstance(node.target, torch._ops.OpOverload):
-            is_random = torch.Tag.nondeterministic_seeded in node.target.tags and _may_draw(node)
-            policy = CheckpointPolicy.MUST_SAVE if is_random else CheckpointPolicy.PREFER_RECOMPUTE
-            node.meta.update(recompute=policy, ac_graph_id=0)
-    return min_cut_rematerialization_partition(joint, inputs, **options)
-
-
-def _may_draw(node: Node) -> bool:
-    return True
-
-
-def _compile(settings: Settings, graph: GraphModule, inputs: Sequence[Any]) -> Stretch:
-    return Stretch(graph, settings)
-
-
 class Stretch:
     """Plans one graph at its first call. Sizes vary here if they do for `torch.compile`."""
 
-    _boxed_call = True  # it takes one list, and empties it
-
-    def __init__(self, graph: GraphModule, settings: Settings) -> None:
+    def __init__(self, graph: GraphModule, settings: Settings, frees_inputs: bool) -> None:
+        self._boxed_call = True  # tells AOTAutograd that a call takes one list, and empties it
         placeholders = graph.graph.find_nodes(op="placeholder")
         names = tuple(node.name for node in placeholders)
         self.planned = Planned(Target(graph.forward, (), names=names), settings)
+        self._saved = {name for name in names if frees_inputs and not name.startswith(_HELD_ELSEWHERE)}
         for at, node in enumerate(placeholders):
             example, path = node.meta.get("val"), f"0.{at}"
             if isinstance(example, torch.Tensor):
@@ -100,4 +87,10 @@ class Stretch:
         with torch.no_grad():
             call = self.planned.find(tuple(inputs), {})
             inputs.clear()
-            return self.planned.run(call, self.planned.executable(call))
+            return self.planned.run(call, self.planned.executable(call, build=self._build))
+
+    def _build(self, call: Call, context: Context) -> tuple[Function, Context]:
+        """Backward drops each saved tensor at its last use, as eager does."""
+        block = call.capture.block
+        kept = (var for var in block.params if var.name not in self._saved or not is_tensor(var.type))
+        return Function("main", block, frozenset(kept)), context

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
 from collections.abc import Callable, Collection, Iterator
+from itertools import pairwise
 from types import CodeType
 from typing import Any
 
@@ -37,8 +39,10 @@ def definitions(cls: type, name: str) -> Iterator[Any]:
 
 
 def named_in(code: CodeType) -> Iterator[str]:
-    """Text counts too, since it may be given to `getattr`."""
-    yield from code.co_names
+    """Text counts too, since it may be given to `getattr`. An attribute of an attribute does not."""
+    for before, instruction in pairwise(dis.get_instructions(code)):
+        if instruction.opcode in dis.hasname and before.opname != "LOAD_ATTR":
+            yield instruction.argval
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from named_in(constant)

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from lastuse.errors import UsageError
 from lastuse.forwards import Forwards, Group
 from lastuse.frontends.capture import Target
-from lastuse.integrations.methods import definitions, named_in, reading
+from lastuse.integrations.methods import definitions, reading
 from lastuse.plan.plan import Plan
 from lastuse.planned import Planned, Settings
 from lastuse.training.step import TrainStep
@@ -76,14 +76,15 @@ class Trainer(transformers.Trainer):
 
     def _planned_step(self, model: nn.Module) -> TrainStep:
         """A new model or optimizer, as in a search for hyperparameters, gets a new step."""
-        known = self._lastuse_training
-        if known is None or known.model is not model or known.optimizer is not self.optimizer:
+        known, optimizer = self._lastuse_training, _innermost(self.optimizer)
+        if known is None or known.model is not model or known.optimizer is not optimizer:
             _check(self)
-            optimizer, settings = _innermost(self.optimizer), self._lastuse_settings
             loss = reading(self._scaled_loss, self, "compute_loss", _FIXED)
-            step = TrainStep(model, loss, optimizer, settings, clip=None, group=None)
-            self.optimizer.step = _by_slices(self.optimizer.step, Updater(optimizer, settings.budget))
-            known = self._lastuse_training = _Training(model, self.optimizer, step)
+            step = TrainStep(model, loss, optimizer, self._lastuse_settings, clip=None, group=None)
+            known = self._lastuse_training = _Training(model, optimizer, step)
+        if known.wrapper is not self.optimizer:
+            updater = Updater(optimizer, self._lastuse_settings.budget)
+            known.wrapper, self.optimizer.step = self.optimizer, _by_slices(self.optimizer.step, updater)
         return known.step
 
     def _scaled_loss(self, model: nn.Module, inputs: Any, count: Any, scale: Tensor) -> tuple[Tensor, Tensor]:
@@ -110,6 +111,7 @@ class _Training:
     model: nn.Module
     optimizer: Any
     step: TrainStep
+    wrapper: Any = None  # accelerate's, around the optimizer
 
 
 @dataclass
@@ -130,6 +132,7 @@ def _check(trainer: Trainer) -> None:
         "training in several processes": args.world_size > 1,
         "DataParallel over several GPUs": args.n_gpu > 1,
         "torch_compile": args.torch_compile,
+        "neftune_noise_alpha": args.neftune_noise_alpha is not None,  # its hook fixes the length of a batch
         "use_liger_kernel": args.use_liger_kernel,
         f"optim={args.optim.value!r}": args.optim.value.endswith(("lomo", "_layerwise")),
     }
@@ -142,7 +145,7 @@ def _check(trainer: Trainer) -> None:
         for function in definitions(type(trainer), method):
             if function is vars(Trainer)[method]:
                 break
-            if method not in named_in(function.__code__):
+            if method not in function.__code__.co_names:
                 raise UsageError(
                     f"{function.__qualname__} does not call the method that it overrides, so it would run "
                     "unplanned; call that, or override compute_loss instead"
