@@ -26,6 +26,7 @@ def _names(text: str) -> frozenset[str]:
 
 
 _UNDECLARED_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes unsafe_chunk")
+_ALWAYS_NEW = _names("diff")  # composed of others, and without a tiling rule to vouch for it
 _WHOLE_VIEWS = _names(
     "alias detach view reshape _unsafe_view permute transpose t squeeze unsqueeze flatten contiguous"
 )
@@ -64,7 +65,7 @@ def _schema(name: str) -> _Schema:
     return _Schema(
         ("self",) if base_name(name) in _UNDECLARED_VIEWS else views,
         writes,
-        may_return_operand=composite and not is_known(name),
+        may_return_operand=composite and not is_known(name) and base_name(name) not in _ALWAYS_NEW,
         random=torch.Tag.nondeterministic_seeded in op.tags,
         checks=not op._schema.returns and not writes,
     )
