@@ -42,9 +42,9 @@ def measure_errors(name):
             result = model(*args)
             return result.backward() if train else result
 
+    measured = working_bytes(eager, model.zero_grad)
     plan = lastuse.estimate(model, args, train=train)
     real = (lastuse.train_step if train else lastuse.compile)(model, args).plan
-    measured = working_bytes(eager, model.zero_grad)
     return [plan.eager_bytes, measured, plan.peak_bytes, real.peak_bytes]
 
 

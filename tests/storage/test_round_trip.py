@@ -124,6 +124,38 @@ def test_other_arguments_are_refused_with_both_calls_shown(reloaded, args):
         loaded(*args)
 
 
+def test_one_tensor_may_serve_for_two_but_not_two_for_one(reloaded):
+    x, y = torch.randn(2, 4)
+    assert torch.equal(reloaded(lastuse.compile(torch.mul, (x, y)))(x, x), x * x)
+    with pytest.raises(UsageError, match="one in several places"):
+        reloaded(lastuse.compile(torch.mul, (x, x)))(x, y)
+
+
+def test_an_input_that_the_call_changes_is_never_copied(reloaded):
+    loaded, x = reloaded(lastuse.compile(lambda x: x.add_(1).sum(), torch.zeros(3, 3))), torch.zeros(3, 3)
+    assert loaded(x) == x.sum() == 9
+    with pytest.raises(UsageError, match="with strides"):
+        loaded(x.t())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8, torch.complex64])
+def test_tensors_of_any_kind_keep_their_values(reloaded, dtype):
+    table, empty = torch.arange(12).to(dtype).reshape(3, 4), torch.empty(0, dtype=dtype)
+    column, lazy = table[1:, 2], (table * (1j if dtype.is_complex else 1)).conj()
+
+    def function(x):
+        return torch.cat([x * column, lazy.sum(0, dtype=dtype), empty, table[0]])
+
+    x = torch.ones(2, dtype=dtype)
+    assert torch.equal(reloaded(lastuse.compile(function, x))(x), function(x))
+
+
+def test_frozen_weights_are_folded_again(reloaded):
+    model, x = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU()).eval(), torch.randn(2, 3, 9, 9)
+    fast = lastuse.compile(model, x, freeze=True)
+    assert torch.equal(reloaded(fast)(x), fast(x))
+
+
 def test_variable_sizes_keep_their_conditions(reloaded):
     def halves(x, count):
         return x.reshape(-1, 2, 4).sum(1) * count if x.size(0) > 4 else x

@@ -47,17 +47,16 @@ def estimate(
         raise UsageError("--optimizer describes a training step: add --train")
 
     from lastuse.estimating.question import Question
-    from lastuse.estimating.totals import largest_batches, process_bytes, totals
+    from lastuse.estimating.totals import largest_batches, totals
     from lastuse.plan.planner import parse_budget
 
-    allowed, bare_bytes = parse_budget(budget), process_bytes()
+    allowed = parse_budget(budget)
     function, args = load_model(model, batch, seq, train, weights=False)
     question = Question(function, args, {}, train, None, _optimizer(optimizer, function), allowed)
     with redirect_stdout(sys.stderr):
-        facts = totals(question, bare_bytes)
+        facts = totals(question.plan)
         if limit is not None:
-            overheads = {side: facts[side]["overhead_bytes"] for side in _SIDES}
-            facts |= {"fits_bytes": limit, "largest_batch": largest_batches(question, limit, overheads)}
+            facts |= {"fits_bytes": limit, "largest_batch": largest_batches(question, limit)}
     print(json.dumps(facts) if as_json else "\n".join(_lines(facts)))
     if limit is not None and not any(facts["largest_batch"].values()):
         raise typer.Exit(1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,13 +11,15 @@ import torch
 
 from lastuse.compiled import as_callable
 from lastuse.errors import UsageError
+from lastuse.estimating.answer import Estimate, overhead_bytes
 from lastuse.forwards import parameter_names
 from lastuse.frontends.capture import Target
 from lastuse.frontends.context import context_of
 from lastuse.frontends.handover import inference_function
+from lastuse.frontends.trees import Flattened
 from lastuse.ops.table import TorchOperators
 from lastuse.plan.eager import EagerUse, eager_use
-from lastuse.plan.plan import Context, Plan
+from lastuse.plan.plan import Context
 from lastuse.plan.planner import parse_budget
 from lastuse.planned import Call, Planned, Settings, example_call
 from lastuse.training.step import TrainStep
@@ -34,7 +36,7 @@ def estimate(
     loss: Any = None,
     optimizer: torch.optim.Optimizer | None = None,
     budget: int | str | None = None,
-) -> Plan:
+) -> Estimate:
     """The plan that `compile`, or with `train` `train_step`, would make. See `docs/estimate.md`.
 
     The model and its inputs may be on the meta device, and are then taken to be on the CPU.
@@ -82,14 +84,28 @@ class Question:
             return self._planned.find(self.args, self.kwargs)
 
     @cached_property
-    def plan(self) -> Plan:
+    def plan(self) -> Estimate:
+        before = self._overhead_bytes()
         call = self._call
         with _off_the_meta_device():
             if self.train:
                 plan = self._step._prepare(self.args, self.kwargs, final=True)[1].plan
             else:
                 plan = self._planned.executable(call).plan
-        return replace(plan, context=replace(plan.context, notes=(*plan.context.notes, _NOTE)))
+        plan = replace(plan, context=replace(plan.context, notes=(*plan.context.notes, _NOTE)))
+        parts = {field.name: getattr(plan, field.name) for field in fields(plan)}
+        return Estimate(
+            **parts, eager_overhead_bytes=before, overhead_bytes=max(before, self._overhead_bytes())
+        )
+
+    def _overhead_bytes(self) -> int:
+        tensors = Flattened((self.args, self.kwargs)).leaves
+        if isinstance(self.model, torch.nn.Module):
+            tensors += [*self.model.parameters(), *self.model.buffers()]
+            tensors += [item.grad for item in self.model.parameters() if item.grad is not None]
+        if isinstance(self.optimizer, torch.optim.Optimizer):
+            tensors += Flattened(list(self.optimizer.state.values())).leaves
+        return overhead_bytes(tensors)
 
     @cached_property
     def eager(self) -> tuple[Context, EagerUse]:

@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-from lastuse.errors import UsageError
 from lastuse.frontends.cache import Entry
-from lastuse.frontends.trees import Flattened, Rebuilt, Spec
+from lastuse.frontends.trees import Flattened, Rebuilt, Spec, leaf_paths
 from lastuse.ir.nodes import Name
 from lastuse.ir.types import TensorType
 from lastuse.ops.resolve import constant, name_of
@@ -72,24 +71,39 @@ class SavedCall:
         triples = zip(arguments.leaves, self.examples, self.devices, strict=True)
         return all(_kind(leaf, None) == _kind(example, device) for leaf, example, device in triples)
 
-    def restrided(self, arguments: Flattened) -> Any:
-        """The arguments, with a copy of each tensor that differs from its example in strides alone."""
-        leaves = [
-            torch.empty_like(example, device=leaf.device).copy_(leaf)
-            if isinstance(leaf, torch.Tensor)
-            and leaf.shape == example.shape
-            and leaf.stride() != example.stride()
-            else leaf
-            for leaf, example in zip(arguments.leaves, self.examples, strict=True)
-        ]
-        return Rebuilt(arguments.spec, leaves).root
+    def adapted(self, arguments: Flattened) -> Any:
+        """The arguments with a tensor of its own in each place, copied if its strides alone are not right."""
+        leaves: list[Any] = []
+        spec = _apart(arguments.spec, arguments.leaves, leaves)
+        if len(leaves) == len(self.examples):
+            leaves = list(map(_restrided, leaves, self.examples))
+        return Rebuilt(spec, leaves).root
 
-    def mismatch(self, arguments: Flattened, advice: str) -> UsageError:
+    def mismatch(self, arguments: Flattened, advice: str) -> str:
+        if len(list(leaf_paths(self.spec))) > len(self.examples):
+            advice += ", and one tensor wherever the saved call had one in several places"
         saved = _call_text(self.spec, list(map(_Shown, self.examples, self.devices)))
         given = _call_text(arguments.spec, [_Shown(leaf, None) for leaf in arguments.leaves])
-        return UsageError(
-            f"the loaded model cannot serve this call; {advice}\n  saved: {saved}\n  given: {given}"
-        )
+        return f"the loaded model cannot serve this call; {advice}\n  saved: {saved}\n  given: {given}"
+
+
+def _apart(spec: Spec, old: list[Any], new: list[Any]) -> Spec:
+    """The description with each mention of a leaf as a leaf of its own, which is added to `new`."""
+    if spec[0] == "leaf":
+        new.append(old[spec[1]].detach() if isinstance(old[spec[1]], torch.Tensor) else old[spec[1]])
+        return "leaf", len(new) - 1
+    if spec[0] == "object":
+        return *spec[:2], *(tuple((key, _apart(item, old, new)) for key, item in pairs) for pairs in spec[2:])
+    first = {"tuple": 2, "slice": 1}.get(spec[0], len(spec))
+    return *spec[:first], *(_apart(item, old, new) for item in spec[first:])
+
+
+def _restrided(leaf: Any, example: Any) -> Any:
+    if not isinstance(leaf, torch.Tensor) or leaf.shape != getattr(example, "shape", None):
+        return leaf
+    if leaf.stride() == example.stride():
+        return leaf
+    return torch.empty_like(example, dtype=leaf.dtype, device=leaf.device).copy_(leaf)
 
 
 def _example(dtype: str, device: str, shape: list[int], strides: list[int], offset: int) -> torch.Tensor:

@@ -78,7 +78,7 @@ class Revived:
         """The watch may also find tensors that global hooks hold."""
         params, end = block.params, self._first + len(self._tensors)
         by_tensor = dict(zip(map(id, self._tensors), params[self._first : end], strict=True))
-        state = [by_tensor.pop(id(tensor), None) or Var("unused", UNIT) for tensor in self._watch.tensors]
+        state = [by_tensor.pop(id(tensor), Var("unused", UNIT)) for tensor in self._watch.tensors]
         if by_tensor or len(set(map(id, self._tensors))) < len(self._tensors):
             raise UsageError("the loaded model's tensors must stay ordinary tensors, and apart")
         return Block((*params[: self._first], *state, *params[end:]), block.ops, block.results)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import zlib
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -28,7 +29,8 @@ from lastuse.storage.state import Restored, restore
 
 # What a description raises as it is read, if its checksum is right but its contents are not.
 _MALFORMED = (
-    LookupError, TypeError, ValueError, AttributeError, ArithmeticError, AssertionError, RuntimeError, zlib.error,
+    LookupError, TypeError, ValueError, AttributeError, ArithmeticError, AssertionError, RuntimeError,
+    zlib.error,
 )  # fmt: skip
 
 
@@ -101,19 +103,19 @@ class _SavedCaptures(Captures):
 
     def _add(self, family: Family, arguments: Flattened, found: tuple[Any, ...]) -> tuple[Entry, Sizes]:
         if not self.call.is_like(arguments):
-            raise self.call.mismatch(arguments, "give it arguments like those that it was saved with")
+            raise _Mismatch(self.call.mismatch(arguments, "give it arguments like the saved ones"))
         entry = replace(self.current(), family=family)
         if (sizes := entry.guard.sizes(arguments.leaves, found)) is None:
             varying = bool(entry.capture.symbols.example)
             advice = (
                 "its program does not hold for these sizes" if varying else "compile it with dynamic=True"
             )
-            raise _OtherMeasures(*self.call.mismatch(arguments, advice).args)
+            raise _Mismatch(self.call.mismatch(arguments, advice))
         return self._used(entry), sizes
 
 
-class _OtherMeasures(UsageError):
-    """The arguments are right but for sizes, strides or integers."""
+class _Mismatch(UsageError):
+    """The arguments, as they are, are not those that the program takes."""
 
 
 class _SavedPlanned(Planned):
@@ -125,7 +127,7 @@ class _SavedPlanned(Planned):
         self.executable(self._example_call(description["planned"]))
 
     def _example_call(self, planned: dict[str, Any]) -> Call:
-        """The call that the saved plan was for. Its arguments have no data, so its masks count as all ones."""
+        """The call that the saved plan was for. A mask without data counts as all ones."""
         entry, examples = self.captures.current(), self.captures.call.examples
         inputs = [*(examples[leaf] for leaf in entry.capture.passed), *entry.capture.watch.tensors]
         for position in () if planned["for_ones"] else entry.plans["masks"].values():
@@ -136,13 +138,12 @@ class _SavedPlanned(Planned):
         arranged = self.captures.call.arranged(args, kwargs)
         try:
             return super().find(*arranged)
-        except _OtherMeasures as error:
-            entry = self.captures.current()
-            if any(effect.argument is not None for effect in entry.capture.effects) or any(
-                position < len(entry.capture.passed) for position in entry.guard.written
-            ):
-                raise UsageError(*error.args) from None  # a copy would hide what the call changes
-        try:
-            return super().find(*self.captures.call.restrided(Flattened(arranged, ints=True)))
-        except _OtherMeasures as error:
-            raise UsageError(*error.args) from None
+        except _Mismatch as error:
+            refusal, entry = UsageError(*error.args), self.captures.current()
+        capture = entry.capture
+        changes_holders = any(effect.argument is not None for effect in capture.effects)
+        # A copy of the arguments would hide from the caller what the call changes in them.
+        if not changes_holders and all(position >= len(capture.passed) for position in entry.guard.written):
+            with suppress(_Mismatch):
+                return super().find(*self.captures.call.adapted(Flattened(arranged, ints=True)))
+        raise refusal

@@ -1,4 +1,4 @@
-"""A plan as JSON. It serves only the machine that it was made for, so its form may change between releases."""
+"""A plan as JSON. It serves only the release and the machine that made it, so its form is free to change."""
 
 from __future__ import annotations
 

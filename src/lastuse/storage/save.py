@@ -43,7 +43,7 @@ def save(planned: Planned, path: str | os.PathLike[str]) -> None:
         description = {
             "options": {name: getattr(planned.settings, name) for name in OPTIONS},
             "training": bool(getattr(target.roots[0], "training", False)),
-            "default_dtype": name_of(torch.get_default_dtype()),
+            "default_dtype": next(name_of(item) for item in entry.family[2] if isinstance(item, torch.dtype)),
             "call": encode_call(entry, target.names),
             "capture": _encode_capture(capture),
             "tensors": tensors,

@@ -12,8 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from lastuse.errors import CaptureError, UsageError
+from lastuse.frontends.watch import is_ordinary
 from lastuse.ir.nodes import Name
 from lastuse.ops.resolve import constant, name_of
+
+_UNNAMED = "_lastuse_tensor"  # starts the name of one that was neither a parameter nor a buffer
 
 
 class Restored(nn.Module):
@@ -31,6 +34,9 @@ def encode_tensors(tensors: Sequence[Tensor], model: Any) -> tuple[list[Any], li
     for position, tensor in enumerate(tensors):
         if tensor.is_meta:
             raise UsageError("the model has tensors on the meta device, which have no data to save")
+        tensor = tensor.resolve_conj().resolve_neg()
+        if not is_ordinary(tensor):
+            raise UsageError(f"the model holds a {type(tensor).__name__}; only ordinary tensors can be saved")
         storage = tensor.untyped_storage()
         storages[storage._cdata] = storage
         described.append(
@@ -41,7 +47,7 @@ def encode_tensors(tensors: Sequence[Tensor], model: Any) -> tuple[list[Any], li
                 "device": str(tensor.device),
                 "parameter": isinstance(tensor, nn.Parameter),
                 "requires_grad": tensor.requires_grad,
-                "names": names.get(id(tensor)) or {f"_tensor{position}": False},
+                "names": names.get(id(tensor)) or {f"{_UNNAMED}{position}": False},
             }
         )
     return described, list(storages.values())
@@ -52,7 +58,7 @@ def _names_in(model: Any) -> dict[int, dict[str, bool]]:
     found: dict[int, dict[str, bool]] = {}
     for path, module in model.named_modules(remove_duplicate=False) if isinstance(model, nn.Module) else ():
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-            if not name.startswith("_tensor"):
+            if not name.startswith(_UNNAMED):
                 persistent = name not in module._non_persistent_buffers_set
                 found.setdefault(id(tensor), {})[f"{path}.{name}".lstrip(".")] = persistent
     return found

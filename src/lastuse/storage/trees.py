@@ -165,11 +165,11 @@ def _decode_class(data: Any, is_tuple: bool) -> type:
     return _stand_in(module, name, base, tuple(fields))
 
 
-def _is_inert(cls: type) -> bool:
+def _is_inert(cls: Any) -> bool:
     """Whether making and freeing an instance, as `Rebuilt` does, runs none of the class's own code."""
     if cls in _BUILT_IN or cls.__module__ == "torch.return_types":
         return True
-    plain = hasattr(cls, "_fields") if issubclass(cls, tuple) else is_plain_class(cls)
+    plain = is_plain_class(cls) or (hasattr(cls, "_fields") and issubclass(cls, tuple))
     return plain and not hasattr(cls, "__del__")
 
 
