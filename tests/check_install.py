@@ -60,7 +60,7 @@ def required_distributions():
 
 def new_environment(folder):
     """Returns its `site-packages`."""
-    venv.create(folder, symlinks=True)
+    venv.create(folder, symlinks=True, clear=True)
     (packages,) = folder.glob("lib/python*/site-packages")
     for distribution in required_distributions():
         for name in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
@@ -99,11 +99,12 @@ def check_install(folder, requirement, files):
 
 
 def check_hardships(folder):
-    """A home below a plain file cannot be written to, even by root."""
+    """A home below a plain file cannot be written to, even by root. There only the allocator is built."""
     (folder / "file").touch()
     home = str(folder / "file" / "home")
+    homeless = {"HOME": home, "XDG_CACHE_HOME": "", "LASTUSE_CACHE_DIR": ""}
     cases = {
-        "not writable": ("True\n", {"HOME": home, "XDG_CACHE_HOME": "", "LASTUSE_CACHE_DIR": ""}),
+        "not writable": ("True\n", {**homeless, "LASTUSE_NATIVE": "0"}),
         "no C++ compiler": (
             "False\n",
             {"CXX": "absent-compiler", "LASTUSE_CACHE_DIR": str(folder / "empty")},
@@ -129,13 +130,15 @@ def best_seconds(*command, folder):
 def main():
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name).resolve()
-        check_install(folder := scratch / "from-wheel", *build_wheel(scratch))
+        # Both environments have one path, so that the second finds the C++ libraries built.
+        folder, os.environ["LASTUSE_CACHE_DIR"] = scratch / "environment", str(scratch / "cache")
+        check_install(folder, *build_wheel(scratch))
         print("from a wheel: passed", flush=True)
         for command in (("python", "-c", "import lastuse"), ("lastuse", "--help")):
             seconds = best_seconds(folder / "bin" / command[0], *command[1:], folder=folder)
             print(f"{' '.join(command)}: {seconds:.2f} s", flush=True)
         committed = git_files("ls-tree", "-r", "--name-only", "HEAD")
-        check_install(scratch / "from-git", f"git+{CHECKOUT.as_uri()}", committed)
+        check_install(folder, f"git+{CHECKOUT.as_uri()}", committed)
         print("from a git URL: passed", flush=True)
         check_hardships(folder)
         print("with a read-only home, and without a compiler: passed")
