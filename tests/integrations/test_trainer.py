@@ -1,0 +1,114 @@
+import hf_support
+import peft
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+import lastuse
+from lastuse.integrations import Seq2SeqTrainer, Trainer
+
+
+def sentences(count):
+    generator = torch.Generator().manual_seed(count)
+    lengths = torch.randint(5, 40, (count,), generator=generator).tolist()
+    return [torch.randint(2, hf_support.VOCABULARY, (length,), generator=generator) for length in lengths]
+
+
+def padded(rows):
+    ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+    return {"input_ids": ids, "attention_mask": ids.ne(0).long(), "labels": ids.masked_fill(ids == 0, -100)}
+
+
+def make(cls, model, folder, options=(), **arguments):
+    kind = transformers.Seq2SeqTrainingArguments if "Seq2Seq" in cls.__name__ else transformers.TrainingArguments
+    usual = {"per_device_train_batch_size": 4, "learning_rate": 1e-3, "logging_steps": 1, "save_strategy": "no"}
+    args = kind(folder, use_cpu=True, disable_tqdm=True, **usual | arguments)
+    trainer = cls(model, args, padded, sentences(42), sentences(11), **dict(options))
+    trainer.remove_callback(transformers.PrinterCallback)
+    return trainer
+
+
+def logged(trainer, **options):
+    trainer.train(**options)
+    keys = ("loss", "grad_norm", "learning_rate", "eval_loss")
+    return [{key: entry[key] for key in keys if key in entry} for entry in trainer.state.log_history]
+
+
+def test_twenty_steps_log_the_originals_figures_from_one_capture_and_resume(tmp_path):
+    arguments = {"max_steps": 20, "gradient_accumulation_steps": 3, "warmup_steps": 3, "optim": "adamw_torch"}
+    arguments |= {"eval_strategy": "steps", "eval_steps": 8, "save_strategy": "steps", "save_steps": 15}
+    expected = logged(make(transformers.Trainer, hf_support.gpt2(), tmp_path / "eager", **arguments))
+    trainer = make(Trainer, hf_support.gpt2(), tmp_path, {"budget": "600KiB"}, **arguments)
+    assert_close(logged(trainer), expected, atol=1e-4, rtol=1e-4)
+    assert trainer.plan.peak_bytes <= 600 * 1024 < trainer.plan.eager_bytes
+    assert trainer.evaluation_plan.peak_bytes <= 600 * 1024
+    resumed = logged(trainer, resume_from_checkpoint=str(tmp_path / "checkpoint-15"))
+    assert_close(resumed, expected, atol=1e-4, rtol=1e-4)
+    assert trainer._lastuse_training.step._planned.captures.count == 1
+    assert trainer._lastuse_evaluation.planned.captures.count == 1
+
+
+def test_lora_in_bfloat16(tmp_path):
+    def train(cls):
+        config = peft.LoraConfig(r=4, target_modules=["c_attn"], fan_in_fan_out=True, task_type="CAUSAL_LM")
+        trainer = make(cls, peft.get_peft_model(hf_support.gpt2(), config), tmp_path, max_steps=4, bf16=True)
+        return trainer, logged(trainer)
+
+    trainer, figures = train(Trainer)
+    assert_close(figures, train(transformers.Trainer)[1], atol=1e-3, rtol=2e-2)
+    assert trainer._lastuse_training.step._planned.captures.count == 1
+
+
+class Regression(torch.nn.Linear):
+    def forward(self, input_ids, attention_mask, labels):
+        return {"logits": super().forward(input_ids[:, :4].float())}
+
+
+class Annealed:
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs = model(**inputs)
+        loss = (outputs["logits"] * self.weights).square().mean() / self.temperature()
+        return (loss, outputs) if return_outputs else loss
+
+    def temperature(self):
+        return 1 + self.state.global_step
+
+
+def test_what_an_own_loss_reads_from_the_trainer_is_never_stale(tmp_path):
+    def train(base):
+        torch.manual_seed(0)
+        trainer = make(type("Own", (Annealed, base), {}), Regression(4, 2), tmp_path, max_steps=3)
+        trainer.weights = torch.tensor([1.0, 2.0])
+        figures, first = logged(trainer), trainer.predict(sentences(3))
+        trainer.weights = torch.tensor([3.0, 0.0])
+        return figures, first.predictions, first.metrics["test_loss"], trainer.evaluate()["eval_loss"]
+
+    assert_close(train(Trainer), train(transformers.Trainer), atol=1e-4, rtol=1e-4)
+
+
+def test_prediction_by_generation(tmp_path):
+    arguments = {"predict_with_generate": True, "generation_max_length": 3}
+    trainer = make(Seq2SeqTrainer, hf_support.t5(), tmp_path, **arguments)
+    found = trainer.predict(sentences(3))
+    expected = make(transformers.Seq2SeqTrainer, hf_support.t5(), tmp_path, **arguments).predict(sentences(3))
+    assert_close(found.predictions, expected.predictions)
+    assert found.metrics["test_loss"] == pytest.approx(expected.metrics["test_loss"], rel=1e-4)
+    assert trainer.evaluation_plan is not None
+
+
+@pytest.mark.parametrize("option", [{"torch_compile": True}, {"neftune_noise_alpha": 5.0}])
+def test_what_is_not_supported_is_refused_by_name(tmp_path, monkeypatch, option):
+    monkeypatch.setattr("os.environ", {})  # the arguments leave their settings there
+    with pytest.raises(lastuse.Error, match=next(iter(option))):
+        make(Trainer, hf_support.gpt2(), tmp_path, **option)
+
+
+def test_a_training_step_that_would_run_unplanned_is_refused(tmp_path):
+    class Own(Trainer):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            (loss := model(**inputs).loss).backward()
+            return loss
+
+    with pytest.raises(lastuse.Error, match=r"Own\.training_step"):
+        make(Own, hf_support.gpt2(), tmp_path)
