@@ -97,3 +97,15 @@ def test_the_callers_cache_is_updated_one_layer_at_a_time():
     held = [(layer.keys, layer.values) for layer in cache.layers]
     assert_close(held, [(layer.keys, layer.values) for layer in expected.layers])
     assert fast.plan.peak_bytes < sum(tensor.nbytes for pair in held for tensor in pair) / 2
+
+
+def test_the_arena_does_not_take_back_the_saving_beside_a_large_cache():
+    def prefill(x):
+        cache = []
+        for _ in range(12):
+            x = (x.repeat(1, 3).sin() * x.repeat(1, 3).cos()).view(len(x), 3, -1).sum(1)
+            cache.append(x)
+        return cache
+
+    plan = lastuse.estimate(prefill, torch.empty(4096, 1024, device="meta"))
+    assert plan.peak_bytes < (12 + 2) * 16 * 2**20 < plan.eager_bytes

@@ -29,6 +29,7 @@ from lastuse.units import format_bytes, parse_bytes
 
 # Modelled time that a plan may take: a ratio to the program as captured, and seconds on top.
 _UNNOTICED, _MINIMAL, _BEARABLE = (1.05, 0.0), (2.6, 2e-4), (8.0, 0.25)
+_SMALL_ARENA = 16 << 20
 _CORRECTIONS = 5
 _NO_ARENA = 1.15  # what page faults make of a plan's time
 
@@ -102,7 +103,9 @@ class _Planner:
         budget = self._options.budget
         if budget is None:
             found = self._search.leanest(self._seconds(_UNNOTICED), steps=5)[-1]
-            return self._realise(found, self._eager.peak_bytes)
+            # Beside large results, such as a cache, the arena must not take back much of what was saved.
+            allowance = max((self._eager.peak_bytes - found.peak) // 3, _SMALL_ARENA)
+            return self._realise(found, min(found.peak + allowance, self._eager.peak_bytes))
         if isinstance(budget, str):
             return self._smallest(_MINIMAL)
         plan = self._within(budget)
