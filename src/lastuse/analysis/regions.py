@@ -88,7 +88,7 @@ class Regions:
         return self._weights[var]
 
     def grow(self, seed: Var, splits: dict[int, Split], extent: Size | None) -> list[Region]:
-        """Regions around `seed`, each inside the next: those with the least boundary so far, and the largest."""
+        """Nested regions around `seed`: those with the least boundary so far, and the largest."""
         paths = _Paths(self._liveness, self._dependence, splits)
         boundary = _Boundary(self._liveness, self._dependence, self._sizes, splits)
         members: list[int] = []

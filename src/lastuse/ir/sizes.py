@@ -53,6 +53,15 @@ def product(sizes: Iterable[Size]) -> Size:
     return normal(total)
 
 
+def least(first: Size, second: Size) -> Size:
+    """Not simplified, which would take sympy milliseconds."""
+    return (
+        sympy.Min(first, second, evaluate=False)
+        if is_symbolic(first) or is_symbolic(second)
+        else min(first, second)
+    )
+
+
 def floor_divide(size: Size, divisor: Size) -> Size:
     if isinstance(size, int) and isinstance(divisor, int):
         return size // divisor

@@ -9,8 +9,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-import sympy
-
 from lastuse.analysis.dependence import Dependence
 from lastuse.analysis.liveness import Liveness
 from lastuse.analysis.regions import Region
@@ -18,7 +16,7 @@ from lastuse.analysis.splits import Cut, Part, spoiled_rows
 from lastuse.ir.builder import Builder, dense, narrowed, resized
 from lastuse.ir.nodes import Block, Name, Op, Var
 from lastuse.ir.operators import ADD_TO, SUM
-from lastuse.ir.sizes import Size, exact_quotient, normal, symbol
+from lastuse.ir.sizes import Size, exact_quotient, least, normal, symbol
 from lastuse.ir.types import INT, SizeType, TensorType
 from lastuse.passes.accumulate import distribute_sums
 from lastuse.passes.dead_code import remove_dead_code
@@ -150,8 +148,8 @@ class _Tiler:
         self._index, self._count = symbol(f"i{depth}"), count or symbol(f"n{depth}")
         self._first, self._width = self._index, self._count
         if self._halo:
-            self._width = normal(sympy.Min(self._count + 2 * self._halo, self._extent))
-            self._first = sympy.Min(sympy.Max(self._index - self._halo, 0), self._extent - self._width)
+            self._width = least(self._count + 2 * self._halo, self._extent)
+            self._first = least(self._index - least(self._index, self._halo), self._extent - self._width)
         source = self._ops[self._span.start].source
         others = [
             position for position in self._span if position not in self._splits and position not in self._sunk

@@ -1,4 +1,4 @@
-"""Below autograd, kernels also return what backward would need. If nothing reads that, call the plain form."""
+"""Below autograd, kernels also return what backward needs. If nothing reads that, call the plain form."""
 
 from __future__ import annotations
 

@@ -54,7 +54,7 @@ class _Precedent:
 
 
 class _TooSlow(Exception):
-    """The loops chosen so far already cost more than the policy may."""
+    """The loops chosen so far, or the search for them, already cost more than the policy may."""
 
 
 class Fitter:
@@ -62,7 +62,7 @@ class Fitter:
         self._estimator, self._given, self._may_tile = estimator, tuple(given), may_tile
         self._starts: dict[Block, Terrain] = {}
         self._precedents: dict[object, _Precedent] = {}
-        self._policy, self._spare_seconds = Policy(), 0.0
+        self._policy, self._spare_seconds, self._most_work = Policy(), 0.0, 0
         self.could_evict = False  # whether the last policy's `share` made a difference
 
     def start(self, block: Block, sizes: Sizes, depth: int = 0) -> Terrain:
@@ -77,8 +77,11 @@ class Fitter:
         liveness = self._estimator.liveness(block, [var for var in self._given if var in block.params])
         return Terrain(self._estimator, self._estimator.profile(liveness, sizes), sizes, depth)
 
-    def fit(self, terrain: Terrain, limit: int, policy: Policy, spare_seconds: float) -> Terrain | None:
-        """Gives up once it has added more than `spare_seconds`."""
+    def fit(
+        self, terrain: Terrain, limit: int, policy: Policy, spare_seconds: float, work: int
+    ) -> Terrain | None:
+        """Gives up once it has added more than `spare_seconds`, or taken more than `work`."""
+        self._most_work = self._estimator.work + work
         self._policy, self._spare_seconds, self.could_evict = policy, spare_seconds, False
         self._precedents.clear()
         try:
@@ -134,7 +137,7 @@ class Fitter:
     def _evict(self, terrain: Terrain, limit: int, share: float) -> Terrain:
         """Recompute until idle values leave `share` of the limit free; with no share, until all fits."""
         horizon, stuck, tops = _HORIZON if share else 0, set[int](), list[int]()
-        for _ in range(_EVICTIONS):
+        for _ in range(_EVICTIONS >> 2 * max(terrain.depth - 1, 0)):
             recomputer = Recomputer(terrain.liveness, terrain.sizes)
             levels = recomputer.idle(horizon) if share else terrain.profile.during
             fixed = _fixed_bytes(terrain) if share else 0
@@ -189,6 +192,8 @@ class Fitter:
         self, terrain: Terrain, position: int, free: range, limit: int
     ) -> tuple[range, tuple[Op, ...]] | None:
         op = terrain.block.ops[position]
+        if self._estimator.work > self._most_work:
+            raise _TooSlow
         if op.name in ("if", "while") or (op.name == "for" and op.blocks[0].params[1].type == ONE):
             room = limit - terrain.profile.before[position]
             arms = [self._fit(self._terrain(arm, terrain.sizes, terrain.depth), room) for arm in op.blocks]

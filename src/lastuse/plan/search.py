@@ -17,6 +17,8 @@ _WIDE = (0, None, 1, 2)
 _SHARES = (0.3, 0.5, 0.12, 0.0)
 _GOOD_ENOUGH = 1.02
 _WORK = 600_000  # after this much, a search that has some answer takes it
+_WORK_AN_OPERATION = 150
+_REACH = 32  # until a limit has failed, the next is looked for down to this share of the last peak
 _FINEST = 64 << 10
 
 
@@ -67,13 +69,14 @@ class Search:
         """The fastest plan found under `limit`, or the first that takes no more than `enough_seconds`."""
         if self.start.peak <= limit:
             return self.start
+        each = work // 2 + _WORK_AN_OPERATION * len(self.start.block.ops)
         best, tried, work = None, set(), self._estimator.work + work
         enough_seconds = max(enough_seconds, _GOOD_ENOUGH * self.start.seconds)
         for policy in self._policies() if limit > self.result_bytes else ():
             if policy in tried:
                 continue
             tried.add(policy)
-            terrain = self._fitter.fit(self._terrain, limit, policy, most_seconds - self.start.seconds)
+            terrain = self._fitter.fit(self._terrain, limit, policy, most_seconds - self.start.seconds, each)
             if terrain and (found := self._found(terrain)).seconds <= most_seconds:
                 best, most_seconds, self.favourite = found, found.seconds, policy
             hurried = best is not None or enough_seconds >= most_seconds
@@ -86,14 +89,17 @@ class Search:
         self.favourite = None
         plans, work = [self.start], self._estimator.work
         floor = self.result_bytes
-        low = max((self.start.peak - floor) / 2 ** (steps + 2), _FINEST / 2)
+        failed = 0.0
         for _ in range(steps):
             high = plans[-1].peak - floor
-            if high <= max(1.1 * low, _FINEST) or self._estimator.work - work > _WORK * steps // 4:
+            low = failed or max(high / _REACH, _FINEST / 2)
+            # In a large program one failure can take all the work, so there is no stop before a success.
+            is_spent = len(plans) > 1 and self._estimator.work - work > _WORK * steps // 4
+            if high <= max(1.1 * low, _FINEST) or is_spent:
                 break
             middle = (low * high) ** 0.5
             if found := self.fastest(floor + int(middle), most_seconds, most_seconds, _WORK // 3):
                 plans.append(found)
             else:
-                low = middle
+                failed = middle
         return plans
