@@ -98,6 +98,15 @@ def smol_prefill(length=1024):
     return Task(model, last_logits).eval(), (tokens(model, 1, length),)
 
 
+def smol_long():
+    return smol_prefill(8192)
+
+
+def smol_long_masked():
+    task, (ids,) = smol_long()
+    return task, (ids, torch.ones_like(ids))
+
+
 def gpt2_train():
     task, args = gpt2_loss(4, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)
     return task.train(), args
@@ -199,4 +208,5 @@ def _named(*functions) -> dict[str, Callable[[], Workload]]:
 INFERENCE = _named(minilm, resnet50, vit, whisper, gpt2_loss, smol_prefill)
 TRAINING = _named(gpt2_train, gpt2_dropout, smol_lora, resnet50_train)
 OTHERS = _named(t5, dinov2, wav2vec2, distilbert)
-WORKLOADS = {**INFERENCE, **TRAINING, **OTHERS, **_named(resnet50_large, unet)}
+LARGE = _named(resnet50_large, unet, smol_long, smol_long_masked)
+WORKLOADS = {**INFERENCE, **TRAINING, **OTHERS, **LARGE}

@@ -28,7 +28,15 @@ def bench(
 
     from lastuse.measuring.bench import Job, run
 
-    job = Job(model, {"lastuse": plan_options(budget, exact, train)}, batch, seq, train, inductor, rounds)
+    job = Job(
+        model,
+        {"lastuse": plan_options(budget, exact, train)},
+        batch,
+        seq,
+        train,
+        ["inductor"] * inductor,
+        rounds,
+    )
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("Measuring", total=job.steps)

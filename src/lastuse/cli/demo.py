@@ -34,8 +34,7 @@ def demo(as_json: Json = False) -> None:
             figures[name]["peak_bytes"] = memory.working_bytes(side.call, side.release)
     if as_json:
         return print(json.dumps(figures))
-    print(
-        f"A transformer of {len(model.layers)} layers encodes {len(args[0])} sequences of {args[0].size(1)} tokens.\n"
-    )
+    batch, length = args[0].shape
+    print(f"A transformer of {len(model.layers)} layers encodes {batch} sequences of {length} tokens.\n")
     print(f"fast = lastuse.compile(model, tokens, {name})\n\n{side.planned.plan}\n")
     return print(f"Working memory and time of one call\n{table(figures)}")

@@ -9,7 +9,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from time import perf_counter
 from typing import Any
@@ -26,12 +26,12 @@ class Job:
     batch: int | None = None
     seq: int | None = None
     train: bool = False
-    inductor: bool = False
+    peers: Sequence[str] = ()
     rounds: int = 5
 
     @property
     def names(self) -> list[str]:
-        return ["eager", *(["inductor"] if self.inductor else []), *self.plans]
+        return ["eager", *self.peers, *self.plans]
 
     @property
     def steps(self) -> int:
@@ -39,10 +39,12 @@ class Job:
         return len(self.names) + self.rounds
 
 
-def run(job: Job, progress: Callable[[], Any] = lambda: None) -> dict[str, dict[str, Any]]:
+def run(
+    job: Job, progress: Callable[[], Any] = lambda: None, tasks: Sequence[str] = ("memory", "time")
+) -> dict[str, dict[str, Any]]:
     """The figures of each side."""
     figures: dict[str, dict[str, Any]] = {name: {} for name in job.names}
-    for task in ("memory", "time") if job.rounds else ("memory",):
+    for task in tasks:
         for message in in_fresh_process(job, task):
             for name, found in message.items():
                 figures[name].update(found)
@@ -72,8 +74,8 @@ def _sides(job: Job) -> Iterator[tuple[str, Any]]:
 
     model, args = load_model(job.model, job.batch, job.seq, job.train)
     yield "eager", sides.eager(model, args, job.train)
-    if job.inductor:
-        yield "inductor", sides.inductor(model, args, job.train)
+    for name in job.peers:
+        yield name, sides.PEERS[name](model, args, job.train)
     for name, options in job.plans.items():
         yield name, sides.planned(model, args, job.train, **options)
 

@@ -1,7 +1,8 @@
-"""One model run in several ways, to be compared: eagerly, by Inductor, and by lastuse."""
+"""One model run in several ways, to be compared: eagerly, by lastuse, and by its peers."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -57,6 +58,17 @@ def eager(model: Any, args: tuple[Any, ...], train: bool, function: Any = None) 
 
 def inductor(model: Any, args: tuple[Any, ...], train: bool) -> Side:
     return eager(model, args, train, torch.compile(model, dynamic=False))
+
+
+def checkpointing(model: Any, args: tuple[Any, ...], train: bool) -> Side:
+    """A copy of the model, with Hugging Face's gradient checkpointing switched on."""
+    twin = copy.deepcopy(model)
+    inner: Any = next(item for item in twin.modules() if hasattr(item, "gradient_checkpointing_enable"))
+    inner.gradient_checkpointing_enable({"use_reentrant": False})
+    return eager(twin, args, train)
+
+
+PEERS = {"inductor": inductor, "checkpointing": checkpointing}
 
 
 def planned(model: Any, args: tuple[Any, ...], train: bool, **options: Any) -> Side:

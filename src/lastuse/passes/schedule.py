@@ -81,7 +81,11 @@ class _Scheduler:
             stack.pop()
             if current not in self.order:
                 paying = filter(self._pays, self._run(current))
-                stack += sorted(paying, key=lambda at: (self._accumulates[at], at), reverse=True)
+                stack += sorted(paying, key=self._urgency, reverse=True)
+
+    def _urgency(self, position: int) -> tuple[bool, bool, int]:
+        """First what only frees; then additions to totals, each of which may bring its total into being."""
+        return self._made[position] > 0, self._accumulates[position], position
 
     def _run(self, position: int) -> set[int]:
         """Returns the operations for which this may have changed something."""

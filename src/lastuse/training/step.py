@@ -132,7 +132,7 @@ class TrainStep:
         names = parameter_names(model) if loss is None else parameter_names(loss)[1:]
         call = partial(loss or default_loss, model)
         self._planned = Planned(Target(call, (model, loss), scalar_of, names, settings.meta_device), settings)
-        self._synchronised = group is None
+        self._synchronised, self._accumulating = group is None, False
         if group is not None:
             parallel.check_group(group)
 
@@ -174,8 +174,9 @@ class TrainStep:
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], final: bool) -> Any:
         call, executable, parameters, early = self._prepare(args, kwargs, final)
-        if self._group is not None:
+        if self._group is not None and not self._accumulating:
             parallel.broadcast(self._model.buffers(), self._group)
+        self._accumulating = not final
         if not self._synchronised:
             parallel.broadcast(self._model.parameters(), self._group)
             self._synchronised = True

@@ -1,0 +1,145 @@
+"""What happens as programs, batches and budgets grow. Each case runs in a process of its own.
+
+python benchmarks/scale.py CASE [WORKLOAD]
+"""
+
+import argparse
+import copy
+import random
+import time
+
+import torch
+import workloads
+
+import lastuse
+import lastuse.planned
+from lastuse.measuring import memory, sides
+
+MIB = 1 << 20
+
+
+def timed(call):
+    start = time.perf_counter()
+    return call(), time.perf_counter() - start
+
+
+def operations():
+    """The time to plan a long program, capture aside."""
+    make_plan, spent = lastuse.planned.make_plan, []
+
+    def timed_plan(*args, **kwargs):
+        plan, seconds = timed(lambda: make_plan(*args, **kwargs))
+        spent.append(seconds)
+        return plan
+
+    def chain(x, weight, count):
+        for _ in range(count // 4):
+            x = x + (x @ weight).tanh() * 0.5
+        return x.sum()
+
+    lastuse.planned.make_plan = timed_plan
+    for count in (5000, 20_000):
+        lastuse.compile(chain, (torch.randn(2048, 128), torch.randn(128, 128), count))
+        print(f"{count} operations: planned in {spent[-1]:.1f} s")
+
+
+def batch():
+    """minilm at 32 and at 320 sequences, in 7 MiB."""
+    memory.steady_malloc()
+    for size in (32, 320):
+        model, args = workloads.minilm(size)
+        side = sides.planned(model, args, False, budget="7MiB")
+        seconds = timed(side.call)[1]
+        side.release()
+        peak = memory.working_bytes(side.call, warm_ups=0)
+        print(f"batch {size}: {peak / MIB:.1f} MiB, {seconds / size * 1e3:.1f} ms a sequence")
+
+
+def dynamic():
+    """200 calls of minilm with random sizes, from one capture, in 16 MiB."""
+    model, (ids, mask) = workloads.minilm()
+    fast, compiling = timed(lambda: lastuse.compile(model, (ids, mask), dynamic=True, budget="16MiB"))
+    rng, totals, resident, plans = random.Random(0), [0.0, 0.0], [], set()
+    calls = [(rng.randint(1, 32), rng.randint(8, 256)) for _ in range(200)]
+    calls = [(ids[:size, :length].clone(), mask[:size, :length].clone()) for size, length in calls]
+    with torch.no_grad():
+        for args in calls:
+            for side, function in enumerate((model, fast)):
+                totals[side] += timed(lambda: function(*args))[1]  # noqa: B023
+            plans.add(fast.plan)
+    print(
+        f"compiled in {compiling:.1f} s; {len(plans)} plan; {totals[1] / totals[0]:.2f}x eager's total time"
+    )
+    memory.steady_malloc()
+    fast.release()
+    start = memory.settle()
+    for number, args in enumerate(calls, 1):
+        fast(*args)
+        resident += [(memory.status_bytes("VmHWM") - start) / MIB] if number % 50 == 0 else []
+    print("highest working memory after every 50 calls, MiB:", *(f"{size:.1f}" for size in resident))
+
+
+def loss():
+    """gpt2-loss at 16 x 1024: the whole process, compiling included."""
+    model, args = workloads.gpt2_loss(16, 1024)
+    fast, compiling = timed(lambda: lastuse.compile(model, args))
+    value = float(fast(*args))
+    print(
+        f"loss {value:.4f}; compiled in {compiling:.1f} s; eager would take {fast.plan.eager_bytes / MIB:.0f} MiB"
+    )
+    print(f"plan {fast.plan.peak_bytes / MIB:.0f} MiB; process {memory.status_bytes('VmHWM') / MIB:.0f} MiB")
+
+
+def sweep(name="minilm"):
+    """Budgets from the smallest up to eager's peak, each measured from outside."""
+    memory.steady_malloc()
+    workload, train = workloads.WORKLOADS[name](), name in workloads.TRAINING
+    expected = sides.eager(workload.model, workload.args, train).call()
+    try:
+        sides.planned(workload.model, workload.args, train, budget=0)
+    except lastuse.BudgetError as error:
+        budget = error.smallest
+    while True:
+        side = sides.planned(workload.model, workload.args, train, budget=budget)
+        difference = sides.error(side.call(), expected, train)
+        side.release()
+        peak = memory.working_bytes(side.call, warm_ups=0)
+        print(
+            f"{name}: budget {budget / MIB:.1f} MiB, measured {peak / MIB:.1f}, error {difference:.0e}",
+            flush=True,
+        )
+        if budget >= side.planned.plan.eager_bytes:
+            return
+        budget = min(4 * budget, side.planned.plan.eager_bytes)
+
+
+def curve(name="gpt2-train", budget="520MiB"):
+    """20 AdamW steps beside eager's, and the memory that compiling takes."""
+    workload = workloads.WORKLOADS[name]()
+    reference = copy.deepcopy(workload.model)
+    optimizer, eager = (torch.optim.AdamW(model.parameters(), 5e-5) for model in (workload.model, reference))
+    start = memory.settle()
+    step = lastuse.train_step(workload.model, workload.args, optimizer=optimizer, budget=budget)
+    print(f"compiling took {(memory.status_bytes('VmHWM') - start) / MIB:.0f} MiB", flush=True)
+    for number in range(20):
+        torch.manual_seed(number)
+        expected = reference(*workload.args)
+        expected.backward()
+        eager.step()
+        eager.zero_grad()
+        torch.manual_seed(number)
+        print(
+            f"step {number + 1}: loss {float(step(*workload.args)):.5f}, eager {expected.item():.5f}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    cases = {case.__name__: case for case in (operations, batch, dynamic, loss, sweep, curve)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument(
+        "case", choices=cases, help="\n".join(f"{name}: {case.__doc__}" for name, case in cases.items())
+    )
+    parser.add_argument("arguments", nargs="*")
+    options = parser.parse_args()
+    cases[options.case](*options.arguments)
