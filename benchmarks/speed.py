@@ -75,13 +75,12 @@ def compare(name, calls, rounds, flops):
     for side, timing in timings.items():
         low, high = timing.spread
         print(
-            f"{name:17} {side:15} {timing.seconds * 1e3:10.4f} ms  {timing.ratio:.2f} ({low:.2f}-{high:.2f}) of eager"
+            f"{name:17} {side:15} {timing.seconds * 1e3:10.4f} ms  {timing.ratio:.2f} ({low:.2f}-{high:.2f})"
         )
     ours = timings["lastuse frozen"]
+    share = flops / ours.seconds / rate
     ratio = ours.ratio / min(timing.ratio for side, timing in timings.items() if side not in OURS)
-    print(
-        f"{name}: {ratio:.2f} of the fastest peer; {flops / ours.seconds / rate:.0%} of {rate / 1e9:.0f} GFLOP/s"
-    )
+    print(f"{name}: {ratio:.2f} of the best peer; {share:.0%} of {rate / 1e9:.0f} GFLOP/s")
     return ratio
 
 
@@ -126,9 +125,7 @@ def training_calls():
 def time_training(calls, rounds):
     for side, timing in interleaved(calls, rounds).items():
         low, high = timing.spread
-        print(
-            f"gpt2-train {side:19} {timing.seconds:.2f} s  {timing.ratio:.2f} ({low:.2f}-{high:.2f}) of Inductor"
-        )
+        print(f"gpt2-train {side:19} {timing.seconds:.2f} s  {timing.ratio:.2f} ({low:.2f}-{high:.2f})")
 
 
 def serve(workers, barrier, served, rounds):

@@ -123,7 +123,7 @@ class Compiled(nn.Module):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._lastuse_forward.group.applied:
             return self._lastuse_model(*args, **kwargs)
-        return super().__call__(*args, **kwargs)
+        return self._call_impl(*args, **kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """A compiled function in a class body is a method."""

@@ -91,3 +91,16 @@ def test_an_applied_model_can_still_be_collected():
     del model
     gc.collect()
     assert weight() is None
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_padding_mask_is_read_at_each_call(first):
+    def model(x, mask):
+        seen = torch.ones(20, 20).tril().bool() & mask.bool()[:, None, None, :]
+        return nn.functional.scaled_dot_product_attention(x, x, x, seen)
+
+    fast, x, mask = lastuse.compile(model), torch.randn(1, 2, 20, 8), torch.ones(1, 20).long()
+    for value in (first, 1 - first):
+        mask[0, 3] = value
+        for _ in range(6):
+            torch.testing.assert_close(fast(x, mask), model(x, mask))

@@ -37,9 +37,9 @@ class Shortcut:
         state += executable.frozen.values([*args, *state]) if executable.frozen else ()
         containers, contents, names = snapshot
         names += ((vars(registry), "_version", registry.version()),)
-        remembered = library.remember(
-            args, tuple(state), executable.frozen is not None, executable.arena.addresses
-        )
+        masks, is_frozen = tuple(entry.plans["masks"].values()), executable.frozen is not None
+        ones = executable not in entry.plans.get((None, ()), ())
+        remembered = library.remember(args, tuple(state), is_frozen, executable.arena.addresses, masks, ones)
         self._repeat = partial(
             library.repeat, remembered, executable.linked, tuple(state), containers, contents, names
         )
@@ -80,7 +80,7 @@ def _can_repeat(entry: Entry, executable: Executable, args: tuple[Any, ...]) -> 
     capture = entry.capture
     return (
         executable.linked is not None
-        and not (capture.effects or capture.handovers or entry.plans["masks"])
+        and not (capture.effects or capture.handovers)
         and not (entry.guard.written or entry.guard.offsets)
         and len(capture.passed) == len(args)
         and all(type(arg) is torch.Tensor and not arg.requires_grad for arg in args)

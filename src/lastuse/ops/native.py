@@ -1,7 +1,7 @@
 """The kernels that fusion and freezing add to programs, and what planning must know of them.
 
-`native/cpp` implements `fused`, `product` and `convolve`. Each allocates its result and nothing else. Its
-form with a trailing underscore writes that over its first argument, if that has the result's layout.
+`native/cpp` implements the `NATIVE` ones. Each allocates its result and nothing else. A form with a
+trailing underscore writes that over its first argument, if that has the result's layout.
 """
 
 from __future__ import annotations
@@ -23,9 +23,10 @@ from lastuse.ir.nodes import Op, Var
 from lastuse.ir.sizes import Sizes
 from lastuse.native import libraries
 from lastuse.passes.formulas import FUSED, read_in_step
+from lastuse.passes.native import ATTEND
 from lastuse.passes.products import ADDEND, CONVOLVE, PRODUCT, Native
 
-NATIVE = (FUSED, PRODUCT, CONVOLVE)
+NATIVE = (FUSED, PRODUCT, CONVOLVE, ATTEND)
 PRODUCTS = frozenset({PRODUCT, CONVOLVE, f"{PRODUCT}_", f"{CONVOLVE}_"})
 _CALL_SECONDS, _FLOPS, _STREAMED_BYTES = 5e-6, 150e9, 40e9  # the last two are rates
 
@@ -33,16 +34,12 @@ _CALL_SECONDS, _FLOPS, _STREAMED_BYTES = 5e-6, 150e9, 40e9  # the last two are r
 def available() -> Native | None:
     """Builds the kernels on first use."""
     library = libraries.kernels()
-    return library and Native(int(library.lastuse_panel_width()), _is_faster)
-
-
-def _is_faster(rows: int, depth: int, columns: int) -> bool:
-    """Whether `product` beats MKL on a weight that is not packed. MKL's best code is for Intel's CPUs."""
-    return _is_amd() and 12 <= rows <= 320 and min(depth, columns) >= 64 and depth * columns >= 1 << 18
+    return library and Native(int(library.lastuse_panel_width()), _is_amd())
 
 
 @cache
 def _is_amd() -> bool:
+    """MKL keeps its best code for Intel's CPUs."""
     with suppress(OSError), Path("/proc/cpuinfo").open(encoding="ascii", errors="replace") as file:
         return "AuthenticAMD" in file.read(256)
     return "AuthenticAMD" in platform.processor()
@@ -83,6 +80,10 @@ def convolve(
     return operator(CONVOLVE)._op(input, weight, bias, addend, activation, kernel, stride, padding, dilation)
 
 
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Any, offset: Any, scale: Any, order: Any) -> Any:
+    return operator(ATTEND)._op(query, key, value, mask, offset, scale, order)
+
+
 def _overwriting(name: str) -> Callable[..., Any]:
     return lambda self, *arguments: operator(name)._op(*arguments, self)
 
@@ -116,15 +117,15 @@ def fold_norm(
 
 
 KERNELS: dict[str, Callable[..., Any]] = {
-    **{f"lastuse.{item.__name__}": item for item in (fused, product, convolve, panels, fold_norm)},
-    **{f"{name}_": _overwriting(name) for name in NATIVE},
+    **{f"lastuse.{item.__name__}": item for item in (fused, product, convolve, attend, panels, fold_norm)},
+    **{f"{name}_": _overwriting(name) for name in (FUSED, PRODUCT, CONVOLVE)},
 }
 
 
 def overwritable(op: Op) -> Iterator[Var]:
     if op.name == FUSED:
         yield from read_in_step(op)
-    elif op.operands.count(op.args[ADDEND]) == 1:
+    elif op.name != ATTEND and op.operands.count(op.args[ADDEND]) == 1:
         yield op.args[ADDEND]
 
 

@@ -7,7 +7,6 @@ over memory, and the result can be written over the addend.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import replace
 from math import prod
 from typing import NamedTuple
@@ -27,10 +26,10 @@ _ACTIVATIONS = {f"aten.{name}.default": name for name in ("relu", "gelu", "silu"
 
 
 class Native(NamedTuple):
-    """This machine's kernels. `is_faster` than ATen's is asked of a product's rows, depth and columns."""
+    """This machine's kernels. Where they do not beat MKL, only frozen products and convolutions use them."""
 
     panel_width: int
-    is_faster: Callable[[int, int, int], bool]
+    beats_mkl: bool
 
 
 class Linear(NamedTuple):
@@ -70,16 +69,21 @@ def as_linear(op: Op) -> Linear | None:
     return found if found.bias is None or found.bias.tensor.shape == (found.columns,) else None
 
 
-def choose_products(block: Block, operators: Operators, sizes: Sizes, native: Native) -> Block:
+def choose_products(block: Block, sizes: Sizes) -> Block:
+    """MKL packs a whole weight at each call, which tells when there are few rows and the weight is large."""
     ops: list[Op] = []
     for op in block.ops:
         found, builder = as_linear(op), Builder(op.source, ops)
         shape = found.input.tensor.sizes_at(sizes) if found else ()
-        if found and native.is_faster(prod(shape[:-1]), shape[-1], found.columns):
+        if found and _is_faster(prod(shape[:-1]), shape[-1], found.columns):
             builder.define(op.result, PRODUCT, found.input, found.weight(builder), found.bias, None, "")
         else:
             ops.append(op)
-    return absorb_followers(block.with_ops(ops), operators)
+    return block.with_ops(ops)
+
+
+def _is_faster(rows: int, depth: int, columns: int) -> bool:
+    return 12 <= rows <= 320 and min(depth, columns) >= 64 and depth * columns >= 1 << 18
 
 
 def absorb_followers(block: Block, operators: Operators) -> Block:

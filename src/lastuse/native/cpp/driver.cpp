@@ -37,11 +37,12 @@ PyObject* run(PyObject*, PyObject* const* args, Py_ssize_t) {
   END_HANDLE_TH_ERRORS
 }
 
-// remember(args, state, frozen, arena) -> shortcut
+// remember(args, state, frozen, arena, masks, ones) -> shortcut
 PyObject* remember(PyObject*, PyObject* const* args, Py_ssize_t) {
   HANDLE_TH_ERRORS
   const auto tuple = [&](int at) { return py::reinterpret_borrow<py::tuple>(args[at]); };
-  return capsule(new Shortcut(tuple(0), tuple(1), args[2] == Py_True, tuple(3)));
+  return capsule(
+      new Shortcut(tuple(0), tuple(1), args[2] == Py_True, tuple(3), tuple(4), args[5] == Py_True));
   END_HANDLE_TH_ERRORS
 }
 
@@ -52,7 +53,8 @@ PyObject* repeat(PyObject*, PyObject* const* args, Py_ssize_t) {
   const Program& program = inside<Program>(args[1]);
   Registers registers;
   registers.reserve(program.register_count + program.results.size());
-  if (!hold_the_same(args[3], args[4]) || !name_the_same(args[5]) || !shortcut.admits(args[6], args[2], registers))
+  if (!hold_the_same(args[3], args[4]) || !name_the_same(args[5]) ||
+      !shortcut.admits(args[6], args[2], registers))
     Py_RETURN_NONE;
   shortcut.run(program, registers, address_of(args[7]));
   return tuple_of(registers).release().ptr();

@@ -21,18 +21,19 @@ using Loop = void (*)(float* to, Rows left, Rows right, int64_t count, int64_t w
 
 // Reads nothing past `count`, and fills the other lanes with `rest`.
 inline Vector load_part(const float* from, int64_t count, float rest) {
-  alignas(64) float lanes[kLanes];
 #ifdef CPU_CAPABILITY_AVX2
-  const __m256i mask = _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+  const __m256i mask =
+      _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
   return _mm256_blendv_ps(_mm256_set1_ps(rest), _mm256_maskload_ps(from, mask), _mm256_castsi256_ps(mask));
+#else
+  return Vector::set(Vector(rest), Vector::loadu(from, count), count);
 #endif
-  for (int64_t lane = 0; lane < kLanes; ++lane) lanes[lane] = lane < count ? from[lane] : rest;
-  return Vector::loadu(lanes);
 }
 
 inline void store_part(float* to, Vector vector, int64_t count) {
   alignas(64) float lanes[kLanes];
   vector.store(lanes);
+#pragma GCC unroll 16
   for (int64_t lane = 0; lane < kLanes; ++lane)
     if (lane < count) to[lane] = lanes[lane];
 }
@@ -75,13 +76,18 @@ void unary(float* to, Rows rows, Rows, int64_t count, int64_t width) {
   map_rows<[](Vector x, Vector) { return function(x); }, true, false>(to, rows, rows, count, width);
 }
 
-inline float sum_lanes(Vector vector) {
+template <typename Combine>
+float fold_lanes(Vector vector, const Combine& combine) {
   alignas(64) float lanes[kLanes];
   vector.store(lanes);
+#pragma GCC unroll 4
   for (int64_t half = kLanes / 2; half; half /= 2)
-    for (int64_t lane = 0; lane < half; ++lane) lanes[lane] += lanes[lane + half];
+#pragma GCC unroll 8
+    for (int64_t lane = 0; lane < half; ++lane) lanes[lane] = combine(lanes[lane], lanes[lane + half]);
   return lanes[0];
 }
+
+inline float sum_lanes(Vector vector) { return fold_lanes(vector, std::plus<float>()); }
 
 // Adds up `term(at, count)` over a row. Four running sums hide the latency of addition and round less.
 template <typename Term>
@@ -102,15 +108,17 @@ inline Vector load(const float* from, int64_t count, float rest = 0) {
 }
 
 inline float dot(const float* a, const float* b, int64_t width) {
-  return sum_terms(width, [=](int64_t at, int64_t count) { return load(a + at, count) * load(b + at, count); });
+  return sum_terms(width,
+                   [=](int64_t at, int64_t count) { return load(a + at, count) * load(b + at, count); });
 }
 
 inline float largest(const float* row, int64_t width) {
-  Vector most(-INFINITY);
-  for (int64_t at = 0; at < width; at += kLanes) most = at::vec::maximum(most, load(row + at, width - at, -INFINITY));
-  alignas(64) float lanes[kLanes];
-  most.store(lanes);
-  return *std::max_element(lanes, lanes + kLanes, [](float a, float b) { return a < b || b != b; });
+  Vector most(-INFINITY), nans(0);
+  for (int64_t at = 0; at < width; at += kLanes) {
+    const Vector some = load(row + at, width - at, -INFINITY);
+    most = at::vec::clamp_min(most, some), nans = nans | some.isnan();
+  }
+  return fold_lanes(most, [](float a, float b) { return a > b ? a : b; }) + sum_lanes(nans);
 }
 
 inline void sum_rows(float* to, Rows rows, Rows, int64_t count, int64_t) {
@@ -133,7 +141,16 @@ inline void join_rows(float* to, Rows left, Rows right, int64_t count, int64_t w
   }
 }
 
-inline Vector gelu(Vector x) { return x * Vector(0.5f) * (Vector(1) + (x * Vector(M_SQRT1_2)).erf()); }
+// The approximation of erf that ATen's vectors use (Abramowitz and Stegun 7.1.26), with their quicker exp.
+inline Vector gelu(Vector x) {
+  const Vector t = at::vec::fmadd(x.abs(), Vector(0.3275911 * M_SQRT1_2), Vector(1)).reciprocal();
+  Vector series(1.061405429f / 2);
+#pragma GCC unroll 4
+  for (float coefficient : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f})
+    series = at::vec::fmadd(series, t, Vector(coefficient / 2));
+  const Vector tail = series * t * (x * x * Vector(-0.5f)).exp_u20();
+  return x * Vector::blendv(Vector(1) - tail, tail, x < Vector(0));
+}
 
 inline Vector gelu_tanh(Vector x) {
   const Vector inner = Vector(M_SQRT2 * M_2_SQRTPI * 0.5) * (x + Vector(0.044715f) * (x * x * x));
@@ -154,7 +171,7 @@ struct Function {
 const Function kFunctions[] = {
     BINARY("add", x + y),
     BINARY("sub", x - y),
-    BINARY("mul", x * y),
+    BINARY("mul", x* y),
     BINARY("div", x / y),
     BINARY("maximum", at::vec::maximum(x, y)),
     BINARY("minimum", at::vec::minimum(x, y)),

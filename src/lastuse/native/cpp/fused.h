@@ -1,4 +1,5 @@
-// Runs a formula (see `passes/formulas.py`) on a block of rows at a time, so its values never leave the cache.
+// Runs a formula (see `passes/formulas.py`) on a block of rows at a time, so its values never leave the
+// cache.
 
 #pragma once
 
@@ -10,7 +11,7 @@
 
 namespace lastuse {
 
-constexpr int64_t kBlock = 1024;         // floats of one value in a block
+constexpr int64_t kBlock = 1024;  // floats of one value in a block
 constexpr int64_t kBlocksATask = 8;
 constexpr int64_t kThreadedWork = 40000;  // elements times steps
 constexpr size_t kMostFormulas = 4096;
@@ -38,7 +39,8 @@ template <typename Number>
 Number read_number(std::string_view word) {
   Number number{};
   const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), number);
-  TORCH_CHECK(error == std::errc() && end == word.data() + word.size(), "lastuse: a formula has a bad number");
+  TORCH_CHECK(error == std::errc() && end == word.data() + word.size(),
+              "lastuse: a formula has a bad number");
   return number;
 }
 
@@ -54,7 +56,8 @@ inline Step read_step(std::string_view text, int64_t position) {
   step.function = &function_called(name);
   const bool takes_one = step.function->kind == Kind::kUnary || step.function->kind == Kind::kReduce;
   TORCH_CHECK(step.numbers.size() == (takes_one ? 1u : 2u), "lastuse: wrong number of operands for ", name);
-  for (int64_t earlier : step.numbers) TORCH_CHECK(0 <= earlier && earlier < position, "lastuse: no such step");
+  for (int64_t earlier : step.numbers)
+    TORCH_CHECK(0 <= earlier && earlier < position, "lastuse: no such step");
   return step;
 }
 
@@ -66,7 +69,8 @@ inline const Formula& formula_of(std::string_view text) {
     const Step& step = formula.steps.emplace_back(read_step(next_part(rest, ';'), formula.steps.size()));
     formula.is_elementwise &= !step.function || step.function->kind <= Kind::kBinary;
   }
-  TORCH_CHECK(!formula.steps.empty() && formula.steps.back().function, "lastuse: a formula must end in a call");
+  TORCH_CHECK(!formula.steps.empty() && formula.steps.back().function,
+              "lastuse: a formula must end in a call");
   if (known.size() == kMostFormulas) known.clear();
   return known.emplace(text, std::move(formula)).first->second;
 }
@@ -77,11 +81,13 @@ class Evaluation {
   Evaluation(const Formula& formula, at::TensorList operands, Numbers extents)
       : formula_(formula), extents_(std::move(extents)) {
     for (const Step& step : formula.steps) {
-      values_.push_back(step.what == Step::kLoad ? loaded(step, operands) : Value{&step.number, width_of(step)});
+      values_.push_back(step.what == Step::kLoad ? loaded(step, operands)
+                                                 : Value{&step.number, width_of(step)});
       widest_ = std::max(widest_, values_.back().width);
     }
     const int64_t width = values_.back().width;
-    TORCH_CHECK(width == extents_.back() || width == 1, "lastuse: a formula does not give rows of its result");
+    TORCH_CHECK(width == extents_.back() || width == 1,
+                "lastuse: a formula does not give rows of its result");
     merge_dimensions();
   }
 
@@ -89,15 +95,18 @@ class Evaluation {
     const int64_t width = extents_.back(), rows = extents_[extents_.size() - 2];
     const int64_t columns = formula_.is_elementwise ? std::min(width, kBlock) : width;
     const int64_t room = formula_.is_elementwise ? columns : std::max(widest_, width);
-    const int64_t height = std::clamp<int64_t>(kBlock / room, 1, rows), space = parts(height * room, kLanes) * kLanes;
+    const int64_t height = std::clamp<int64_t>(kBlock / room, 1, rows),
+                  space = parts(height * room, kLanes) * kLanes;
     const int64_t across = parts(width, columns), down = parts(rows, height);
     const int64_t blocks = c10::multiply_integers(extents_.begin(), extents_.end() - 2) * down * across;
     const bool threaded = blocks * space * int64_t(values_.size()) > kThreadedWork;
     for_each_task(parts(blocks, kBlocksATask), threaded, [&](int64_t task) {
       float* registers = workspace(space * values_.size());
       for (int64_t at = task * kBlocksATask; at < std::min(blocks, (task + 1) * kBlocksATask); ++at) {
-        const int64_t plane = at / across / down, row = at / across % down * height, column = at % across * columns;
-        const Block block{plane, row, std::min(height, rows - row), column, std::min(columns, width - column)};
+        const int64_t plane = at / across / down, row = at / across % down * height,
+                      column = at % across * columns;
+        const Block block{plane, row, std::min(height, rows - row), column,
+                          std::min(columns, width - column)};
         evaluate(block, registers, space, to + (plane * rows + row) * width + column);
       }
     });
@@ -115,7 +124,8 @@ class Evaluation {
 
   Value loaded(const Step& step, at::TensorList operands) const {
     const size_t rank = extents_.size();
-    TORCH_CHECK(step.numbers.size() == rank + 1 && size_t(step.numbers[0]) < operands.size(), "lastuse: a bad load");
+    TORCH_CHECK(step.numbers.size() == rank + 1 && size_t(step.numbers[0]) < operands.size(),
+                "lastuse: a bad load");
     const at::Tensor& tensor = operands[step.numbers[0]];
     TORCH_CHECK(tensor.numel(), "lastuse: a fused operand is empty");
     Value value{floats(tensor), 1, Numbers(rank, 0)};
@@ -126,7 +136,8 @@ class Evaluation {
       if (dim < 0 || sizes[dim] == 1) continue;
       TORCH_CHECK(!std::count(&step.numbers[1], &step.numbers[place + 1], dim), "lastuse: a bad load");
       if (place + 1 == rank) value.width = sizes[dim];
-      TORCH_CHECK(place + 1 == rank || sizes[dim] == extents_[place], "lastuse: a fused operand has the wrong size");
+      TORCH_CHECK(place + 1 == rank || sizes[dim] == extents_[place],
+                  "lastuse: a fused operand has the wrong size");
       value.strides[place] = strides[dim];
     }
     return value;
@@ -171,7 +182,8 @@ class Evaluation {
       data += rest % extents_[dim] * value.strides[dim];
     const int64_t width = !formula_.is_elementwise ? value.width : along ? block.columns : 1;
     if (along == 1 || width == 1) return {data, down, width};
-    for (int64_t row = 0; row < block.rows; ++row) copy_floats(spare + row * width, data + row * down, along, width);
+    for (int64_t row = 0; row < block.rows; ++row)
+      copy_floats(spare + row * width, data + row * down, along, width);
     return {spare, width, width};
   }
 
@@ -208,7 +220,8 @@ inline at::Tensor fused(at::TensorList operands, at::IntArrayRef shape, at::IntA
   Numbers extents;
   for (int64_t dim : order) extents.push_back(shape[dim]);
   if (made.numel())
-    Evaluation(formula_of(text), operands, std::move(extents)).run(static_cast<float*>(made.mutable_data_ptr()));
+    Evaluation(formula_of(text), operands, std::move(extents))
+        .run(static_cast<float*>(made.mutable_data_ptr()));
   return made;
 }
 

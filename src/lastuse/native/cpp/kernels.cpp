@@ -2,8 +2,8 @@
 
 #include <torch/library.h>
 
+#include "attention.h"
 #include "fused.h"
-#include "product.h"
 
 TORCH_LIBRARY(lastuse_native, library) {
   library.def("fused(Tensor[] operands, int[] shape, int[] order, str formula, Tensor? into=None) -> Tensor");
@@ -13,10 +13,14 @@ TORCH_LIBRARY(lastuse_native, library) {
   library.def(
       "convolve(Tensor input, Tensor weight, Tensor? bias, Tensor? addend, str activation, int[] kernel,"
       " int[] stride, int[] padding, int[] dilation, Tensor? into=None) -> Tensor");
+  library.def(
+      "attend(Tensor query, Tensor key, Tensor value, Tensor? mask, int? offset, float? scale, int[] order)"
+      " -> Tensor");
+  library.impl("attend", c10::kCPU, TORCH_FN(lastuse::attend));
   library.impl("fused", c10::kCPU, TORCH_FN(lastuse::fused));
   library.impl("product", c10::kCPU, TORCH_FN(lastuse::product));
   library.impl("convolve", c10::kCPU, TORCH_FN(lastuse::convolve));
-  for (const char* name : {"fused", "product", "convolve"})
+  for (const char* name : {"attend", "fused", "product", "convolve"})
     library.impl(name, torch::dispatch(c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough()));
 }
 

@@ -18,9 +18,10 @@ struct Instruction {
   // Read from the fields of `_Instruction` in `native/driver.py`.
   Instruction(py::handle description) {
     static const std::map<std::string, Code> codes{
-        {"kernel", Code::kKernel}, {"python", Code::kPython}, {"drop", Code::kDrop}, {"for", Code::kLoop},
-        {"size", Code::kSize},     {"Add", Code::kAdd},       {"Sub", Code::kSub},   {"Mult", Code::kMul},
-        {"Mod", Code::kMod},       {"min", Code::kMin},       {"max", Code::kMax},   {"FloorDiv", Code::kFloorDiv}};
+        {"kernel", Code::kKernel}, {"python", Code::kPython}, {"drop", Code::kDrop},
+        {"for", Code::kLoop},      {"size", Code::kSize},     {"Add", Code::kAdd},
+        {"Sub", Code::kSub},       {"Mult", Code::kMul},      {"Mod", Code::kMod},
+        {"min", Code::kMin},       {"max", Code::kMax},       {"FloorDiv", Code::kFloorDiv}};
     code = codes.at(description.attr("code").cast<std::string>());
     number = description.attr("number").cast<int64_t>();
     for (py::handle item : description.attr("arguments")) arguments.emplace_back(item);
@@ -47,7 +48,9 @@ struct Instruction {
 // One call in progress.
 class Frame {
  public:
-  Frame(Registers& registers, int64_t* cursor) : registers_(registers), cursor_(cursor) { stack_.reserve(12); }
+  Frame(Registers& registers, int64_t* cursor) : registers_(registers), cursor_(cursor) {
+    stack_.reserve(12);
+  }
 
   void run(const std::vector<Instruction>& instructions) {
     for (const Instruction& instruction : instructions) {
@@ -80,7 +83,8 @@ class Frame {
   void call_python(const Instruction& instruction) {
     py::gil_scoped_acquire gil;
     py::list arguments;
-    for (const Argument& argument : instruction.arguments) arguments.append(to_python(argument.value(registers_)));
+    for (const Argument& argument : instruction.arguments)
+      arguments.append(to_python(argument.value(registers_)));
     *cursor_ = instruction.number;
     for (py::handle item : instruction.function(arguments)) stack_.push_back(from_python(item));
     store(instruction);
@@ -166,7 +170,8 @@ struct Program {
 
 inline py::tuple tuple_of(const Registers& values) {
   py::tuple tuple(values.size());
-  for (size_t at = 0; at < values.size(); ++at) PyTuple_SET_ITEM(tuple.ptr(), at, to_python(values[at]).release().ptr());
+  for (size_t at = 0; at < values.size(); ++at)
+    PyTuple_SET_ITEM(tuple.ptr(), at, to_python(values[at]).release().ptr());
   return tuple;
 }
 

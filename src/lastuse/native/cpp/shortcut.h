@@ -29,8 +29,7 @@ inline std::array<int64_t, 8> torch_settings() {
 // What a plan may rest on. With `data`, that the tensor has not been written or moved either.
 class Likeness {
  public:
-  Likeness(PyObject* object, bool data)
-      : Likeness(Py_TYPE(object), THPVariable_Unpack(object), data) {}
+  Likeness(PyObject* object, bool data) : Likeness(Py_TYPE(object), THPVariable_Unpack(object), data) {}
 
   bool fits(PyObject* object) const {
     if (Py_TYPE(object) != type_) return false;
@@ -45,7 +44,8 @@ class Likeness {
 
   Likeness(PyTypeObject* type, const at::Tensor& tensor, bool data)
       : type_(type), keys_(tensor.key_set()), dtype_(tensor.dtype()), device_(tensor.device()),
-        sizes_(tensor.sizes().vec()), strides_(tensor.strides().vec()), requires_grad_(tensor.requires_grad()) {
+        sizes_(tensor.sizes().vec()), strides_(tensor.strides().vec()),
+        requires_grad_(tensor.requires_grad()) {
     if (data) data_ = data_of(tensor);
   }
 
@@ -92,13 +92,15 @@ inline bool name_the_same(PyObject* names) {
 // It holds no Python object of the model, so that the garbage collector sees every reference to one.
 class Shortcut {
  public:
-  Shortcut(const py::tuple& args, const py::tuple& state, bool frozen, const py::tuple& arena)
-      : argument_count_(args.size()), settings_(torch_settings()),
+  Shortcut(const py::tuple& args, const py::tuple& state, bool frozen, const py::tuple& arena,
+           const py::tuple& masks, bool ones)
+      : argument_count_(args.size()), ones_(ones), settings_(torch_settings()),
         begin_(reinterpret_cast<decltype(begin_)>(arena[0].cast<uintptr_t>())),
         end_(reinterpret_cast<decltype(end_)>(arena[1].cast<uintptr_t>())),
         layout_(reinterpret_cast<void*>(arena[2].cast<uintptr_t>())) {
     for (py::handle item : args) inputs_.emplace_back(item.ptr(), false);
     for (py::handle item : state) inputs_.emplace_back(item.ptr(), frozen);
+    for (py::handle place : masks) masks_.push_back(place.cast<size_t>());
   }
 
   // Puts the program's inputs into `registers`, as far as they fit.
@@ -111,7 +113,11 @@ class Shortcut {
       if (!inputs_[at].fits(item) || (is_argument && std::count(given, given + at, item))) return false;
       registers.emplace_back(THPVariable_Unpack(item));
     }
-    return true;
+    const auto is_ones = [&](size_t place) {
+      const at::Tensor& mask = registers[place].toTensor();
+      return mask.numel() && mask.eq(1).all().item<bool>();
+    };
+    return masks_.empty() || std::all_of(masks_.begin(), masks_.end(), is_ones) == ones_;
   }
 
   void run(const Program& program, Registers& registers, int64_t* counters) const {
@@ -123,6 +129,8 @@ class Shortcut {
 
  private:
   Py_ssize_t argument_count_;
+  bool ones_;                  // whether the padding masks hide nothing, which has a plan of its own
+  std::vector<size_t> masks_;  // their places among the inputs
   std::array<int64_t, 8> settings_;
   void (*begin_)(void*, int64_t*);
   void (*end_)(int64_t*);

@@ -28,7 +28,8 @@ inline IValue from_python(py::handle object) {
   if (PyBool_Check(raw)) return raw == Py_True;
   if (PyLong_Check(raw)) return object.cast<int64_t>();
   if (PyFloat_Check(raw)) return PyFloat_AS_DOUBLE(raw);
-  if (PyComplex_Check(raw)) return c10::complex<double>(PyComplex_RealAsDouble(raw), PyComplex_ImagAsDouble(raw));
+  if (PyComplex_Check(raw))
+    return c10::complex<double>(PyComplex_RealAsDouble(raw), PyComplex_ImagAsDouble(raw));
   if (THPVariable_Check(raw)) return THPVariable_Unpack(raw);
   return IValue::make_capsule(c10::make_intrusive<Borrowed>(object));
 }
