@@ -52,7 +52,9 @@ def generate():
     fast, prompt = lastuse.apply(twin(eager)), workloads.tokens(eager, 1, 4096)
     options = {"max_new_tokens": 32, "min_new_tokens": 32, "do_sample": False}
     config = eager.config
-    cache_bytes = 2 * 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * (4096 + 31)
+    cache_bytes = (
+        2 * 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * (4096 + 31)
+    )
     return Job(
         lambda: eager.generate(prompt, **options),
         lambda: fast.generate(prompt, **options),
@@ -138,9 +140,7 @@ def sentences():
     )
 
 
-JOBS = {
-    job.__name__.replace("_", "-"): job for job in (generate, decode, trainer, torch_compile, sentences)
-}
+JOBS = {job.__name__.replace("_", "-"): job for job in (generate, decode, trainer, torch_compile, sentences)}
 
 
 def measure_memory(job):
@@ -178,7 +178,11 @@ def main():
     for name in options.jobs:
         if options.here:
             job = JOBS[name]()
-            print(json.dumps(measure_time(job, options.rounds) if options.only == "time" else measure_memory(job)))
+            print(
+                json.dumps(
+                    measure_time(job, options.rounds) if options.only == "time" else measure_memory(job)
+                )
+            )
             continue
         figures = {}
         for kind in [options.only] if options.only else ["memory", "time"]:

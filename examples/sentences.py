@@ -17,7 +17,9 @@ def tiny_model():
     sizes = {"hidden_size": 32, "intermediate_size": 256, "num_hidden_layers": 1, "num_attention_heads": 4}
     with tempfile.TemporaryDirectory() as folder:
         transformers.BertTokenizer({word: at for at, word in enumerate(words)}).save_pretrained(folder)
-        transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained(folder)
+        transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained(
+            folder
+        )
         return SentenceTransformer(folder, local_files_only=True)
 
 
@@ -35,4 +37,6 @@ embeddings = model.encode(texts)
 
 print(f"{len(texts)} embeddings; largest difference from eager: {abs(embeddings - expected).max():.1e}")
 plan = fast.plan
-print(f"A batch takes at most {plan.peak_bytes / 2**20:.1f} MiB; eager, about {plan.eager_bytes / 2**20:.1f}.")
+print(
+    f"A batch takes at most {plan.peak_bytes / 2**20:.1f} MiB; eager, about {plan.eager_bytes / 2**20:.1f}."
+)

@@ -14,7 +14,8 @@ class EarlyExit(nn.Module):
     def __init__(self, width):
         super().__init__()
         self.first, self.second = (
-            nn.Sequential(nn.Linear(width, 16 * width), nn.GELU(), nn.Linear(16 * width, width)) for _ in range(2)
+            nn.Sequential(nn.Linear(width, 16 * width), nn.GELU(), nn.Linear(16 * width, width))
+            for _ in range(2)
         )
 
     def forward(self, x):

@@ -32,7 +32,12 @@ rows = [torch.arange(1 + start, 65 + start - start % 24) for start in range(32)]
 
 with tempfile.TemporaryDirectory() as folder:
     args = transformers.TrainingArguments(
-        folder, max_steps=4, per_device_train_batch_size=4, logging_steps=1, save_strategy="no", disable_tqdm=True
+        folder,
+        max_steps=4,
+        per_device_train_batch_size=4,
+        logging_steps=1,
+        save_strategy="no",
+        disable_tqdm=True,
     )
     trainer = Trainer(model, args, data_collator=padded, train_dataset=rows, budget=budget)
     trainer.train()

@@ -125,7 +125,7 @@ class Plans:
         return found
 
     def _ahead(self, sizes: Sizes, names: set[str], share: float) -> Sizes:
-        """Where a condition demands it, related sizes grow by the same amount, as a mask does with a cache."""
+        """Sizes that a condition relates grow by the same amount, as a mask does with a cache."""
         least = dict.fromkeys(self._growing, _SHORTEST_CACHE)
         extras = {name: int(share * max(sizes[name], least.get(name, 0))) for name in names}
         ahead = {name: size + extras.get(name, 0) for name, size in sizes.items()}
@@ -145,7 +145,7 @@ class Plans:
 
 
 def _growing_symbols(capture: Capture) -> set[str]:
-    """Those that each call raises for the next, by replacing a tensor among its arguments with a longer one."""
+    """Those that a call raises for the next, by replacing a tensor in its arguments with a longer one."""
     block, found = capture.block, set[str]()
     for handover in capture.handovers:
         old, new = block.params[handover.param].tensor, block.results[handover.result].tensor

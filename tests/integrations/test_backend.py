@@ -117,7 +117,11 @@ def test_an_input_changed_in_place_keeps_its_gradient_and_its_aliases(budget):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"budgit": 1}, "no option 'budgit'"), ({"freeze": True}, "no option 'freeze'"), ({"budget": "x"}, "budget")],
+    [
+        ({"budgit": 1}, "no option 'budgit'"),
+        ({"freeze": True}, "no option 'freeze'"),
+        ({"budget": "x"}, "budget"),
+    ],
 )
 def test_bad_options_are_refused_by_name(options, message):
     with pytest.raises(lastuse.Error, match=message):

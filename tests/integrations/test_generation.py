@@ -17,12 +17,16 @@ def captures(fast):
 
 def generated(model, inputs, **options):
     torch.manual_seed(1)
-    output = model.generate(**inputs, max_new_tokens=6, return_dict_in_generate=True, output_logits=True, **options)
+    output = model.generate(
+        **inputs, max_new_tokens=6, return_dict_in_generate=True, output_logits=True, **options
+    )
     return output.sequences, output.logits
 
 
 def assert_same(fast, eager, inputs, **options):
-    assert_close(generated(fast, inputs, **options), generated(eager, inputs, **options), atol=1e-4, rtol=1e-4)
+    assert_close(
+        generated(fast, inputs, **options), generated(eager, inputs, **options), atol=1e-4, rtol=1e-4
+    )
 
 
 @pytest.fixture
@@ -81,7 +85,9 @@ def test_a_sliding_window_that_fills_up():
 
 
 def test_a_static_cache():
-    assert_same(lastuse.apply(hf_support.gpt2()), hf_support.gpt2(), prompts(1, 5), cache_implementation="static")
+    assert_same(
+        lastuse.apply(hf_support.gpt2()), hf_support.gpt2(), prompts(1, 5), cache_implementation="static"
+    )
 
 
 def test_the_callers_cache_is_updated_one_layer_at_a_time():

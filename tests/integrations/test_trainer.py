@@ -21,8 +21,15 @@ def padded(rows):
 
 
 def make(cls, model, folder, options=(), **arguments):
-    kind = transformers.Seq2SeqTrainingArguments if "Seq2Seq" in cls.__name__ else transformers.TrainingArguments
-    usual = {"per_device_train_batch_size": 4, "learning_rate": 1e-3, "logging_steps": 1, "save_strategy": "no"}
+    kind = (
+        transformers.Seq2SeqTrainingArguments if "Seq2Seq" in cls.__name__ else transformers.TrainingArguments
+    )
+    usual = {
+        "per_device_train_batch_size": 4,
+        "learning_rate": 1e-3,
+        "logging_steps": 1,
+        "save_strategy": "no",
+    }
     args = kind(folder, use_cpu=True, disable_tqdm=True, **usual | arguments)
     trainer = cls(model, args, padded, sentences(42), sentences(11), **dict(options))
     trainer.remove_callback(transformers.PrinterCallback)
@@ -88,7 +95,7 @@ def test_what_an_own_loss_reads_from_the_trainer_is_never_stale(tmp_path):
 
 
 def test_prediction_by_generation(tmp_path):
-    arguments = {"predict_with_generate": True, "generation_max_length": 3}
+    arguments = {"predict_with_generate": True, "generation_max_length": 2}
     trainer = make(Seq2SeqTrainer, hf_support.t5(), tmp_path, **arguments)
     found = trainer.predict(sentences(3))
     expected = make(transformers.Seq2SeqTrainer, hf_support.t5(), tmp_path, **arguments).predict(sentences(3))

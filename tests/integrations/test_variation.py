@@ -44,7 +44,9 @@ def test_one_training_capture_serves_larger_and_smaller_batches(make):
     eager, step = copy.deepcopy(model), lastuse.train_step(model, dynamic=True)
     for rows in (6, 3, 40):
         (loss := eager(x := torch.randn(rows, 4))).backward()
-        assert_close((step(x), model.weight.grad, model.state_dict()), (loss, eager.weight.grad, eager.state_dict()))
+        assert_close(
+            (step(x), model.weight.grad, model.state_dict()), (loss, eager.weight.grad, eager.state_dict())
+        )
     assert step._planned.captures.count == 1
 
 

@@ -52,9 +52,9 @@ class Captures:
         leaves = arguments.leaves
         family, found = (arguments.spec, kinds(leaves), settings()), measures(leaves)
         for entry in self._entries:
-            if entry.family == family and (sizes := entry.guard.sizes(leaves, found)) is not None:
-                if entry.capture.watch.is_untouched():
-                    return self._used(entry), sizes
+            sizes = entry.guard.sizes(leaves, found) if entry.family == family else None
+            if sizes is not None and entry.capture.watch.is_untouched():
+                return self._used(entry), sizes
         with LOCK:
             reason = "the arguments"
             for entry in self._entries:

@@ -48,7 +48,7 @@ class Trainer(transformers.Trainer):
         return self._lastuse_evaluation and self._lastuse_evaluation.group.plan
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-        """The original scales the loss for accumulation and for float16. A rehearsal finds out by how much."""
+        """The original scales the loss for accumulation and for float16. A rehearsal shows by how much."""
         step, probe = self._planned_step(model), torch.ones((), device=self.args.device, requires_grad=True)
         with _overridden(self, "compute_loss", lambda *args, **kwargs: probe.clone()):
             logged_share = super().training_step(model, inputs, num_items_in_batch)
