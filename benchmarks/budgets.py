@@ -1,6 +1,6 @@
 """Working memory and time of the workloads beside eager: exact, without a budget, and at set budgets.
 
-    python benchmarks/budgets.py [GROUP or WORKLOAD ...] [--task memory] [--task time] [--peers] [--chart FILE]
+    python benchmarks/budgets.py [GROUP or WORKLOAD ...] [--task memory|time] [--peers] [--chart FILE]
 
 Figures gather in a JSON file, so that memory and time can be measured in separate runs.
 """
@@ -125,7 +125,7 @@ def main():
     tasks = [task for task in options.task or ("memory", "time") if task != "none"]
     figures = json.loads(options.figures.read_text()) if options.figures.exists() else {}
     options.figures.parent.mkdir(exist_ok=True)
-    for group, name in ((group, name) for group in BUDGETS for name in BUDGETS[group]):
+    for name, group in {name: group for group in BUDGETS for name in BUDGETS[group]}.items():
         if tasks and {group, name} & set(options.names):
             for label, side in run(job(group, name, options.peers, options.rounds), tasks=tasks).items():
                 figures.setdefault(name, {}).setdefault(label, {}).update(side)

@@ -84,9 +84,7 @@ def loss():
     model, args = workloads.gpt2_loss(16, 1024)
     fast, compiling = timed(lambda: lastuse.compile(model, args))
     value = float(fast(*args))
-    print(
-        f"loss {value:.4f}; compiled in {compiling:.1f} s; eager would take {fast.plan.eager_bytes / MIB:.0f} MiB"
-    )
+    print(f"loss {value:.4f}; compiled in {compiling:.1f} s; eager about {fast.plan.eager_bytes >> 20} MiB")
     print(f"plan {fast.plan.peak_bytes / MIB:.0f} MiB; process {memory.status_bytes('VmHWM') / MIB:.0f} MiB")
 
 

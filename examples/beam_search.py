@@ -3,7 +3,8 @@
 `generate` keeps a whole copy of the cached keys and values for each beam. Here the search is the program
 in beam_search.lu, each entry is stored once, and only the layer that is running sees them side by side.
 
-Run it with `python examples/beam_search.py [MODEL] [PROMPT]`. It needs `lastuse[hf]`.
+Run it with `python examples/beam_search.py [MODEL] [PROMPT]`, or with `--tiny` for a model that needs no
+download. It needs `lastuse[hf]`.
 """
 
 import inspect
@@ -11,7 +12,7 @@ import sys
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
 from transformers.cache_utils import Cache, DynamicLayer
 
 import lastuse
@@ -73,9 +74,12 @@ def compile_beam_search(model, engine="auto"):
 
 
 def main(name="distilbert/distilgpt2", text="The best way to save memory is"):
+    if name == "--tiny":
+        model = AutoModelForCausalLM.from_config(GPT2Config(vocab_size=64, n_embd=16, n_layer=1, n_head=2))
+        return print(compile_beam_search(model.eval())(torch.tensor([[1, 2, 3]]), 4, 8))
     tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name).eval()
     tokens = compile_beam_search(model)(tokenizer(text, return_tensors="pt").input_ids, 4, 24)
-    print(text + tokenizer.decode(tokens))
+    return print(text + tokenizer.decode(tokens))
 
 
 if __name__ == "__main__":

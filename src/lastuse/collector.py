@@ -1,4 +1,4 @@
-"""Python's cycle collector, kept from walking a model's millions of objects over and over while it compiles."""
+"""Keep Python's cycle collector from walking millions of objects over and over while a model compiles."""
 
 from __future__ import annotations
 

@@ -143,12 +143,12 @@ class Planned:
     def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         arguments = Flattened((args, kwargs), ints=True)
         leaves = arguments.leaves
-        if self.captures.target.loss_of is None and torch.is_grad_enabled():
-            if any(getattr(leaf, "requires_grad", False) for leaf in leaves):
-                raise UsageError(
-                    "an input requires a gradient, but a compiled model runs without autograd; "
-                    "use lastuse.train_step to train, or call it under torch.no_grad()"
-                )
+        loses_gradients = self.captures.target.loss_of is None and torch.is_grad_enabled()
+        if loses_gradients and any(getattr(leaf, "requires_grad", False) for leaf in leaves):
+            raise UsageError(
+                "an input requires a gradient, but a compiled model runs without autograd; "
+                "use lastuse.train_step to train, or call it under torch.no_grad()"
+            )
         entry, sizes = self.captures.find(arguments)
         capture = entry.capture
         inputs = [*map(leaves.__getitem__, capture.passed), *capture.watch.tensors, *capture.constants]

@@ -143,8 +143,6 @@ class Elements:
             return _COMPARISONS[name](sympy.expand(_number(operand(0)) - _number(operand(1))), 0)
         if name in _LOGIC and op.result.tensor.dtype == "bool":
             return _LOGIC[name](*(truth(operand(position)) for position in range(len(args))))
-        if name == "cat":
-            return self._continued(op, index)
         if name == "cumsum":
             step = _number(self.at(args[0], _replaced(index, args[1], sympy.Dummy(integer=True))))
             return step * (index[args[1]] + 1) if step.is_Integer else None
@@ -163,14 +161,6 @@ class Elements:
         rest = self.at(parts[1], _replaced(index, dim, at))
         fits = sympy.expand(rest.subs(at, -1) - self.at(parts[0], index)) == 0
         return rest.subs(at, index[dim] - 1) if fits else None
-
-    def _continued(self, op: Op, index: Index) -> Formula | None:
-        """A sequence with one element put before it that its formula would give there too."""
-        pieces, dim = op.args
-        if len(pieces) != 2 or pieces[0].tensor.rank != len(index) or pieces[0].tensor.shape[dim] != 1:
-            return None
-        first, before = (_number(self.at(piece, _replaced(index, dim, -1))) for piece in pieces)
-        return self.at(pieces[1], _replaced(index, dim, index[dim] - 1)) if first == before else None
 
     def _difference(self, op: Op, index: Index) -> Formula | None:
         """The constant step of a sequence, if what is prepended continues it."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -36,7 +36,8 @@ def plan(
     check_destinations(Path(model.rpartition(":")[0] or model), [path for path in (html, csv) if path])
     function, args = load_model(model, batch, seq, train)
     with redirect_stdout(sys.stderr):
-        made = (lastuse.train_step if train else lastuse.compile)(function, args, **options).plan
+        planned: Any = (lastuse.train_step if train else lastuse.compile)(function, args, **options)
+    made = planned.plan
     if html is not None:
         made.to_html(html)
     if csv is not None:

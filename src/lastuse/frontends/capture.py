@@ -26,9 +26,9 @@ Varying = Mapping[int, frozenset[int]]  # for some leaves, their dimensions that
 Ties = Sequence[Sequence[tuple[int, int | None]]]  # sets of equal sizes: a leaf and its dimension, if any
 
 ADVICE = (
-    "Code whose path depends on a tensor's values cannot be captured whole: write the branch with torch.where "
-    'or torch.cond, compile only a part of the model, or use torch.compile(model, backend="lastuse"), which '
-    "runs such code in Python between planned stretches."
+    "Code whose path depends on a tensor's values cannot be captured whole: write the branch with "
+    "torch.where or torch.cond, compile only a part of the model, or use "
+    'torch.compile(model, backend="lastuse"), which runs such code in Python between planned stretches.'
 )
 # Capturing puts stand-ins into the model, so one thread does it at a time.
 LOCK = threading.RLock()
@@ -153,7 +153,7 @@ def _trace(run: _Run, inputs: list[Input], training: bool) -> Traced:
 
 
 def _leaf_names(spec: Spec, positional: Sequence[str]) -> dict[int, str]:
-    names = {}
+    names: dict[int, str] = {}
     for leaf, path in leaf_paths(spec):
         kind, key, *rest = path.split(".")
         first = key if kind == "1" else positional[int(key)] if int(key) < len(positional) else f"arg{key}"

@@ -38,7 +38,8 @@ def _assumptions(capture: Capture, sizes: Sizes) -> Iterable[str]:
         for dim, size in enumerate(getattr(var.type, "shape", ())):
             if symbols_of(size) - told and len(symbols_of(size)) == 1 and str(size) in sizes:
                 told.add(str(size))
-                yield f"dimension {dim} of {var.name} is at most {sizes[str(size)]}; a larger call is planned anew"
+                most = sizes[str(size)]
+                yield f"dimension {dim} of {var.name} is at most {most}; a larger call is planned anew"
     for op in block.walk():
         shapes = [size for var in op.results if isinstance(var.type, TensorType) for size in var.type.shape]
         for name in sorted(

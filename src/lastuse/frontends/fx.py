@@ -159,7 +159,7 @@ class Importer:
                 raise self.refusal(f"{target} is given a {type(leaf).__name__}, which a program cannot hold")
         return normal_form(self, node, target, args, kwargs)
 
-    def _default(self, argument: torch.Argument) -> Any:
+    def _default(self, argument: Any) -> Any:
         value = argument.default_value
         if argument.N and isinstance(value, int):
             return (value,) * argument.N

@@ -40,8 +40,8 @@ def kinds(leaves: Sequence[Any]) -> tuple[Any, ...]:
     for leaf in leaves:
         if type(leaf) is not int and not is_ordinary(leaf):
             raise UsageError(
-                "an argument is a sparse, nested, quantised or lazily conjugated tensor, or a tensor subclass; "
-                "pass ordinary tensors"
+                "an argument is a sparse, nested, quantised or lazily conjugated tensor, or a tensor "
+                "subclass; pass ordinary tensors"
             )
     return tuple(
         [type(leaf) is int or (leaf.dtype, leaf.device, leaf.dim(), leaf.requires_grad) for leaf in leaves]

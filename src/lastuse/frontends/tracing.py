@@ -73,7 +73,7 @@ def stand_ins(meta_device: str = "meta") -> Callable[[torch.Tensor, bool], torch
             fake = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device)
             if offset:
                 fake = fake.new_empty(span).as_strided(tensor.shape, strides, offset).detach()
-        fake._is_param = isinstance(tensor, torch.nn.Parameter)  # type: ignore[attr-defined]
+        fake._is_param = isinstance(tensor, torch.nn.Parameter)
         return fake.requires_grad_(tensor.requires_grad)
 
     return stand_in

@@ -23,8 +23,8 @@ from lastuse.frontends.holders import Holder, entries, put
 Spec: TypeAlias = tuple[Any, ...]
 
 _VALUES = (
-    type(None), bool, int, str, bytes, range, frozenset, type(Ellipsis), enum.Enum, numbers.Number, np.generic,
-    torch.dtype, torch.device, torch.layout, torch.memory_format,
+    type(None), bool, int, str, bytes, range, frozenset, type(Ellipsis), enum.Enum, numbers.Number,
+    np.generic, torch.dtype, torch.device, torch.layout, torch.memory_format,
 )  # fmt: skip
 _SHARED = (
     type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType, partial,
@@ -113,7 +113,7 @@ class Flattened:
         return self._known.get(id(item)) or self._compound(item)
 
     def _compound(self, item: Any) -> Spec:
-        cls = type(item)
+        cls: Any = type(item)
         if isinstance(item, tuple):
             return ("tuple", cls, *map(self._describe, item))
         if cls is slice:
@@ -125,8 +125,8 @@ class Flattened:
             return ("same", Same(item))
         if not is_plain_class(cls):
             raise UsageError(
-                f"lastuse cannot see inside a {cls.__module__}.{cls.__qualname__}, so it cannot be an argument or "
-                "a result; pass tensors, numbers, text, and containers or Python objects of those"
+                f"lastuse cannot see inside a {cls.__module__}.{cls.__qualname__}, so it cannot be an "
+                "argument or a result; pass tensors, numbers, text, and containers or objects of those"
             )
         self._seen[id(item)] = ("node", len(self.nodes))
         self.nodes.append(item)
@@ -140,7 +140,7 @@ class Flattened:
 
 
 def _attributes(item: Any) -> dict[str, Any]:
-    found = {name: getattr(item, name) for name in _slots(type(item)) if hasattr(item, name)}
+    found = {name: getattr(item, name) for name in _slots(item.__class__) if hasattr(item, name)}
     found.update(getattr(item, "__dict__", ()))
     if isinstance(item, UserDict):  # a tokenizer's output keeps its native encodings beside its items
         return {
@@ -153,7 +153,7 @@ def _is_visible(item: Any) -> bool:
     return (
         all(map(_is_visible, item))
         if isinstance(item, list)
-        else is_value(item) or is_plain_class(type(item))
+        else is_value(item) or is_plain_class(item.__class__)
     )
 
 

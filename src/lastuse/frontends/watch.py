@@ -113,7 +113,7 @@ class Watch:
             self.caches += [item] if isinstance(item, _lru_cache_wrapper) else []
             for part in parts:
                 self._visit(part, path, depth)
-        elif is_plain_class(type(item)) and not _is_ignored(item):
+        elif is_plain_class(item.__class__) and not _is_ignored(item):
             self._visit(type(item), path, depth)
             for holder in holders_of(item):
                 if len(holder) <= _LONGEST:
@@ -176,7 +176,7 @@ class Watch:
             [list(item.shape) for item in self.tensors],
             [list(item.stride()) for item in self.tensors],
         )
-        self._guards = TensorGuards(*self.tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides)  # type: ignore[call-arg, arg-type]
+        self._guards = TensorGuards(*self.tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides)  # type: ignore[arg-type]
 
     def snapshot(self) -> tuple[tuple[Any, ...], ...] | None:
         """What `is_untouched` compares besides tensors, for native code; None if arrays are among that."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -102,7 +102,7 @@ class Footprint:
     unmeasured: str = ""  # why the events are only modelled, which keeps them out of the arena
 
 
-class Operators(Protocol):
+class Operators(Hashable, Protocol):
     lessons: int  # how often a footprint has shown the model of scratch to be too low, and corrected it
 
     def forget(self) -> None:

@@ -88,8 +88,8 @@ def error(found: list[torch.Tensor], expected: list[torch.Tensor], train: bool) 
         )
         return max(error(found[:1], expected[:1], False), *gaps)
     pairs = [(one, other) for one, other in zip(found, expected, strict=True) if not torch.equal(one, other)]
-    gaps = (
+    shares = (
         torch.dist(one.double(), other.double(), torch.inf) / other.double().abs().max()
         for one, other in pairs
     )
-    return max((float(gap.nan_to_num(torch.inf)) for gap in gaps), default=0.0)
+    return max((float(share.nan_to_num(torch.inf)) for share in shares), default=0.0)

@@ -28,7 +28,7 @@ def _kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @_kernel
 def empty(shape: Sequence[int], order: Sequence[int], dtype: torch.dtype, device: str) -> Tensor:
-    return torch.empty_permuted(shape, order, dtype=dtype, device=device)
+    return torch.empty_permuted(shape, tuple(order), dtype=dtype, device=device)
 
 
 @_kernel

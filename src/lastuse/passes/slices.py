@@ -121,13 +121,8 @@ def detach_small_results(block: Block, operators: Operators, sizes: Sizes) -> Bl
     sharers = Counter(root for var in set(block.returned) for root in aliases.roots(var))
     ops, copies = list(block.ops), {}
     for var in dict.fromkeys(block.returned):
-        roots = aliases.roots(var)
-        if (
-            len(roots) == 1
-            and roots[0] in sources
-            and sharers[roots[0]] == 1
-            and not aliases.is_pinned(roots[0])
-        ):
-            if 2 * bytes_of(var, sizes) <= bytes_of(roots[0], sizes) and 0 not in var.tensor.strides:
-                copies[var] = Builder(sources[var], ops).call("aten.clone.default", dense(var.tensor), var)
+        root, *others = aliases.roots(var) or (var,)
+        alone = not others and root in sources and sharers[root] == 1 and not aliases.is_pinned(root)
+        if alone and 0 < 2 * bytes_of(var, sizes) <= bytes_of(root, sizes) and 0 not in var.tensor.strides:
+            copies[var] = Builder(sources[var], ops).call("aten.clone.default", dense(var.tensor), var)
     return Block(block.params, tuple(ops), Block((), (), block.results).substitute(copies).results)

@@ -67,6 +67,7 @@ class _Tiler:
         self._replayed: set[int] = set()
         self._choose_outputs()
         self._sunk = self._invariants()
+        self._extent: Size
         self._extent, self._halo = (region.extent, 0) if region.extent is not None else self._overlap()
         self._overlaps = region.extent is None
 

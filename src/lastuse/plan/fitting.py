@@ -205,7 +205,7 @@ class Fitter:
         near = range(max(free.start, position - _REACH), min(free.stop, position + _REACH))
         signature = (terrain.depth, terrain.signature(position))
         room, precedent = limit - terrain.profile.during[position], self._precedents.get(signature)
-        choice = precedent and self._as_before(precedent, terrain, position, free, limit)
+        choice = self._as_before(precedent, terrain, position, free, limit) if precedent else None
         for window in dict.fromkeys((near, free if terrain.depth == 0 and len(free) < 8 * _REACH else near)):
             choice = choice or self._best(terrain.candidates(position, window), position, limit)
         if choice is None:

@@ -24,11 +24,14 @@ def plan_text(plan: Plan) -> str:
 
 def _headline(facts: dict[str, Any]) -> Iterator[str]:
     budget = f", budget {format_bytes(facts['budget'])}" if isinstance(facts["budget"], int) else ""
-    yield f"Peak      {format_bytes(facts['peak_bytes'])} (eager: about {format_bytes(facts['eager_bytes'])}{budget})"
+    peak, eager, arena, bound = (
+        format_bytes(facts[f"{name}_bytes"]) for name in ("peak", "eager", "arena", "lower_bound")
+    )
+    yield f"Peak      {peak} (eager: about {eager}{budget})"
     if facts["no_arena"]:
         yield f"Arena     none: {facts['no_arena']}"
     else:
-        yield f"Arena     {format_bytes(facts['arena_bytes'])} (lower bound {format_bytes(facts['lower_bound_bytes'])})"
+        yield f"Arena     {arena} (lower bound {bound})"
         sharing = f"{facts['buffers_sharing']} of them share memory"
         yield f"Buffers   {facts['buffers']}, of {format_bytes(facts['buffer_bytes'])} in all; {sharing}"
     yield f"Resident  {format_bytes(facts['resident_bytes'])}"
@@ -53,7 +56,8 @@ def _loops(facts: dict[str, Any]) -> Iterator[str]:
         place = (pattern if others else loop["module"]) or "the model"
         times = f" ({len(others) + 1} such loops)" if others else ""
         indent = "  " * (loop["depth"] + 1)
-        yield f"{indent}{loop['operations']} operations of {place}, {loop['step']} of {loop['extent']} at a time{times}"
+        pace = f"{loop['step']} of {loop['extent']} at a time"
+        yield f"{indent}{loop['operations']} operations of {place}, {pace}{times}"
         if loop["tile_bytes"]:
             yield (
                 f"{indent}  because {loop['largest']} at {_short(loop['source'])} then takes "
@@ -68,7 +72,8 @@ def _alive(facts: dict[str, Any]) -> Iterator[str]:
     if alive:
         yield "Alive at the peak"
     for item in alive[:_SHOWN]:
-        yield f"  {format_bytes(item['bytes']):>10}  {item['name']}  {item['module']}  {_short(item['source'])}"
+        names = filter(None, (item["name"], item["module"], _short(item["source"])))
+        yield f"  {format_bytes(item['bytes']):>10}  {'  '.join(names)}"
     if rest := alive[_SHOWN:]:
         yield f"  {format_bytes(sum(item['bytes'] for item in rest)):>10}  in {len(rest)} smaller buffers"
 

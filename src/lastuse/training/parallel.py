@@ -10,6 +10,7 @@ import torch.distributed as distributed
 from torch import Tensor
 
 from lastuse.errors import UsageError
+from lastuse.training.updates import in_memory_order
 
 
 def check_group(group: Any) -> None:
@@ -22,7 +23,7 @@ def check_group(group: Any) -> None:
 def broadcast(tensors: Iterable[Tensor], group: Any) -> None:
     """Give every process the values of the first."""
     for tensor in tensors:
-        distributed.broadcast(_in_memory_order(tensor.detach()), group=group, group_src=0)
+        distributed.broadcast(in_memory_order(tensor.detach()), group=group, group_src=0)
 
 
 def average_gradients(parameters: Sequence[Tensor], group: Any) -> None:
@@ -34,8 +35,4 @@ def average_gradients(parameters: Sequence[Tensor], group: Any) -> None:
         if count:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-            distributed.all_reduce(_in_memory_order(parameter.grad.div_(group.size())), group=group)
-
-
-def _in_memory_order(tensor: Tensor) -> Tensor:
-    return tensor.permute(sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim)))
+            distributed.all_reduce(in_memory_order(parameter.grad.div_(group.size())), group=group)

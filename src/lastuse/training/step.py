@@ -243,7 +243,7 @@ def _check_trainable(tensor: Tensor, name: str) -> None:
 
 
 def _frees_gradients(plan: Plan) -> bool:
-    """If all gradients are alive at once anyway, updates wait for the end, so that an error changes no weight."""
+    """If all gradients are alive at once anyway, updates wait, so that an error changes no weight."""
     names = [
         op.name for op in plan.layout.trace.instructions if op.name in ("lastuse.gradient", "lastuse.update")
     ]

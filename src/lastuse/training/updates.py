@@ -82,7 +82,8 @@ class Updater:
         return state
 
     def _is_sliced(self, parameter: Tensor) -> bool:
-        return self.is_separable and type(self.optimizer) in _ELEMENTWISE and parameter.numel() > self._slice
+        large = parameter.numel() > self._slice and in_memory_order(parameter).is_contiguous()
+        return large and type(self.optimizer) in _ELEMENTWISE and self.is_separable
 
     def update(self, parameter: Tensor, group: dict[str, Any]) -> None:
         """Change the parameter by its gradient, and free that."""
@@ -119,10 +120,7 @@ class Updater:
         state.update({key: assembled.get(key, before.get(key)) for key in own})
 
     def _part(self, tensor: Any, start: int) -> Tensor:
-        """Elements in the order of memory."""
-        order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
-        part: Tensor = tensor.permute(order).view(-1)[start : start + self._slice]
-        return part
+        return in_memory_order(tensor).view(-1)[start : start + self._slice]
 
     def _step(self, parameter: Tensor, group: dict[str, Any], state: dict[str, Any]) -> None:
         cls = type(self.optimizer)
@@ -133,7 +131,7 @@ class Updater:
             inspect.unwrap(cls.step)(copy)  # without the hooks and the profiler's label
 
     def finish(self) -> None:
-        """Update what still has a gradient. The real `step` runs last, which is how a scheduler learns of it."""
+        """Update what still has a gradient. The real `step` runs last, so that schedulers see it."""
         if self.is_separable:
             for group in self.optimizer.param_groups:
                 for parameter in group["params"]:
@@ -141,6 +139,12 @@ class Updater:
                         self.update(parameter, group)
         self.optimizer.step()
         self.optimizer.zero_grad()
+
+
+def in_memory_order(tensor: Tensor) -> Tensor:
+    """A view that is contiguous if `tensor` has no gaps."""
+    strides = tensor.stride()
+    return tensor.permute(sorted(range(tensor.dim()), key=lambda dim: -strides[dim]))
 
 
 def _is_like(item: Any, parameter: Tensor) -> bool:

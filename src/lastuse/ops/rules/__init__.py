@@ -59,8 +59,8 @@ def _declared_axes(call: Call, equation: Equation) -> Iterator[Axis]:
     terms = [*given.values(), *equation.results]
     if len(tensors) != len(terms):
         return
-    dims = [found for term, item in zip(terms, tensors, strict=True) if (found := labels(term, item.rank))
-            is not None]  # fmt: skip
+    read = [labels(term, item.rank) for term, item in zip(terms, tensors, strict=True)]
+    dims = [term for term in read if term is not None]
     if len(dims) != len(terms):
         return
     for label in dict.fromkeys(label for term in dims for label in term if label != WHOLE):
