@@ -19,7 +19,7 @@ from lastuse.engines import Runner
 from lastuse.ir.checker import size_bindings
 from lastuse.ir.nodes import Argument, Block, Function, Name, Op, Var
 from lastuse.ir.sizes import is_symbolic, size_text
-from lastuse.ir.types import BOOL, FLOAT, INT, SizeType, is_tensor
+from lastuse.ir.types import BOOL, FLOAT, INT, SizeType, Type, is_tensor
 from lastuse.native import libraries
 from lastuse.ops import native
 from lastuse.ops.resolve import constant, kernel, overload
@@ -36,6 +36,7 @@ _NUMBERS: dict[str, tuple[type, ...]] = {
     "float": (float,),
     "number": (bool, int, float, complex),
 }
+_PYTHON_TYPES: dict[Type, type] = {INT: int, FLOAT: float, BOOL: bool}
 _LISTS = ("int", "float", "bool", "Tensor", "Optional[Tensor]")
 
 
@@ -191,9 +192,10 @@ def _dispatched(op: Op) -> tuple[OpOverload, tuple[Argument, ...], dict[str, Any
 
 @cache
 def _parameters(found: OpOverload) -> list[tuple[str, str, int | None, Any]]:
+    arguments: Any = found._schema.arguments
     return [
         (item.name, str(item.real_type).replace("SymInt", "int"), item.N, item.default_value)
-        for item in found._schema.arguments
+        for item in arguments
     ]
 
 
@@ -204,7 +206,7 @@ def _inner(type_: str) -> str:
 def _number_type(value: Argument) -> type | None:
     if not isinstance(value, Var):
         return int if is_symbolic(value) else type(value)
-    return int if isinstance(value.type, SizeType) else {INT: int, FLOAT: float, BOOL: bool}.get(value.type)
+    return int if isinstance(value.type, SizeType) else _PYTHON_TYPES.get(value.type)
 
 
 def _constant(value: Argument, type_: str) -> Described:

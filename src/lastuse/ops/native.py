@@ -34,7 +34,7 @@ _CALL_SECONDS, _FLOPS, _STREAMED_BYTES = 5e-6, 150e9, 40e9  # the last two are r
 def available() -> Native | None:
     """Builds the kernels on first use."""
     library = libraries.kernels()
-    return library and Native(int(library.lastuse_panel_width()), _is_amd())
+    return Native(int(library.lastuse_panel_width()), _is_amd()) if library else None
 
 
 @cache
