@@ -31,6 +31,7 @@ BUDGETS = {
     "others": {"t5": [], "dinov2": [], "wav2vec2": [], "distilbert": []},
     "large": {"resnet50-large": [160], "unet": [160], "smol-long": [64], "smol-long-masked": [64]},
 }
+GROUPS = {name: group for group, names in BUDGETS.items() for name in names}
 UNBUDGETED = {"inference": {"exact": {"exact": True}, "default": {}}, "others": {"default": {}}}
 
 
@@ -125,7 +126,7 @@ def main():
     tasks = [task for task in options.task or ("memory", "time") if task != "none"]
     figures = json.loads(options.figures.read_text()) if options.figures.exists() else {}
     options.figures.parent.mkdir(exist_ok=True)
-    for name, group in {name: group for group in BUDGETS for name in BUDGETS[group]}.items():
+    for name, group in GROUPS.items():
         if tasks and {group, name} & set(options.names):
             for label, side in run(job(group, name, options.peers, options.rounds), tasks=tasks).items():
                 figures.setdefault(name, {}).setdefault(label, {}).update(side)

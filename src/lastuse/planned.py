@@ -173,7 +173,8 @@ class Planned:
         block, known = call.capture.block, call.entry.plans
         if "masks" not in known:
             operators = TorchOperators(measure=False)
-            masks = padding_masks(canonicalise(block, operators), operators)
+            attends = any("attention" in op.name for op in block.ops)
+            masks = padding_masks(canonicalise(block, operators), operators) if attends else []
             known["masks"] = {var: block.params.index(var) for var in masks}
             # One plan is to serve all sizes, so a padded example settles on the general one.
             if self.settings.dynamic and not self.settings.exact and not self._all_ones(call):

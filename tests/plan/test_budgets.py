@@ -237,6 +237,14 @@ def test_one_dynamic_plan_serves_all_smaller_calls():
     assert fast.plan.peak_bytes <= 1 << 20
 
 
+def test_a_dynamic_call_of_one_whole_tile_misses_nothing():
+    model = nn.Sequential(nn.Linear(64, 1024), nn.GELU(), nn.Linear(1024, 4))
+    fast = lastuse.compile(model, torch.randn(3, 500, 64), dynamic=True, budget="1MiB")
+    for shape in ((3, 500), (3, 40), (1, 500), (2, 1)):
+        assert_same(fast(x := torch.randn(*shape, 64)), model(x).detach(), 1e-5)
+        assert fast.stats.misses == 0
+
+
 @torch.library.custom_op("budgets::spread", mutates_args=())
 def spread(x: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
     return (x @ table).tanh_()

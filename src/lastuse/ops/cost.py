@@ -51,8 +51,8 @@ _PASSES = {
 _COPIES = {"logsumexp": 1, "rms_norm": 2, "cross_entropy_loss": 2, "cosine_similarity": 3, "einsum": 1}
 # ... and memory that it takes behind the allocator's back.
 _HIDDEN = {"sort": 4, "argsort": 4, "unique": 4, "_unique2": 4, "median": 2, "kthvalue": 2}
-_WANT_CONTIGUOUS = frozenset(
-    "linear layer_norm native_layer_norm softmax _softmax log_softmax _log_softmax group_norm".split()
+WANT_CONTIGUOUS = frozenset(
+    "linear layer_norm native_layer_norm softmax _softmax log_softmax _log_softmax".split()
 )
 
 
@@ -176,7 +176,7 @@ def scratch(op: Op, sizes: Sizes, threads: int) -> int:
         return 8 * prod(op.result.tensor.sizes_at(sizes))
     if name in _COPIES:
         return _COPIES[name] * _bytes(op.operands[0], sizes)
-    copied = op.operands if name == "matmul" else op.operands[:1] if name in _WANT_CONTIGUOUS else ()
+    copied = op.operands if name == "matmul" else op.operands[:1] if name in WANT_CONTIGUOUS else ()
     return sum(_bytes(var, sizes) for var in copied if var.tensor.rank > 2 and not var.tensor.is_contiguous)
 
 

@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from lastuse.ir.builder import Builder, dense
-from lastuse.ir.nodes import Op, Var
+from lastuse.ir.nodes import Name, Op, Var
 from lastuse.ir.operators import Axis
 from lastuse.ir.sizes import Size, normal
-from lastuse.ir.types import TensorType
+from lastuse.ir.types import TensorType, tensor
+from lastuse.ops.cost import WANT_CONTIGUOUS
 from lastuse.ops.resolve import argument_names, arguments, base_name
 from lastuse.ops.rules.table import aligned_dim
 
@@ -24,7 +25,18 @@ def resize(tile: Op, axis: Axis, start: Size) -> list[Op]:
         name: builder.call("aten.contiguous.default", dense(given[name].tensor), given[name])
         for name in _ASSUMED_CONTIGUOUS.get(base_name(tile.name), ())
     }
+    # Whether these copy their input would otherwise change with its sizes, and their slots with it.
+    name, first = next(iter(given.items()))
+    if base_name(tile.name) in WANT_CONTIGUOUS and first.tensor.rank > 2 and _has_gaps(first.tensor):
+        type_ = tensor(first.tensor.dtype, first.tensor.shape, first.tensor.device)
+        packed[name] = builder.call(
+            "aten.clone.default", type_, first, memory_format=Name("contiguous_format")
+        )
     return [*builder.ops, _resized(_changed(tile, packed), axis, start)]
+
+
+def _has_gaps(type_: TensorType) -> bool:
+    return not type_.has_strides(dense(type_).strides)
 
 
 def _resized(tile: Op, axis: Axis, start: Size) -> Op:

@@ -186,6 +186,17 @@ void deallocate(void* pointer) {
   previous->raw_deallocate(pointer);
 }
 
+// On smaller inputs a kernel may do without some of its scratch, so slots that are too small are passed over.
+int64_t next_slot(Call& call, size_t bytes) {
+  for (int64_t nth = call.nth; nth < call.instruction.count; ++nth) {
+    if (bytes <= static_cast<size_t>(call.layout->slots[call.instruction.first + nth].size)) {
+      call.nth = nth;
+      break;
+    }
+  }
+  return call.nth++;
+}
+
 void* planned(Call& call, size_t bytes) {
   Counters& counters = *call.counters;
   if (counters.cursor != kNoInstruction) {
@@ -196,7 +207,7 @@ void* planned(Call& call, size_t bytes) {
     counters.cursor = kNoInstruction;
   }
   bool missed = call.instruction.count >= 0;
-  if (const int64_t nth = call.nth++; nth < call.instruction.count) {
+  if (const int64_t nth = next_slot(call, bytes); nth < call.instruction.count) {
     const Slot& slot = call.layout->slots[call.instruction.first + nth];
     missed = slot.block != kHeap;
     if (missed) {

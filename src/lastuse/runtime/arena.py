@@ -24,11 +24,15 @@ _installing = threading.Lock()
 
 @dataclass(frozen=True)
 class Stats:
-    """A miss is an allocation that had a slot in the plan, or none, and had to take the heap."""
+    """A miss is an allocation that took the heap although the plan did not say so."""
 
     arena_allocations: int = 0
     heap_allocations: int = 0
     misses: int = 0
+
+    def __getitem__(self, name: str) -> int:
+        count: int = vars(self)[name]
+        return count
 
 
 def _library() -> ctypes.PyDLL | None:
