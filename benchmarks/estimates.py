@@ -74,7 +74,8 @@ def llama(_):
     print(f"{sum(item.numel() for item in model.parameters()) / 1e9:.2f} billion parameters")
     print(f"resident {plan.resident_bytes / 2**30:.1f} GiB")
     print(f"working memory {plan.peak_bytes / 2**30:.1f} GiB, eager {plan.eager_bytes / 2**30:.1f} GiB")
-    print(f"answered in {time.perf_counter() - started:.0f} s and {status_bytes('VmHWM') / MIB:.0f} MiB")
+    seconds = f"{time.perf_counter() - started:.0f} s ({time.process_time():.0f} s of processor time)"
+    print(f"answered in {seconds} and {status_bytes('VmHWM') / MIB:.0f} MiB")
 
 
 def measure_load(folder):
