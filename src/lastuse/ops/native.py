@@ -28,7 +28,8 @@ from lastuse.passes.products import ADDEND, CONVOLVE, PRODUCT, Native
 
 NATIVE = (FUSED, PRODUCT, CONVOLVE, ATTEND)
 PRODUCTS = frozenset({PRODUCT, CONVOLVE, f"{PRODUCT}_", f"{CONVOLVE}_"})
-_CALL_SECONDS, _FLOPS, _STREAMED_BYTES = 5e-6, 150e9, 40e9  # the last two are rates
+_CALL_SECONDS = 5e-6
+_FLOPS, _WEIGHT_BYTES, _CACHED_BYTES = 150e9, 15e9, 40e9  # a second; weights come from main memory
 
 
 def available() -> Native | None:
@@ -137,5 +138,7 @@ def product_seconds(op: Op, sizes: Sizes) -> float:
     """Nothing is packed, so a tile costs only its call and one more reading of the weight."""
     data, weight = op.args[op.name.endswith("_") :][:2]
     flops = 2 * prod(op.result.tensor.sizes_at(sizes)) * weight.tensor.sizes_at(sizes)[1]
-    moved = sum(var.tensor.bytes_at(sizes) for var in (data, weight, op.result))
-    return _CALL_SECONDS + flops / _FLOPS + moved / _STREAMED_BYTES
+    moved = sum(var.tensor.bytes_at(sizes) for var in (data, op.result))
+    return (
+        _CALL_SECONDS + flops / _FLOPS + weight.tensor.bytes_at(sizes) / _WEIGHT_BYTES + moved / _CACHED_BYTES
+    )
