@@ -74,6 +74,13 @@ class Trainer(transformers.Trainer):
             arguments = (dict(self._prepare_inputs(inputs)), prediction_loss_only, ignore_keys)
             return evaluation.planned(arguments, options)
 
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        """Saving puts new but equal lists into the configuration, which would cost a capture each time."""
+        attributes = getattr(getattr(self.model, "config", None), "__dict__", {})
+        lists = {name: value for name, value in attributes.items() if isinstance(value, list)}
+        super().save_model(*args, **kwargs)
+        attributes.update({name: value for name, value in lists.items() if attributes.get(name) == value})
+
     def _planned_step(self, model: nn.Module) -> TrainStep:
         """A new model or optimizer, as in a search for hyperparameters, gets a new step."""
         known, optimizer = self._lastuse_training, _innermost(self.optimizer)
