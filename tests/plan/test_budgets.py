@@ -301,3 +301,19 @@ def test_a_budget_that_is_too_small_says_what_is_alive_and_where():
 def test_a_budget_that_cannot_be_read(budget):
     with pytest.raises(lastuse.Error, match="budget"):
         lastuse.compile(wide, budget=budget)
+
+
+@pytest.mark.parametrize(
+    "operator",
+    [
+        lambda y: functional.pad(y, (1, 1))[:, 2:],
+        lambda y: torch.einsum("ri,ri->ri", y, y.sin()),
+        lambda y: torch.hstack([y[:, 512:], y[:, :512]]),
+        lambda y: y.movedim(0, 1).sin().movedim(1, 0),
+        lambda y: functional.kl_div(y, y.softmax(1), reduction="none"),
+        lambda y: torch.tensordot(y, WIDEN.t(), 1).tile(32),
+    ],
+)
+def test_operators_that_are_composed_of_others(operator):
+    check(lambda x: operator(wide(x)), rows(), calls=1, exact=True)
+    tiled(lambda x: operator(wide(x)) @ NARROW.t(), rows(), "700KiB")

@@ -200,3 +200,8 @@ def logging_hook():
 def test_bad_input_gets_a_clear_error(make, options, message):
     with pytest.raises(lastuse.Error, match=message):
         lastuse.train_step(make(), rows(), **{"loss": squared, **options})
+
+
+def test_channels_last_through_global_pooling():
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.AdaptiveAvgPool2d(1)).to(memory_format=torch.channels_last)
+    check_training(model, lambda: (torch.randn(4, 3, 8, 8),), squared)

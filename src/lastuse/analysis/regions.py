@@ -60,9 +60,8 @@ class Regions:
         return splits
 
     def _split(self, position: int, var: Var, cut: Part, splitter: Splitter) -> Split | None:
-        op, aliases = self._ops[position], self._liveness.aliases
-        facts = aliases.facts[position]
-        if not op.is_kernel or any(map(aliases.is_pinned, aliases.roots_of(op.results))):
+        op, facts = self._ops[position], self._liveness.aliases.facts[position]
+        if not op.is_kernel or (facts.views and facts.allocates):
             return None
         if facts.is_view and not self._may_view(op.results[0], position):
             return None
@@ -210,7 +209,7 @@ class _Boundary:
             for root in self._liveness.aliases.roots(var):
                 born = self._liveness.born.get(root)
                 remade = born in self._liveness.derived and born not in self._splits
-                if born is not None and not remade and not self._liveness.aliases.is_pinned(root):
+                if born is not None and not remade and not self._liveness.aliases.facts[born].opaque:
                     self._set(root, var, bytes_of(var if made_inside else root, self._sizes) * crosses)
 
     def _set(self, root: Var, var: Var, size: int) -> None:

@@ -11,12 +11,17 @@ from typing import TYPE_CHECKING, Any
 import sympy
 import torch
 from torch._ops import OpOverload
-from torch.fx import Node
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import GraphModule, Node, map_arg
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch.utils._pytree import tree_leaves
 
 from lastuse.ir.builder import Builder
-from lastuse.ir.nodes import Name, Var
+from lastuse.ir.nodes import Name, Var, variables
 from lastuse.ir.sizes import depends_on_data, is_symbolic
-from lastuse.ir.types import tensor
+from lastuse.ir.types import TensorType, tensor
+from lastuse.ops.rules import rule_for
 
 if TYPE_CHECKING:
     from lastuse.frontends.fx import Importer
@@ -25,7 +30,7 @@ _CONVERSIONS = ("to", "type_as")
 _RESHAPES = ("reshape", "reshape_as", "flatten", "ravel")
 _UNCHANGED = ("detach_", "requires_grad_", "lift_fresh")
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
-_RESHAPED_IN_PLACE = ("t_", "transpose_", "squeeze_", "unsqueeze_", "swapaxes_", "swapdims_")
+_RESHAPED_IN_PLACE = ("t_", "transpose_", "squeeze_", "unsqueeze_", "swapaxes_", "swapdims_", "as_strided_")
 
 
 def normal_form(
@@ -44,6 +49,8 @@ def normal_form(
         )
     if base.rstrip("_") == "squeeze":
         _keep_unsqueezed(importer, args)
+    if base == "as_strided_" and _is_same_view(importer.symbols.type(value), args):
+        return args[0]  # pooling to one element marks its result as channels-last in this way
     if torch.Tag.inplace_view in target.tags:
         if base not in _RESHAPED_IN_PLACE or not any(args[0] in op.results for op in importer.ops):
             raise importer.refusal(
@@ -70,7 +77,47 @@ def normal_form(
             builder.call("aten.clone.default", dense, args[0], memory_format=Name("contiguous_format")),
             *args[1:],
         )
+    elif base not in (*_RESHAPES, "contiguous") and (parts := _decomposed(node, target)) is not None:
+        operands = variables((*args, *kwargs.values()))
+        return importer.inline(parts, list(operands))
     return importer.emit(name, args, kwargs, node.name, value)
+
+
+def _is_same_view(result: TensorType, args: tuple[Any, ...]) -> bool:
+    return bool(
+        args[3] is None
+        and result.shape == args[0].tensor.shape
+        and result.has_strides(args[0].tensor.strides)
+    )
+
+
+def _decomposed(node: Node, target: OpOverload) -> GraphModule | None:
+    """The calls that eager makes for an operator which ATen composes of others, if it has no rule of its own."""
+    composite = target.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    if target.namespace != "aten" or not composite or rule_for(str(target)) or "linalg" in str(target):
+        return None
+    values: list[Any] = []
+    map_arg((node.args, node.kwargs), lambda item: values.append(item.meta.get("val")))
+    tensors = [*values, *tree_leaves(node.meta.get("val"))]
+    plain = not target._schema.is_mutable and torch.Tag.nondeterministic_seeded not in target.tags
+    if not (
+        plain
+        and values
+        and all(isinstance(item, FakeTensor) and not has_free_unbacked_symbols(item) for item in tensors)
+    ):
+        return None
+
+    def call(*operands: torch.Tensor) -> Any:
+        supply = iter(operands)
+        args, kwargs = map_arg((node.args, node.kwargs), lambda _: next(supply))
+        return target(*args, **kwargs)
+
+    try:
+        with torch.no_grad():
+            graph = make_fx(call, tracing_mode="fake", _allow_non_fake_inputs=True)(*values)
+    except RuntimeError:
+        return None
+    return None if any(item.target is target for item in graph.graph.nodes) else graph
 
 
 def _copies(node: Node) -> bool:

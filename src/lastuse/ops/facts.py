@@ -26,7 +26,6 @@ def _names(text: str) -> frozenset[str]:
 
 
 _UNDECLARED_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes unsafe_chunk")
-_ALWAYS_NEW = _names("diff")  # composed of others, and without a tiling rule to vouch for it
 _WHOLE_VIEWS = _names(
     "alias detach view reshape _unsafe_view permute transpose t squeeze unsqueeze flatten contiguous"
 )
@@ -65,7 +64,7 @@ def _schema(name: str) -> _Schema:
     return _Schema(
         ("self",) if base_name(name) in _UNDECLARED_VIEWS else views,
         writes,
-        may_return_operand=composite and not is_known(name) and base_name(name) not in _ALWAYS_NEW,
+        may_return_operand=composite and not is_known(name),
         random=torch.Tag.nondeterministic_seeded in op.tags,
         checks=not op._schema.returns and not writes,
     )
@@ -86,8 +85,9 @@ def facts(op: Op) -> Facts:
         return Facts(views, not views, writes=writes, ordered=True, pins=read, opaque=True)
     if name in _UPDATES_STATISTICS and given.get("training", given.get("use_input_stats", True)):
         writes += tuple(variables(given.get(item) for item in _STATISTICS))
+    is_product = name == "einsum" and len(tensors) > 1
     return Facts(
-        views=views or (tensors if schema.may_return_operand else ()),
+        views=views or (tensors if schema.may_return_operand and not is_product else ()),
         allocates=not views,
         whole=bool(views) and (name in _WHOLE_VIEWS or views == writes) and len(op.results) == 1,
         writes=writes,

@@ -19,7 +19,7 @@ from lastuse.ops.rules.table import RULES, Call, Rule
 __all__ = ["axes", "elementwise", "indexing", "is_known", "layers", "native", "products", "shapes", "windows"]
 
 # These have rules, but may return their operand.
-_SOMETIMES_COPY = frozenset({"einsum", "pad", "diff", "positive", "conj_physical", "nan_to_num"})
+_SOMETIMES_COPY = frozenset({"einsum", "positive", "conj_physical"})
 
 
 @cache
