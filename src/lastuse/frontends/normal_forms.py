@@ -92,7 +92,7 @@ def _is_same_view(result: TensorType, args: tuple[Any, ...]) -> bool:
 
 
 def _decomposed(node: Node, target: OpOverload) -> GraphModule | None:
-    """The calls that eager makes for an operator which ATen composes of others, if it has no rule of its own."""
+    """The calls that eager makes for an operator that is composed of others and has no rule of its own."""
     composite = target.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
     if target.namespace != "aten" or not composite or rule_for(str(target)) or "linalg" in str(target):
         return None

@@ -17,12 +17,15 @@ import lastuse
 from lastuse.ir.nodes import Source
 
 _MACHINERY = tuple(os.path.dirname(str(package.__file__)) + os.sep for package in (torch, lastuse))
+_COMMANDS = os.path.join(_MACHINERY[1], "cli")  # they call lastuse as a user does, and hold the demo's model
 _STANDARD = sysconfig.get_path("stdlib")
 _KEY = "lastuse_source"
 
 
 def _is_machinery(file: str) -> bool:
     standard = file.startswith(_STANDARD) and "site-packages" not in file
+    if file.startswith(_COMMANDS):
+        return False
     return standard or file.startswith((*_MACHINERY, "<eval_with_key>", "<frozen", "<string>"))
 
 

@@ -132,7 +132,7 @@ class _SymbolicMode(FakeTensorMode):
 
 
 def trace_below_autograd(function: Traceable, inputs: Sequence[Input]) -> Traced:
-    """If an operator such as batch norm fixes a variable size, torch's Python forms of all are used instead."""
+    """If an operator such as batch norm fixes a variable size, torch's Python forms are used instead."""
     with _tracing():
         graph = _graph_below_autograd(function, inputs)
         if any(node.target in FIXING for node in graph.graph.nodes):
