@@ -1,6 +1,6 @@
 """Working memory and time of the workloads beside eager: exact, without a budget, and at set budgets.
 
-    python benchmarks/budgets.py [GROUP or WORKLOAD ...] [--task memory|time] [--peers] [--chart FILE]
+    python benchmarks/budgets.py [GROUP or WORKLOAD ...] [--task memory|time] [--peer NAME] [--chart FILE]
 
 Figures gather in a JSON file, so that memory and time can be measured in separate runs.
 """
@@ -42,7 +42,7 @@ def job(group, name, peers, rounds):
     }
     checkpoints = group == "training" and name != "resnet50-train"
     model = f"{Path(__file__).with_name('workloads.py')}:{name.replace('-', '_')}"
-    others = ["inductor", *["checkpointing"] * checkpoints] if peers else []
+    others = [peer for peer in peers if checkpoints or peer != "checkpointing"]
     return Job(model, plans, train=group == "training", peers=others, rounds=rounds)
 
 
@@ -118,7 +118,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", default=list(BUDGETS))
     parser.add_argument("--task", action="append", choices=["memory", "time", "none"])
-    parser.add_argument("--peers", action="store_true", help="also Inductor and gradient checkpointing")
+    parser.add_argument("--peer", action="append", choices=["inductor", "checkpointing"], default=[])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--figures", type=Path, default=Path("build/budgets.json"))
     parser.add_argument("--chart", type=Path)
@@ -128,7 +128,7 @@ def main():
     options.figures.parent.mkdir(exist_ok=True)
     for name, group in GROUPS.items():
         if tasks and {group, name} & set(options.names):
-            for label, side in run(job(group, name, options.peers, options.rounds), tasks=tasks).items():
+            for label, side in run(job(group, name, options.peer, options.rounds), tasks=tasks).items():
                 figures.setdefault(name, {}).setdefault(label, {}).update(side)
             options.figures.write_text(json.dumps(figures, indent=1))
     report(figures)

@@ -1,7 +1,7 @@
 """The two C++ libraries that are built against torch: the kernels, and the driver that calls them.
 
-Neither depends on a program, so they are built once, side by side, for a version of torch and a kind of
-CPU. `LASTUSE_NATIVE=0` does without them.
+Neither depends on a program, so they are built once, side by side, for a version of torch.
+`LASTUSE_NATIVE=0` does without them.
 """
 
 from __future__ import annotations
@@ -23,10 +23,8 @@ from lastuse.native.build import BuildError, load_library, notice
 from lastuse.runtime import arena
 
 _SOURCES = Path(__file__).with_name("cpp")
-_VECTOR_FLAGS = {
-    "AVX2": "-mavx2 -mfma -mf16c",
-    "AVX512": "-mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma -mf16c",
-}
+# The loops are tested with AVX2 alone, so wider CPUs get the same. oneDNN's micro-kernel uses all they have.
+_VECTOR_FLAGS = ("-DCPU_CAPABILITY=AVX2", "-DCPU_CAPABILITY_AVX2", "-mavx2", "-mfma", "-mf16c")
 _loading = threading.Lock()
 
 
@@ -58,10 +56,9 @@ def _load_both() -> tuple[ctypes.CDLL | None, ModuleType | None]:
 
 def _load_kernels() -> ctypes.CDLL | None:
     vectors = torch.backends.cpu.get_cpu_capability()
-    if vectors not in _VECTOR_FLAGS or not torch.backends.mkldnn.is_available():
+    if vectors not in ("AVX2", "AVX512") or not torch.backends.mkldnn.is_available():
         return None
-    flags = [f"-DCPU_CAPABILITY={vectors}", f"-DCPU_CAPABILITY_{vectors}", *_VECTOR_FLAGS[vectors].split()]
-    return _load("kernels", [*flags, "-ffp-contract=off"])
+    return _load("kernels", [*_VECTOR_FLAGS, "-ffp-contract=off"])
 
 
 def _load_driver() -> ModuleType:
