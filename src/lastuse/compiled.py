@@ -43,7 +43,7 @@ def compile(
     `model` is a module, a function, an `ExportedProgram` or a parsed program. With example `args` or
     `kwargs` it is planned now, and otherwise at its first call. Without `model` this is a decorator.
     """
-    options = {"budget": budget, "dynamic": dynamic, "exact": exact, "freeze": freeze}
+    options: dict[str, Any] = {"budget": budget, "dynamic": dynamic, "exact": exact, "freeze": freeze}
     options |= {"engine": engine, "arena": arena, "keep": keep}
     settings = Settings.read(**options)
     if model is None:

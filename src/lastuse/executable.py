@@ -15,6 +15,7 @@ from lastuse.errors import BudgetError
 from lastuse.frontends.capture import Capture
 from lastuse.ir.nodes import Program
 from lastuse.ir.sizes import Size, Sizes, depends_on_data, evaluate, holds, is_symbol, is_symbolic, symbols_of
+from lastuse.ir.types import TensorType
 from lastuse.native.driver import link, native_runner
 from lastuse.native.frozen import Frozen, Shared
 from lastuse.plan.plan import Plan
@@ -74,7 +75,7 @@ class Plans:
         types = {var.type for var in (*block.params, *(var for op in block.walk() for var in op.results))}
         sizes = {size for type_ in types for size in getattr(type_, "shape", ())}
         self._sizes: list[Size] = [size for size in sizes if is_symbolic(size) and not depends_on_data(size)]
-        self._inputs = [var.type for var in block.params if hasattr(var.type, "shape")]
+        self._inputs = [var.type for var in block.params if isinstance(var.type, TensorType)]
         self._conditions = list(capture.symbols.conditions)
         self._growing = _growing_symbols(capture)
         self._plans: list[tuple[list[int], Executable]] = []  # the smallest first

@@ -50,7 +50,7 @@ class Group:
 
     @property
     def plan(self) -> Plan | None:
-        return self.last and self.last.plan
+        return self.last.plan if self.last else None
 
     @property
     def is_active(self) -> bool:

@@ -369,10 +369,11 @@ def test_tiles_give_what_the_whole_gives(function, backward, varied):
     count, args = 0, [as_others_meet_it(arg) if varied else arg for arg in CASES[function]()]
     for block, values in single_calls(*captured(function, args, backward)):
         expected = execute(block, values)
+        is_double = all(item.dtype != torch.float32 for item in expected)
         for axis in TorchOperators(False).axes(block.ops[0]):
             for looped in loops(block, axis):
                 try:
-                    assert_same(execute(looped, values), expected, 1e-4 if varied else 1e-11)
+                    assert_same(execute(looped, values), expected, 1e-11 if is_double else 1e-4)
                 except Exception as error:
                     raise AssertionError(f"{block.ops[0].name} along {axis}") from error
                 count += 1

@@ -192,7 +192,8 @@ def test_causal_attention_by_blocks_of_queries():
         attended = functional.scaled_dot_product_attention(query, key, key, is_causal=True, enable_gqa=True)
         return attended.softmax(1).square().sum((1, 3))
 
-    assert "lastuse.causal_attention" in operators(tiled(function, rows(), "1MiB").plan)
+    assert "lastuse.causal_attention" in operators(tiled(function, rows(), "1MiB", engine="vm").plan)
+    tiled(function, rows(), "1MiB")
 
 
 class UNet(nn.Module):

@@ -29,7 +29,7 @@ class _Life:
     held_until: int = 0
 
 
-class _Tracker(WeakTensorKeyDictionary):  # type: ignore[misc, valid-type]
+class _Tracker(WeakTensorKeyDictionary):
     """The tracer's table from tensors to nodes, which here also hears of each tensor's death."""
 
     def __init__(self, known: Any) -> None:

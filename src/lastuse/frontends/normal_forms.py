@@ -49,7 +49,7 @@ def normal_form(
         )
     if base.rstrip("_") == "squeeze":
         _keep_unsqueezed(importer, args)
-    if base == "as_strided_" and _is_same_view(importer.symbols.type(value), args):
+    if base == "as_strided_" and _is_same_view(importer.symbols.type(node.meta["val"]), args):
         return args[0]  # pooling to one element marks its result as channels-last in this way
     if torch.Tag.inplace_view in target.tags:
         if base not in _RESHAPED_IN_PLACE or not any(args[0] in op.results for op in importer.ops):

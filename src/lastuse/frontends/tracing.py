@@ -160,7 +160,7 @@ def _symbolic(item: Input, source: Source, mode: FakeTensorMode) -> Any:
     if not is_fake(item.example):
         return mode.shape_env.create_unspecified_symint_and_symbol(item.example, source, DimDynamic.DYNAMIC)
     if not item.varying:
-        static = StatelessSymbolicContext([DimDynamic.STATIC] * item.example.dim())
+        static: Any = StatelessSymbolicContext([DimDynamic.STATIC] * item.example.dim())
         return mode.from_tensor(item.example, source=source, symbolic_context=static)
     # Converted like the others, the tensor would get a variable offset into a storage of fixed size.
     shape = list(item.example.shape)

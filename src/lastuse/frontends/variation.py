@@ -40,7 +40,7 @@ class Variation:
         for at, shape in enumerate(shapes):
             if (dims := self._varied.get(paths[at])) is None:
                 continue
-            if type(shape) is int:
+            if isinstance(shape, int):
                 varying.update({at: frozenset()} if shape >= 0 else {})
             elif dims := frozenset(dim for dim in dims if dim < len(shape) and shape[dim] > 1):
                 varying[at] = dims
@@ -85,7 +85,8 @@ def _ties(leaves: Sequence[Any], varying: Varying, history: list[list[Any]]) -> 
     groups: dict[Hashable, list[tuple[int, int | None]]] = {}
     for at, dims in varying.items():
         is_likely = alike[now[at]] > 2 or (bool(dims) and not leaves[at].is_floating_point())
-        for dim in sorted(dims) or [None]:
+        places: list[int | None] = [*sorted(dims)] or [None]
+        for dim in places:
             sizes = tuple(shapes[at] if dim is None else shapes[at][dim] for shapes in history)
             if is_likely or len(set(sizes)) > 1:
                 groups.setdefault((dim, sizes, dim and now[at]), []).append((at, dim))

@@ -41,11 +41,11 @@ class Trainer(transformers.Trainer):
     @property
     def plan(self) -> Plan | None:
         """Of the last training step."""
-        return self._lastuse_training and self._lastuse_training.step.plan
+        return self._lastuse_training.step.plan if self._lastuse_training else None
 
     @property
     def evaluation_plan(self) -> Plan | None:
-        return self._lastuse_evaluation and self._lastuse_evaluation.group.plan
+        return self._lastuse_evaluation.group.plan if self._lastuse_evaluation else None
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         """The original scales the loss for accumulation and for float16. A rehearsal shows by how much."""

@@ -39,7 +39,7 @@ def keep_channels_last(block: Block, operators: Operators) -> Block:
     for op in block.ops:
         builder = Builder(op.source, ops)
         if op.name == CONVOLVE:
-            data = twins.get(op.args[0], op.args[0])
+            data: Var = twins.get(op.args[0]) or op.args[0]
             if not is_channels_last(data.tensor) and aliases.is_plain(op.args[0]):
                 data = twins[op.args[0]] = _copy(builder, _twin(data), data)
             changed = op.with_arg(0, data)
