@@ -51,8 +51,9 @@ def cell(side, key, form, scale=1):
 
 
 def row(name, label, side):
-    spread = " ({:.2f}–{:.2f})".format(*side["spread"]) if "spread" in side else ""
-    time = cell(side, "seconds", ".2f") + " s" if label == "eager" else cell(side, "ratio", ".2f") + spread
+    low, high = side.get("spread", (0, 0))
+    spread = f" ({low:.2f}–{high:.2f})" if low < high else ""
+    time = f"{side['seconds']:.2f} s" if label == "eager" and high else cell(side, "ratio", ".2f") + spread
     waste = (
         f"{side['arena_bytes'] / side['lower_bound_bytes'] - 1:.1%}" if side.get("lower_bound_bytes") else ""
     )
