@@ -106,7 +106,13 @@ def pointwise(x, y):
         x.masked_fill(y > 0, 2),
         x.detach() // 2,
     ]
-    return [*found, (x > 0) & (y > 0), (x > 0) | (y > 0), F.prelu(x, y[:, 0]), F.cosine_similarity(x, y, -1)]
+    return [
+        *found,
+        (x > 0) & (y > 0),
+        (x > 0) | (y > 0),
+        F.prelu(x, y[:, 0]),
+        F.cosine_similarity(x, x[0].sin(), -1),
+    ]
 
 
 def losses(x, y):

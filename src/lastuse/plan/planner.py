@@ -124,11 +124,13 @@ class _Planner:
         """Packing and results can take a plan over its limit, so the best limit lies below the budget."""
         limit, low, high = budget, 0, budget
         fitting: list[Plan] = []
+        tried: list[Found] = []
         hope = known = 0.0
         for attempt in range(_CORRECTIONS):
             found = self._search.fastest(limit, self._seconds(_BEARABLE), self._seconds((1.03 * known, 0)))
             if found is None:
                 break
+            tried.append(found)
             lessons = self._operators.lessons
             plan, packed_bytes = self._realise_with_packed(found, budget)
             fitting += [plan] if plan.peak_bytes <= budget else []
@@ -145,6 +147,12 @@ class _Planner:
                 high = min(limit, found.peak)
             cut = packed_bytes - budget + (budget >> 8 << attempt)
             limit = (low + high) // 2 if low else high - min(cut, (high - self._search.result_bytes) // 2)
+        # Fusing comes after the search and can lengthen lives, so it goes before the arena does.
+        for found in tried[:3] if self._options.native and not low else ():
+            plan, packed_bytes = self._realise_with_packed(found, budget, fusing=False)
+            if packed_bytes <= budget:
+                fitting.append(plan)
+                break
         return min(
             fitting, key=lambda plan: plan.slowdown * (_NO_ARENA if plan.layout.no_arena else 1), default=None
         )
@@ -163,10 +171,12 @@ class _Planner:
     def _realise(self, found: Found, most_bytes: int) -> Plan:
         return self._realise_with_packed(found, most_bytes)[0]
 
-    def _realise_with_packed(self, found: Found, most_bytes: int) -> tuple[Plan, int]:
+    def _realise_with_packed(self, found: Found, most_bytes: int, fusing: bool = True) -> tuple[Plan, int]:
         """The arena is given up if it alone takes the plan over `most_bytes`. Also gives the peak with it."""
         block, native = found.block, self._options.native
-        block = use_native_kernels(block, self._operators, self._sizes, native) if native else block
+        block = (
+            use_native_kernels(block, self._operators, self._sizes, native) if native and fusing else block
+        )
         function = finish(self._function.with_body(block), self._operators)
         traced = trace(function, self._operators, self._sizes)
         layout: Layout = on_heap(traced, "arena=False")
