@@ -21,6 +21,34 @@ def pytest_configure(config):
 
         simulated_gpu.install()
 
+    import fallbacks  # imports lastuse, which must find the simulated device
+
+    fallbacks.watch()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Fail a test in which, or in whose fixtures, a call fell back to Python unasked."""
+    import fallbacks
+
+    try:
+        result = yield
+    finally:
+        parts = fallbacks.take()
+    if parts and not item.get_closest_marker("runs_as_python"):
+        lines = ["fell back to Python, but the test is not marked runs_as_python:", *parts]
+        pytest.fail("\n  ".join(lines), pytrace=False)
+    return result
+
+
+@pytest.fixture(autouse=True)
+def no_fallback_in_subprocesses(request):
+    """In a process that the test starts, the warning of a fallback is an error."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.node.get_closest_marker("runs_as_python"):
+            patch.setenv("PYTHONWARNINGS", "error:lastuse cannot capture", prepend=",")
+        yield
+
 
 @pytest.fixture(autouse=True)
 def default_device(request):

@@ -12,7 +12,7 @@ from torch import nn
 
 import lastuse
 
-pytestmark = pytest.mark.filterwarnings("ignore:lastuse cannot capture")
+pytestmark = [pytest.mark.runs_as_python, pytest.mark.filterwarnings("ignore:lastuse cannot capture")]
 
 
 def block():

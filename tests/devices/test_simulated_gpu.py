@@ -35,7 +35,8 @@ FOR_THE_HOST = """custom_operator_keeps planned_call_inside_another memory_level
     bool(torch.version.cuda or torch.version.hip) or simulated_gpu.is_installed(),
     reason="needs torch's CPU build",
 )
-def test_on_the_simulated_device():
+def test_on_the_simulated_device(monkeypatch):
+    monkeypatch.delenv("PYTHONWARNINGS")  # each test there is checked for fallbacks by itself
     chosen = [*sorted(TESTS.glob("devices/test_cuda*.py")), *(TESTS / name for name in FOR_ANY_DEVICE)]
     options = ["-q", "-rs", "--simulated-gpu", "--on-gpu", "-k", f"not ({' or '.join(FOR_THE_HOST)})"]
     command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *options, *map(str, chosen)]

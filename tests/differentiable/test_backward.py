@@ -253,6 +253,7 @@ def given_to_a_new_leaf(model, hidden):
 @pytest.mark.parametrize(
     "watch", [stored_by_a_hook, added_by_a_hook, retained_on_the_model, given_to_a_new_leaf]
 )
+@pytest.mark.runs_as_python
 def test_a_model_that_watches_its_own_backward_sees_it(watch):
     model, x = Watched(watch), batch()
     reference = copy.deepcopy(model)

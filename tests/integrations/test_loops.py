@@ -51,6 +51,7 @@ def test_a_step_takes_accelerates_optimizer_and_accumulates_when_that_would():
     assert changes == pytest.approx([0, 2, 2, 4])
 
 
+@pytest.mark.runs_as_python
 def test_detr_runs_its_loss_as_python():
     pytest.importorskip("scipy")
     pytest.importorskip("PIL")
