@@ -55,7 +55,9 @@ def test_tensors_and_variable_sizes_are_what_they_stand_for(function):
         (lambda x: x * (2 if x.is_contiguous() else 3), X.t().contiguous().t()),
         (lambda x: x * x.stride(0), X.t().contiguous().t()),
         (lambda x: x + x.storage_offset(), torch.arange(14.0)[2:].view(3, 4)),
-        (lambda x: x * getattr(x, "scale", 1.0), tagged(X, scale=5.0)),
+        pytest.param(
+            lambda x: x * getattr(x, "scale", 1.0), tagged(X, scale=5.0), marks=pytest.mark.runs_as_python
+        ),
     ],
 )
 def test_what_a_model_asks_of_an_argument_is_checked(function, other):
@@ -111,6 +113,7 @@ def test_what_a_planned_call_would_skip_is_refused(function, reason):
     assert not ARRAY.any()
 
 
+@pytest.mark.runs_as_python
 def test_an_error_that_the_model_catches_is_still_caught():
     singular = torch.ones(3, 4)
     assert_close(lastuse.compile(inverse_or_zero)(singular), torch.zeros(3, 3))

@@ -12,7 +12,7 @@ from torch import nn
 
 import lastuse
 
-pytestmark = [pytest.mark.runs_as_python, pytest.mark.filterwarnings("ignore:lastuse cannot capture")]
+pytestmark = pytest.mark.filterwarnings("ignore:lastuse cannot capture")
 
 
 def block():
@@ -46,6 +46,7 @@ class Holding(nn.Module):
         return self.layer(x).sum() + ballast.sum()
 
 
+@pytest.mark.runs_as_python
 def test_one_warning_names_the_line_and_the_plan_lists_it():
     model, x = Dropping().eval(), torch.randn(1024, 16)
     expected, fast = model(x).detach(), lastuse.compile(model, budget="600KiB")
@@ -67,6 +68,7 @@ def test_one_warning_names_the_line_and_the_plan_lists_it():
         lastuse.compile(model, whole=True)(x)
 
 
+@pytest.mark.runs_as_python
 def test_what_python_holds_counts_in_the_budget():
     fast, x = lastuse.compile(Holding().eval(), budget="2MiB"), torch.randn(2048, 16)
     for extra in (0, 1600 << 10):
@@ -78,6 +80,7 @@ def test_what_python_holds_counts_in_the_budget():
 
 
 @pytest.mark.parametrize("as_step", [False, True])
+@pytest.mark.runs_as_python
 def test_training_in_parts_keeps_one_budget(as_step):
     torch.manual_seed(0)
     model, x = Dropping(), torch.randn(512, 16)
@@ -99,6 +102,7 @@ def test_training_in_parts_keeps_one_budget(as_step):
     assert planned.plan.eager_parts
 
 
+@pytest.mark.runs_as_python
 def test_a_function_has_its_modules_planned():
     layer, x = block().eval(), torch.randn(1024, 16)
     fast = lastuse.compile(lambda x: layer(x) if x.sum() < 1e9 else x, budget="300KiB")
@@ -106,6 +110,7 @@ def test_a_function_has_its_modules_planned():
     assert allocated_peak(lambda: fast(x)) <= 300 << 10
 
 
+@pytest.mark.runs_as_python
 def test_the_models_own_error_passes():
     def checked(x):
         if x.isnan().any():
@@ -116,6 +121,7 @@ def test_the_models_own_error_passes():
         lastuse.compile(checked)(torch.tensor(torch.nan))
 
 
+@pytest.mark.runs_as_python
 def test_a_transform_around_a_planned_call_is_not_lost():
     model, x = block().eval(), torch.randn(3, 16)
     fast = lastuse.compile(model, train=True)
@@ -139,6 +145,7 @@ class Transcriber(nn.Module):
         return nn.functional.ctc_loss(scores, ids[:2].t() % 4 + 1, lengths, lengths // 3)
 
 
+@pytest.mark.runs_as_python
 def test_unusual_tensors_train():
     model, inputs = Transcriber(), (torch.randint(9, (7, 2)), torch.tensor([5, 7]))
     reference = copy.deepcopy(model)
@@ -165,7 +172,7 @@ class Halved(torch.Tensor):
         return op(*(item.half_of * 2 if isinstance(item, Halved) else item for item in args), **kwargs or {})
 
 
-@pytest.mark.parametrize("is_trained", [False, True])
+@pytest.mark.parametrize("is_trained", [False, pytest.param(True, marks=pytest.mark.runs_as_python)])
 def test_a_subclass_is_planned_if_it_is_frozen_and_gets_its_gradient_if_not(is_trained):
     weight, x = nn.Parameter(Halved(torch.ones(4)), is_trained), torch.randn(4, requires_grad=True)
     fast = lastuse.compile(lambda x: (x * weight).sum(), train=True)
@@ -181,6 +188,7 @@ def test_an_exported_program_is_not_trained():
         lastuse.compile(program, train=True)
 
 
+@pytest.mark.runs_as_python
 def test_a_step_runs_the_hooks_on_parameters():
     model = nn.Linear(4, 1)
     model.weight.register_hook(lambda gradient: gradient * 2)

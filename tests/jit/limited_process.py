@@ -19,9 +19,14 @@ for layer in range(len(model)):
 optimizer, x = torch.optim.AdamW(lastuse.map_weights(model, folder).parameters()), torch.randn(16, 1024)
 limit = status_bytes("VmHWM") + (150 << 20)
 with torch.no_grad():
-    lastuse.compile(model, memory=limit)(x)
+    lastuse.compile(model, memory=limit, whole=True)(x)
 step = lastuse.train_step(
-    model, loss=lambda model, x: model(x).sum(), optimizer=optimizer, clip_grad_norm=1.0, memory=limit
+    model,
+    loss=lambda model, x: model(x).sum(),
+    optimizer=optimizer,
+    clip_grad_norm=1.0,
+    memory=limit,
+    whole=True,
 )
 step(x), step(x)
 torch.save((model.state_dict(), optimizer.state_dict()), folder / "checkpoint")

@@ -111,7 +111,6 @@ def test_a_hook_on_the_optimizer_sees_every_gradient_once():
     assert seen == [[True] * 6]
 
 
-@pytest.mark.runs_as_python
 def test_two_processes_average_as_distributed_data_parallel_does():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     script = Path(__file__).with_name("two_processes.py")
@@ -119,6 +118,7 @@ def test_two_processes_average_as_distributed_data_parallel_does():
         [*torchrun, "--nproc-per-node=2", script], capture_output=True, text=True, timeout=300
     )
     assert done.stdout.count("agrees") == 2, done.stderr
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("is_frozen", [False, True])

@@ -4,6 +4,7 @@ import copy
 import os
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import torch
@@ -15,9 +16,11 @@ import lastuse
 from lastuse.integrations import Trainer
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+import fallbacks
 import hf_support
 from loop_examples import compare
 
+fallbacks.forbid()
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 distributed.init_process_group("gloo")
 rank = distributed.get_rank()
@@ -93,7 +96,11 @@ fast = lastuse.apply(start, train=True, whole=True)
 torch.testing.assert_close(trained_by_ddp(start), expected)
 assert fast.plan.breakdown["gradients"]
 
-assert compare("fsdp2").plan.eager_parts
+assert not fallbacks.take()
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", "lastuse cannot capture")
+    assert compare("fsdp2").plan.eager_parts
+assert fallbacks.take()
 
 planned = trained_by(Trainer)
 torch.testing.assert_close(planned.model.state_dict(), trained_by(transformers.Trainer).model.state_dict())
