@@ -94,33 +94,62 @@ def soil(size=1 << 24):
 _soiler = None
 
 
-def check_training(model, make_args, loss=None, tolerance=1e-5, calls=2, **options):
-    """Compare loss, gradients, buffers and the generator with `backward()`'s. Gradients add up over calls."""
+def check_training(model, make_args, loss=None, tolerance=1e-5, calls=2, against_float64=False, **options):
+    """Compare loss, gradients, buffers and the generator with `backward()`'s. Gradients add up over calls.
+
+    `against_float64` takes the gradients from a model in float64, where eager's own rounding is too coarse.
+    """
     reference = copy.deepcopy(model)
+    precise = copy.deepcopy(model).double() if against_float64 else None
     step = lastuse.train_step(model, loss=loss, **options)
     for seed in range(calls):
         torch.manual_seed(seed)
-        args = make_args()
-        expected = reference(*args) if loss is None else loss(reference, *args)
-        expected = getattr(expected, "loss", expected)
-        (expected[0] if isinstance(expected, tuple) else expected).backward()
+        expected = eager_step(reference, loss, make_args())
         generator = generator_states()
+        if against_float64:
+            torch.manual_seed(seed)
+            eager_step(precise, loss, [arg.double() for arg in make_args()])
         torch.manual_seed(seed)
         found = step(*make_args())
         assert torch.equal(generator_states(), generator)
         assert not any(tensor.requires_grad for tensor in tensors(found))
         assert_same(found, expected, tolerance)
         assert_same(list(model.buffers()), list(reference.buffers()), tolerance)
-        assert_same_gradients(model, reference, tolerance)
+        assert_same_gradients(model, precise if against_float64 else reference, tolerance)
     return step
 
 
+def eager_step(model, loss, args):
+    value = model(*args) if loss is None else loss(model, *args)
+    value = getattr(value, "loss", value)
+    (value[0] if isinstance(value, tuple) else value).backward()
+    return value
+
+
+def norm(tensor):
+    return float(tensor.detach().abs().double().norm())
+
+
 def assert_same_gradients(model, reference, tolerance):
-    largest = max(float(item.grad.float().norm()) for item in reference.parameters() if item.grad is not None)
-    for (name, one), other in zip(model.named_parameters(), reference.parameters(), strict=True):
+    """Each parameter's gradient is the reference's, within `tolerance` of that gradient's own norm."""
+    pairs = list(zip(model.named_parameters(), reference.named_parameters(), strict=True))
+    assert any(other.grad is not None for _, (_, other) in pairs), "the reference has no gradients"
+    for (name, one), (other_name, other) in pairs:
         assert (one.grad is None) == (other.grad is None), name
         if one.grad is not None:
-            assert float((one.grad - other.grad).float().norm()) <= tolerance * largest, name
+            layer = reference.get_submodule(other_name.rpartition(".")[0])
+            error, scale = norm(one.grad - other.grad), gradient_scale(other.grad, layer)
+            assert error <= tolerance * scale, f"{name}: off by {error:.1e} at a scale of {scale:.1e}"
+
+
+def gradient_scale(gradient, layer):
+    """The gradient's norm, or its layer's largest if it is only what rounding left of zero.
+
+    That is so for a bias before a batch norm, or on attention's keys, where no two sums agree.
+    """
+    largest = max(norm(item.grad) for item in layer.parameters(recurse=False) if item.grad is not None)
+    rounding = 16 * min(torch.finfo(gradient.dtype).eps, torch.finfo(torch.float32).eps)
+    return largest if norm(gradient) <= rounding * largest else norm(gradient)
 
 
 def smallest_budget(compile_with):

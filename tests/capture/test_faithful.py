@@ -7,7 +7,7 @@ import threading
 import numpy as np
 import pytest
 import torch
-from checks import later_torch
+from checks import assert_same_gradients, later_torch
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -51,6 +51,7 @@ def assert_trains(model, loss, *args):
         torch.manual_seed(seed)
         assert_close((step(*args), torch.get_rng_state()), (expected, state))
     assert_close([item.grad for item in model.parameters()], [item.grad for item in eager.parameters()])
+    assert_same_gradients(model, eager, 1e-5)
 
 
 def seeded(x):

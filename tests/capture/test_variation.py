@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from checks import assert_same_gradients
 from torch import nn
 from torch.testing import assert_close
 
@@ -47,6 +48,7 @@ def test_one_training_capture_serves_larger_and_smaller_batches(make):
         assert_close(
             (step(x), model.weight.grad, model.state_dict()), (loss, eager.weight.grad, eager.state_dict())
         )
+        assert_same_gradients(model, eager, 1e-5)
     assert step._dispatcher.captures.count == 1
 
 

@@ -153,6 +153,7 @@ def test_unusual_tensors_train():
     expected.backward()
     assert model.words.weight.grad.is_sparse
     torch.testing.assert_close(*([item.grad for item in each.parameters()] for each in (model, reference)))
+    assert_same_gradients(model, reference, 1e-5)
 
 
 class Halved(torch.Tensor):

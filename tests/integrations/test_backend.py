@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+from checks import assert_same_gradients
 from torch import nn
 from torch.testing import assert_close
 
@@ -88,6 +89,7 @@ def test_gradients_buffers_and_random_state_are_eagers(budget):
             gradients = [item.grad for item in module.parameters()]
             outcomes.append((loss, x.grad, gradients, module.state_dict(), torch.get_rng_state()))
         assert_close(*outcomes)
+        assert_same_gradients(model, eager, 1e-5)
 
 
 def test_a_budget_covers_backward(new_plans):
@@ -96,6 +98,7 @@ def test_a_budget_covers_backward(new_plans):
     compiled(model, budget="2MiB")(x).square().mean().backward()
     eager(x).square().mean().backward()
     assert_close([item.grad for item in model.parameters()], [item.grad for item in eager.parameters()])
+    assert_same_gradients(model, eager, 1e-5)
     forward, backward = new_plans()
     assert max(forward.peak_bytes, backward.peak_bytes) <= 2**21 < backward.eager_bytes / 4
 

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import tiny_models
 import torch
+from checks import assert_same
 from torch import nn
 
 import lastuse
@@ -64,6 +65,7 @@ def test_generation_and_training_from_kept_plans(made):
         expected = torch.autograd.grad(model(x).square().mean(), model[0].weight)[0]
         lastuse.train_step(model, loss=lambda model, x: model(x).square().mean(), budget="300KiB")(x)
         torch.testing.assert_close(model[0].weight.grad, expected)
+        assert_same(model[0].weight.grad, expected, 1e-5)
         counts.append(len(made))
     assert counts[0] == counts[1] >= 3
 

@@ -125,7 +125,9 @@ def test_forward_runs_twice_by_micro_batches_around_a_coupled_loss():
         return contrastive(towers[0](a).mean(1), towers[1](b).mean(1))
 
     towers = nn.ModuleList([encoder(3, 32), encoder(2, 32)])
-    step = check_training(towers, lambda: torch.randn(2, 61, 96, 4).unbind(), loss, calls=1, budget="1MiB")
+    step = check_training(
+        towers, lambda: torch.randn(2, 61, 96, 4).unbind(), loss, calls=1, against_float64=True, budget="1MiB"
+    )
     assert step.plan.slowdown < 3
 
 

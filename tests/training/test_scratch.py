@@ -5,7 +5,7 @@ import io
 
 import pytest
 import torch
-from checks import operators
+from checks import assert_same_gradients, operators
 from memory_support import network, on_linux, on_meta, published, tight, unread
 from torch import nn
 
@@ -145,6 +145,7 @@ def test_each_kind_of_term_is_added_to_a_stored_gradient():
     for own, other in zip(model.parameters(), eager.parameters(), strict=True):
         assert is_in_scratch(own.grad) == (own.dim() > 1)
         torch.testing.assert_close(own.grad, other.grad, rtol=1e-4, atol=1e-5)
+    assert_same_gradients(model, eager, 1e-5)
 
 
 @pytest.mark.parametrize("own_loop", [False, True])
@@ -169,3 +170,4 @@ def test_activations_that_cannot_be_held_or_made_again_wait_in_a_file(own_loop):
     assert planned.plan.spilled_bytes == planned.plan.fetched_bytes > 4 * x.nbytes
     for own, other in zip(model.parameters(), eager.parameters(), strict=True):
         torch.testing.assert_close(own.grad, other.grad, rtol=1e-3, atol=1e-5)
+    assert_same_gradients(model, eager, 1e-3)

@@ -113,7 +113,7 @@ def test_frozen_and_unused_parameters_custom_functions_and_extras():
 def test_autocast_keeps_its_dtypes():
     model = mlp(nn.LayerNorm(512))
     with torch.autocast("cpu", cache_enabled=False):
-        step = check_training(model, rows, squared, tolerance=0.02, budget="2MiB")
+        step = check_training(model, rows, squared, tolerance=0.02, against_float64=True, budget="2MiB")
     kinds = {op.result.type.dtype for op in step.plan.function.body.walk() if op.name == "aten.addmm.default"}
     assert kinds == {"bfloat16"}
 
