@@ -341,3 +341,16 @@ def aot_autograd() -> AotAutograd:
     return AotAutograd(
         common.aot_autograd, parts.default_partition, parts._extract_fwd_bwd_modules, parts._is_primal
     )
+
+
+# The methods that open a file for writing from C++, each as its owner and its name.
+NATIVE_FILE_WRITERS = (
+    (_C.PyTorchFileWriter, "__init__"),
+    (_C.ScriptModule, "save"),
+    (_C.ScriptFunction, "save"),
+)
+
+
+def set_version(tensor: torch.Tensor, version: int) -> None:
+    """Set its count of changes."""
+    _C._autograd._unsafe_set_version_counter((tensor,), (version,))

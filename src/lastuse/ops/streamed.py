@@ -128,7 +128,11 @@ def _multiply_from_file(made: Tensor, input: Tensor, run: Extent, bias: Tensor |
     record, multiply = run.record, native.operator("lastuse.product_from_file_")._op
     record.uses += 1
     offset = record.offset + run.geometry.offset * record.dtype.itemsize
-    if not multiply(made, input, bias, record.file.descriptor, offset, name_of(record.dtype)):
+    was_copy = record.file.is_copy
+    is_read = multiply(made, input, bias, record.file.descriptor, offset, name_of(record.dtype))
+    if record.file.is_copy != was_copy:
+        _multiply_from_file(made, input, run, bias)
+    elif not is_read:
         raise record.file.unreadable()
 
 

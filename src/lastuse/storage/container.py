@@ -19,7 +19,7 @@ from lastuse.storage import format_1
 from lastuse.stores import access
 from lastuse.stores.checkpoints import DTYPES, read_safetensors
 from lastuse.stores.files import File, bytes_of
-from lastuse.support.files import as_path, replacing
+from lastuse.support.files import replacing
 
 FORMAT = 2
 _OPENING = b'{"__metadata__":{"lastuse.sha256":"'
@@ -71,10 +71,9 @@ def _chunks(storage: Tensor) -> Iterator[Tensor]:
         yield access.read(flat[start : start + step], flat.dtype).cpu()
 
 
-def read(path: str | os.PathLike[str]) -> tuple[Any, list[Tensor]]:
+def read(file: File) -> tuple[Any, list[Tensor]]:
     """The description, and each storage as a stored vector."""
-    file = File.open(as_path(path))
-    front = os.pread(file.descriptor, _DIGEST_END, 0)
+    front = file.read(0, _DIGEST_END)
     if front.startswith(format_1.MAGIC):
         return format_1.read(file)
     if front[_LENGTH_BYTES:_DIGEST_START] != _OPENING:

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 import struct
 import zlib
 from typing import Any
@@ -21,8 +20,8 @@ from torch import Tensor
 from lastuse.errors import FormatError
 from lastuse.ir.nodes import Name
 from lastuse.ops.resolve import constant
-from lastuse.stores.checkpoints import stored_at
 from lastuse.stores.files import File
+from lastuse.stores.tensor import stored_at
 
 MAGIC = b"\x89LASTUSE"
 _PREFIX = struct.Struct("<8sIQ")
@@ -38,7 +37,7 @@ def read(file: File) -> tuple[Any, list[Tensor]]:
     _require_length(file, end + _DIGEST_BYTES)
     if (extra := file.size - end - _DIGEST_BYTES) > 0:
         raise FormatError(f"it has {extra:,} bytes after its end; copy or save it again")
-    if file.digest((offset, end)) != os.pread(file.descriptor, _DIGEST_BYTES, end):
+    if file.digest((offset, end)) != file.read(end, _DIGEST_BYTES):
         raise FormatError("its weights have been altered or damaged; copy or save it again")
     dtypes: list[set[torch.dtype]] = [set() for _ in sizes]
     for item in description["tensors"]:
@@ -56,12 +55,12 @@ def read(file: File) -> tuple[Any, list[Tensor]]:
 def _read_header(file: File) -> tuple[Any, int]:
     """Also gives the offset of what follows it."""
     _require_length(file, _PREFIX.size)
-    _, version, size = _PREFIX.unpack(os.pread(file.descriptor, _PREFIX.size, 0))
+    _, version, size = _PREFIX.unpack(file.read(0, _PREFIX.size))
     end = _PREFIX.size + size
     _require_length(file, end + _DIGEST_BYTES)
-    if version != 1 or file.digest((0, end)) != os.pread(file.descriptor, _DIGEST_BYTES, end):
+    if version != 1 or file.digest((0, end)) != file.read(end, _DIGEST_BYTES):
         raise FormatError("its header has been altered or damaged; copy or save it again")
-    packed = os.pread(file.descriptor, size, _PREFIX.size)
+    packed = file.read(_PREFIX.size, size)
     return json.loads(zlib.decompressobj().decompress(packed, _MOST_HEADER_BYTES)), end + _DIGEST_BYTES
 
 

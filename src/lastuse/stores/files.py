@@ -10,6 +10,7 @@ import ctypes
 import hashlib
 import mmap
 import os
+import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,17 +25,28 @@ from torch import Tensor
 
 from lastuse.errors import FormatError, UsageError
 from lastuse.stores import sweeper
+from lastuse.stores.leases import Lease
 
 _FAILED = ctypes.c_void_p(-1).value
-_HASHED_BYTES = 256 << 10
+_MAP_FIXED = 0x10  # which Python does not name
+_STEP_BYTES = 256 << 10
 
 
 class File:
-    """An open file. It stays readable when its name is removed, or given to another."""
+    """An open file. It stays readable when its name is removed, or given to another.
+
+    Before it is overwritten, `overwriting.py` moves its descriptor and its mappings to a copy.
+    """
 
     def __init__(self, descriptor: int, name: str) -> None:
         self.descriptor, self.name = descriptor, name
-        weakref.finalize(self, os.close, descriptor).atexit = False
+        self.folder = Path(name).absolute().parent
+        self.lease: Lease | None = None
+        self.windows: dict[int, weakref.ref[_Mapping]] = {}  # by their addresses
+        self._is_copy = ctypes.c_int()  # the lease's thread sets it too
+        self._lock = threading.RLock()  # of the stamp, and of the descriptor's position
+        self._closer = weakref.finalize(self, _close, descriptor, None)
+        self._closer.atexit = False
         self._stamp = self._read_stamp()
 
     @staticmethod
@@ -42,29 +54,85 @@ class File:
         if path.exists() and not path.is_file():
             raise UsageError(f"cannot read {path}: it is not a file")
         try:
-            return File(os.open(path, os.O_RDONLY), str(path))
+            return File(os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0)), str(path))
         except OSError as error:
             raise UsageError(f"cannot read {path}: {error.strerror}") from None
 
     @property
     def alias(self) -> str:
-        """A path by which a library opens this very file."""
-        return f"/dev/fd/{self.descriptor}"
+        """A path by which a library opens this very file. On Windows an open file keeps its name."""
+        path = f"/dev/fd/{self.descriptor}"
+        return path if os.path.exists(path) else self.name
 
     @property
     def size(self) -> int:
         return self._stamp[0]
 
+    @property
+    def is_copy(self) -> bool:
+        """A read during which this became true may have met the writer, and must be made again."""
+        return bool(self._is_copy)
+
+    def take_lease(self, folder: Path) -> bool:
+        """Whether it got one. A copy would go to `folder`."""
+        self.lease = Lease.take(self.descriptor, folder, self._is_copy)
+        self._closer.detach()
+        self._closer = weakref.finalize(self, _close, self.descriptor, self.lease)
+        self._closer.atexit = False
+        return self.lease is not None
+
+    def move_to(self, copy: int) -> None:
+        """From now on read another descriptor's file, which has the same bytes."""
+        with self._lock:
+            if self.lease is not None:
+                self.lease.end()
+            os.dup2(copy, self.descriptor, inheritable=False)
+            self._stamp, self._is_copy.value = self._read_stamp(), True
+        for reference in self.windows.copy().values():
+            if (window := reference()) is not None:
+                window.map_again()
+
+    def read(self, offset: int, length: int) -> bytes:
+        """Fewer bytes only at the end of the file."""
+        room = memoryview(bytearray(max(min(length, self.size - offset), 0)))
+        self.read_into(room, offset)
+        return bytes(room)
+
+    def read_into(self, room: memoryview, offset: int) -> None:
+        while room:
+            was_copy = self.is_copy
+            count = self._read_some(room, offset)
+            if self.is_copy == was_copy:
+                if not count:
+                    raise self.unreadable()
+                room, offset = room[count:], offset + count
+
+    def _read_some(self, room: memoryview, offset: int) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self.descriptor, [room], offset)
+        with self._lock:
+            os.lseek(self.descriptor, offset, os.SEEK_SET)
+            data = os.read(self.descriptor, min(len(room), _STEP_BYTES))
+        room[: len(data)] = data
+        return len(data)
+
     def digest(self, *ranges: tuple[int, int]) -> bytes:
         """The SHA-256 of some ranges of bytes, each from its start up to its end."""
-        digest = hashlib.sha256()
+        digest, room = hashlib.sha256(), memoryview(bytearray(_STEP_BYTES))
         for start, end in ranges:
-            for offset in range(start, end, _HASHED_BYTES):
-                digest.update(os.pread(self.descriptor, min(_HASHED_BYTES, end - offset), offset))
+            for offset in range(start, end, _STEP_BYTES):
+                self.read_into(part := room[: end - offset], offset)
+                digest.update(part)
         return digest.digest()
 
+    def is_unchanged(self) -> bool:
+        if self._read_stamp() == self._stamp:
+            return True
+        with self._lock:  # another thread may be moving it
+            return self._read_stamp() == self._stamp
+
     def check_unchanged(self) -> None:
-        if self._read_stamp() != self._stamp:
+        if not self.is_unchanged():
             raise FormatError(
                 f"{self.name} has been overwritten since the model's weights were mapped from it; "
                 "load the model again"
@@ -76,6 +144,13 @@ class File:
     def _read_stamp(self) -> tuple[int, int]:
         status = os.fstat(self.descriptor)
         return status.st_size, status.st_mtime_ns
+
+
+def _close(descriptor: int, lease: Lease | None) -> None:
+    """A lease is known by its descriptor, so it ends before that can become another file's."""
+    if lease is not None:
+        lease.end()
+    os.close(descriptor)
 
 
 @dataclass(eq=False)
@@ -102,7 +177,7 @@ class Record:
         self.uses += 1
         if (pinned := self.pinned) is not None:
             return pinned if count == self.count else pinned[start : start + count]
-        if not self.is_aligned:
+        if not (self.is_aligned and can_map()):
             made = outside_arena((count,), self.dtype)
             self.read_into(made, start)
             return made
@@ -112,15 +187,11 @@ class Record:
     def read_into(self, target: Tensor, start: int) -> None:
         """Fill a contiguous tensor of the record's dtype, without mapping anything."""
         self.uses += 1
-        room, offset = bytes_of(target), self.offset + start * self.dtype.itemsize
-        while room:
-            if not (count := os.preadv(self.file.descriptor, [room], offset)):
-                raise self.file.unreadable()
-            room, offset = room[count:], offset + count
+        self.file.read_into(bytes_of(target), self.offset + start * self.dtype.itemsize)
 
     def pin(self, sweepable: bool) -> None:
         """The sweeper may drop the pages of a `sweepable` one when the process nears its limit."""
-        if self.pinned is None and self.is_aligned:
+        if self.pinned is None and self.is_aligned and can_map():
             pages = map_bytes(self.file, self.offset, self.nbytes, mmap.MAP_PRIVATE)
             if sweepable:
                 sweeper.watch(pages)
@@ -133,21 +204,45 @@ class Record:
 class _Mapping:
     """Mapped pages that NumPy can see. Python's own `mmap` would keep a descriptor open for each."""
 
-    def __init__(self, address: int, skipped: int, length: int) -> None:
-        self._unmap, self._pages = libc().munmap, (address, skipped + length)
+    def __init__(self, file: File, offset: int, length: int, sharing: int) -> None:
+        skipped, was_copy = offset % mmap.PAGESIZE, file.is_copy
+        self._file, self._offset, self._length = file, offset - skipped, skipped + length
+        self._unmap, self._address = libc().munmap, 0
+        self._address = address = self._map(sharing)
         self.__array_interface__ = {"data": (address + skipped, False), "shape": (length,), "typestr": "|u1"}
+        file.windows[address] = weakref.ref(self)
+        if file.lease is not None:
+            file.lease.add_window(address, self._length, self._offset)
+        if file.is_copy != was_copy:
+            self.map_again()
+
+    def map_again(self) -> None:
+        """At the same address, over the file that the descriptor now reads."""
+        self._map(mmap.MAP_PRIVATE | _MAP_FIXED)
+
+    def _map(self, flags: int) -> int:
+        access, file = mmap.PROT_READ | mmap.PROT_WRITE, self._file
+        address: int = libc().mmap(self._address, self._length, access, flags, file.descriptor, self._offset)
+        if address == _FAILED:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), file.name)
+        return address
 
     def __del__(self) -> None:
-        self._unmap(*self._pages)
+        if self._address:
+            self._file.windows.pop(self._address, None)
+            if self._file.lease is not None:
+                self._file.lease.remove_window(self._address)
+            self._unmap(self._address, self._length)
+
+
+def can_map() -> bool:
+    """Windows has no private mappings, and there each window is a copy."""
+    return hasattr(mmap, "MAP_PRIVATE")
 
 
 def map_bytes(file: File, offset: int, length: int, sharing: int) -> np.ndarray[Any, Any]:
     """An array of bytes over part of a file. No page is read until it is touched."""
-    skipped, access = offset % mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_WRITE
-    address = libc().mmap(None, skipped + length, access, sharing, file.descriptor, offset - skipped)
-    if address == _FAILED:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), file.name)
-    return np.asarray(_Mapping(address, skipped, length))
+    return np.asarray(_Mapping(file, offset, length, sharing))
 
 
 def outside_arena(shape: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -15,8 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lastuse.errors import FormatError
 from lastuse.internals import NO_TORCH_FUNCTION, TensorBase, pytree, share_storage, watch_data_assignments
 from lastuse.stores import scratch
+from lastuse.stores.files import File, Record
 from lastuse.stores.offloaded import OffloadedSource
 from lastuse.stores.recipes import Extent, Geometry, Recipe
 from lastuse.stores.source import Source, view_of
@@ -149,6 +151,17 @@ class StoredTensor(Tensor):
                 _computed(op, ([gradient], *args[1:]), kwargs)
             return None
         return _computed(op, args, kwargs)
+
+
+def stored_at(file: File, offset: int, like: Tensor) -> Tensor:
+    """A tensor with the type of `like`, whose first element is at a byte of `file`."""
+    if not like.numel():
+        return torch.empty_like(like, device="cpu")
+    view = Geometry.of(like)._replace(offset=0)
+    record = Record(file, offset, like.dtype, view.span)
+    if offset + record.nbytes > file.size:
+        raise FormatError(f"{file.name} is cut short")
+    return StoredTensor(Source(Recipe.whole(record), like.dtype), view)
 
 
 def _before_taking_data(value: Tensor) -> None:
