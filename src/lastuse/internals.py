@@ -354,3 +354,13 @@ NATIVE_FILE_WRITERS = (
 def set_version(tensor: torch.Tensor, version: int) -> None:
     """Set its count of changes."""
     _C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+UPDATE_RECURRENT_WEIGHTS = (torch.nn.RNNBase, "_update_flat_weights")
+
+
+def list_recurrent_weights(layer: torch.nn.RNNBase) -> None:
+    """Renew a layer's list of its weights, without the weak references that no program could make."""
+    weights: list[Any] = [getattr(layer, name, None) for name in layer._flat_weights_names]
+    if list(map(id, weights)) != list(map(id, layer._flat_weights)):
+        layer._flat_weights = weights

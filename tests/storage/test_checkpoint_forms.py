@@ -53,6 +53,7 @@ FORMS = {
     "list": lambda state: {"stages": [None, state], "loss": torch.tensor(1.0)},
     "beside": lambda state: state | {"epoch": 3},
     "wrapped": lambda state: prefixed("_orig_mod.module.", state),
+    "averaged": lambda state: {"ema": prefixed("module.", state) | {"n_averaged": torch.tensor(3)}},
     "wrapped inside": lambda state: {key.replace("2.", "2._orig_mod."): item for key, item in state.items()},
     "attribute": lambda state: {"state_dict": prefixed("net.", state) | {"loss.weight": torch.ones(2)}},
     "teacher": lambda state: {"teacher": {key: torch.ones(1) for key in state}, "student": state},

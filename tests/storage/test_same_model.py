@@ -89,6 +89,15 @@ def test_it_is_the_model_of_load_state_dict(tmp_path, make, make_saved, builds_o
         assert torch.equal(lastuse.map_weights(model, tmp_path / "file")(x), expected(x))
 
 
+@pytest.mark.parametrize("wraps_model", [False, True])
+def test_a_module_knows_its_version_through_a_prefix(tmp_path, wraps_model):
+    saved = nn.ModuleDict({"net": nn.DataParallel(Versioned())})
+    torch.save({"state_dict": saved.state_dict()}, tmp_path / "file")
+    model = Versioned()
+    lastuse.map_weights(nn.DataParallel(model) if wraps_model else model, tmp_path / "file")
+    assert torch.equal(model.weight.cpu(), saved.net.module.weight.cpu())
+
+
 def test_an_earlier_optimizer_trains_the_mapped_weights(tmp_path):
     save_file((expected := pair()).state_dict(), tmp_path / "file")
     model, x = pair(), torch.randn(3, 8)
@@ -139,6 +148,20 @@ def test_a_mapped_recurrent_layer_is_captured_whole(tmp_path, make, train):
     if train:
         (found.sum() + expected.sum()).backward()
         torch.testing.assert_close(model.weight_hh_l0.grad, eager.weight_hh_l0.grad)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("by_attribute", [True, False])
+def test_a_recurrent_layer_whose_weights_were_replaced_is_captured_whole(by_attribute):
+    model, x = nn.LSTM(4, 4), torch.randn(3, 2, 4)
+    fast = lastuse.compile(model, whole=True)
+    for eager in (nn.LSTM(4, 4), nn.LSTM(4, 4)):
+        if by_attribute:
+            model.load_state_dict(eager.state_dict(), assign=True)
+        else:
+            model._parameters.update(eager._parameters)
+        for side in (fast, fast, model, fast):
+            torch.testing.assert_close(side(x), eager(x))
 
 
 def test_a_model_of_transformers_refuses_scales_and_keeps_its_wider_weights(tmp_path):

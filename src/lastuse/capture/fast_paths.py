@@ -12,7 +12,12 @@ from torch import Tensor, nn
 
 from lastuse.capture.overrides import overridden
 from lastuse.errors import CaptureError
-from lastuse.internals import DETECT_CAUSAL_MASK, is_caching_parametrizations
+from lastuse.internals import (
+    DETECT_CAUSAL_MASK,
+    UPDATE_RECURRENT_WEIGHTS,
+    is_caching_parametrizations,
+    list_recurrent_weights,
+)
 
 
 @contextmanager
@@ -25,6 +30,7 @@ def as_in_eager() -> Iterator[None]:
     with (
         overridden(nn.TransformerEncoder, "forward", _encode),
         overridden(*DETECT_CAUSAL_MASK, lambda original, mask, is_causal=None, size=None: is_causal is True),
+        overridden(*UPDATE_RECURRENT_WEIGHTS, lambda original, layer: list_recurrent_weights(layer)),
     ):
         yield
 

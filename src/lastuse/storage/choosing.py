@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from lastuse.stores.pickled import Unknown
 
 # The attributes under which torch's wrappers keep the module that they wrap.
 _WRAPPERS = frozenset({"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+_EXTRA_STATE = "_extra_state"  # ends the key of what a module's `get_extra_state` gave
 
 
 class _Candidate(NamedTuple):
@@ -65,7 +66,7 @@ def _dicts(saved: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Mapping
     if isinstance(saved, Mapping) and any(isinstance(item, Tensor) for item in saved.values()):
         yield path, saved
     for key, item in saved.items() if isinstance(saved, Mapping) else enumerate(saved):
-        if not str(key).endswith("_extra_state"):
+        if not str(key).endswith(_EXTRA_STATE):
             yield from _dicts(item, f"{path}{key}.", seen | {id(saved)})
 
 
@@ -115,26 +116,39 @@ def _renamed(chosen: _Candidate, own: Mapping[str, Any], file: str) -> dict[str,
     """Without the prefix, and with the model's wrappers in place of those of the model that was saved."""
     names, state = {_unwrapped(name): name for name in own}, OrderedDict[str, Any]()
     children = tuple({name.partition(".")[0] for name in names})
-    for key, item in chosen.entries.items():
-        if not isinstance(key, str) or not (plain := _unwrapped(key)).startswith(chosen.prefix):
-            continue
-        plain = plain.removeprefix(chosen.prefix)
-        if not isinstance(item, Tensor) and not plain.startswith(children):
-            continue  # such as the epoch
+    inside = _under_prefix(chosen.entries, chosen.prefix)
+    is_wrapped = all(_unwrapped(key) != key for key, plain in inside.items() if plain in names)
+    is_wrapped = is_wrapped and bool(chosen.named) and not any(key in own for key in inside)
+    for key, plain in inside.items():
+        item = chosen.entries[key]
+        is_weight = isinstance(item, Tensor) and not (is_wrapped and _unwrapped(key) == key)
+        if not (is_weight or plain.startswith(children) or plain.endswith(_EXTRA_STATE)):
+            continue  # such as the epoch, or a wrapper's own count
         name = key if key in own and not chosen.prefix else names.get(plain, plain)
         if name in state:
             raise FormatError(f"{file} has {plain} twice, under different prefixes")
         if unknown := next(_unknowns(item), None):
             raise FormatError(f"{key} in {file} holds a {unknown.origin}, which lastuse does not unpickle")
         state[name] = item
-    modules = {_unwrapped(f"{name.rpartition('.')[0]}.".lstrip(".")): name.rpartition(".")[0] for name in own}
-    versions = {}  # by which a module knows an older layout of its keys
-    for path, item in getattr(chosen.entries, "_metadata", {}).items():
-        if (plain := _unwrapped(f"{path}.".lstrip("."))).startswith(chosen.prefix):
-            plain = plain.removeprefix(chosen.prefix)
-            versions[modules.get(plain, plain.removesuffix("."))] = item
-    vars(state)["_metadata"] = versions
+    vars(state)["_metadata"] = _versions(chosen, own)
     return state
+
+
+def _under_prefix(keys: Iterable[Any], prefix: str) -> dict[str, str]:
+    """For each key that has the prefix, what follows that, without wrappers."""
+    plain = {key: _unwrapped(key) for key in keys if isinstance(key, str)}
+    return {key: name.removeprefix(prefix) for key, name in plain.items() if name.startswith(prefix)}
+
+
+def _versions(chosen: _Candidate, own: Iterable[str]) -> dict[str, Any]:
+    """What a `state_dict` notes of each module, by which that knows an older layout of its keys."""
+    notes = {f"{path}.".lstrip("."): item for path, item in getattr(chosen.entries, "_metadata", {}).items()}
+    parents = (name[: at + 1] for name in own for at, letter in enumerate(name) if letter == ".")
+    paths = {_unwrapped(path): path for path in parents}  # the innermost, where several are alike
+    return {
+        paths.get(plain, plain).removesuffix("."): notes[path]
+        for path, plain in _under_prefix(notes, chosen.prefix).items()
+    }
 
 
 def _unknowns(item: Any) -> Iterator[Any]:

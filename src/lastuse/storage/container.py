@@ -19,7 +19,8 @@ from lastuse.storage import format_1
 from lastuse.stores import access
 from lastuse.stores.checkpoints import DTYPES, read_safetensors
 from lastuse.stores.files import File, bytes_of
-from lastuse.support.files import replacing
+from lastuse.stores.overwriting import protect
+from lastuse.support.files import as_path, replacing
 
 FORMAT = 2
 _OPENING = b'{"__metadata__":{"lastuse.sha256":"'
@@ -71,8 +72,15 @@ def _chunks(storage: Tensor) -> Iterator[Tensor]:
         yield access.read(flat[start : start + step], flat.dtype).cpu()
 
 
-def read(file: File) -> tuple[Any, list[Tensor]]:
-    """The description, and each storage as a stored vector."""
+def read(path: str | os.PathLike[str], stays_open: bool = False) -> tuple[Any, list[Tensor]]:
+    """The description, and each storage as a stored vector. `stays_open` if a model will keep those."""
+    found = _read(file := File.open(as_path(path)))
+    if stays_open:
+        protect(file)
+    return found
+
+
+def _read(file: File) -> tuple[Any, list[Tensor]]:
     front = file.read(0, _DIGEST_END)
     if front.startswith(format_1.MAGIC):
         return format_1.read(file)

@@ -30,9 +30,6 @@ from lastuse.storage.calls import SavedCall
 from lastuse.storage.captures import Revived
 from lastuse.storage.relocation import on_device
 from lastuse.storage.state import Restored, restore
-from lastuse.stores.files import File
-from lastuse.stores.overwriting import protect
-from lastuse.support.files import as_path
 
 # What a description raises as it is read, if its checksum is right but its contents are not.
 _MALFORMED = (
@@ -48,9 +45,7 @@ def load(
     memory = parse_memory(memory)
     try:
         with torch.inference_mode(False):
-            description, storages = container.read(file := File.open(as_path(path)))
-            if memory is not None:
-                protect(file)
+            description, storages = container.read(path, stays_open=memory is not None)
             description = on_device(description, device)
             options = description["options"] = description["options"] | {"memory": memory}
             model = restore(description["tensors"], storages, options["keep"], mapped=memory is not None)

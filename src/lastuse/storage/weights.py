@@ -45,8 +45,8 @@ def map_weights(model: Model, path: str | os.PathLike[str], key: str | None = No
     if not isinstance(key, str | None):
         raise UsageError(f"key= names a dict in the checkpoint, such as 'ema', and cannot be {key!r}")
     with torch.inference_mode(False), torch.no_grad():
-        saved = state_dict_for(model, read_checkpoint(as_path(path)), key, str(path))
-        saved = _converted(model, saved, str(path))
+        chosen = state_dict_for(model, read_checkpoint(as_path(path)), key, str(path))
+        saved = _converted(model, chosen, str(path))
         with ExitStack() as undo:  # a refusal leaves the model as it was
             for module in model.modules():
                 for holder in (module._parameters, module._buffers, vars(module)):
@@ -191,7 +191,7 @@ def _like(old: Tensor, value: Tensor) -> Tensor:
 
 def _swap(first: Tensor, second: Tensor) -> None:
     """Each keeps its attributes, but for those that belong to a stored tensor's body."""
-    taken = [
+    taken: list[dict[str, Any]] = [
         {name: vars(tensor).pop(name) for name in ("_source", "_is_param") if name in vars(tensor)}
         for tensor in (first, second)
     ]

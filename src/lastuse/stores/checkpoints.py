@@ -45,7 +45,7 @@ def read_checkpoint(path: Path, find_shard: Callable[[str], Path] | None = None)
     """
     if path.is_dir():
         return _read_folder(path)
-    if path.suffix == ".json":
+    if path.suffix.lower() == ".json":
         return _read_shards(path, find_shard or path.parent.joinpath)
     return _read_file(path)
 

@@ -27,7 +27,7 @@ from lastuse.support.units import format_bytes
 _COPIED_BYTES = 1 << 20
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
 # The audit events that change a file, and which of their arguments name one.
-_EVENTS = {"open": (0,), "os.truncate": (0,), "os.utime": (0,)}
+_EVENTS: dict[str, tuple[int, ...]] = {"open": (0,), "os.truncate": (0,), "os.utime": (0,)}
 if os.name == "nt":  # where an open file cannot lose its name
     _EVENTS |= {"os.remove": (0,), "os.rename": (0, 1)}
 
