@@ -25,7 +25,7 @@ inline int64_t positions(const Patches& image, int dim) {
 
 // A weight that has 16 matrices for a window of 3×3 is in Winograd's form.
 inline Tensor convolve(const Tensor* into, const Tensor& input, const Tensor& matrix, const MaybeTensor& bias,
-                       const MaybeTensor& addend, const std::string& activation, Sizes kernel, Sizes stride,
+                       const MaybeTensor& addend, std::string_view activation, Sizes kernel, Sizes stride,
                        Sizes padding, Sizes dilation) {
   const size_t rank = input.dim();
   require((rank == 3 || rank == 4) && input.size(1), "expected a batch of sequences or images");

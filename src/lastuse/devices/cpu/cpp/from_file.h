@@ -48,7 +48,7 @@ bool multiply_from_file(const RowPointers& left, int64_t depth, int descriptor, 
 
 // The weight starts at `offset`, with a row for each column of `made`. Returns whether all of it could be read.
 inline bool product_from_file(const Tensor& made, const Tensor& input, const MaybeTensor& bias,
-                              int64_t descriptor, int64_t offset, const std::string& dtype) {
+                              int64_t descriptor, int64_t offset, std::string_view dtype) {
   require(input.dim() > 0 && made.dim() == input.dim(), "the result does not fit the input");
   require(holds(made, aoti_torch_dtype_float32()) && made.is_contiguous(), "the result is not dense float32");
   const int64_t last = input.dim() - 1, depth = input.size(last);

@@ -223,7 +223,7 @@ class Evaluation {
 };
 
 inline Tensor fused(const Tensor* into, const std::vector<Tensor>& operands, Sizes shape, Sizes order,
-                    const std::string& text) {
+                    std::string_view text) {
   require(!shape.empty(), "a fused result needs a dimension");
   const Tensor made = result(shape, order, into);
   Numbers extents;

@@ -1,27 +1,10 @@
 // The native kernels, registered as operators so that every engine can call them.
 
-#include <torch/csrc/stable/library.h>
-
 #include "attention.h"
+#include "boxing.h"
 #include "convolve.h"
 #include "from_file.h"
 #include "fused.h"
-
-namespace lastuse {
-namespace {
-
-// The two operators of a kernel that may write over a tensor: one that never does, and one that is given it.
-template <auto kernel>
-struct Forms;
-
-template <typename... Arguments, Tensor (*kernel)(const Tensor*, Arguments...)>
-struct Forms<kernel> {
-  static Tensor anew(Arguments... arguments) { return kernel(nullptr, arguments...); }
-  static Tensor over(const Tensor& into, Arguments... arguments) { return kernel(&into, arguments...); }
-};
-
-}  // namespace
-}  // namespace lastuse
 
 // Implements the operators that `kernels.py` has defined in `space`.
 extern "C" [[gnu::visibility("default")]] int lastuse_implement(const char* space) {
@@ -37,8 +20,8 @@ extern "C" [[gnu::visibility("default")]] int lastuse_implement(const char* spac
   implement("product_", TORCH_BOX(Forms<product>::over));
   implement("convolve", TORCH_BOX(Forms<convolve>::anew));
   implement("convolve_", TORCH_BOX(Forms<convolve>::over));
-  implement("product_from_file_", TORCH_BOX(product_from_file));
-  implement("attend", TORCH_BOX(attend));
+  implement("product_from_file_", TORCH_BOX(Operator<product_from_file>::call));
+  implement("attend", TORCH_BOX(Operator<attend>::call));
   return failure;
 }
 

@@ -67,7 +67,7 @@ void multiply(const Input& input, const Weight& weight, const Output& output) {
 }
 
 inline Tensor product(const Tensor* into, const Tensor& input, const Tensor& matrix, const MaybeTensor& bias,
-                      const MaybeTensor& addend, const std::string& activation) {
+                      const MaybeTensor& addend, std::string_view activation) {
   const Sizes sizes = input.sizes();
   const Weight weight(matrix, bias);
   require(!sizes.empty() && sizes.back() == weight.depth, "the input's rows do not fit the weight");
