@@ -70,7 +70,7 @@ class Stream:
         ops = self._liveness.block.ops
         large = median_low([self._size[root] for root in self.roots] or [0])
         starts, looped, waiting = [0], set[int](), set[int]()
-        for position in range(min(self.splits), max(self.splits) + 1):
+        for position in range(min(self.splits, default=0), max(self.splits, default=-1) + 1):
             needs = list(edges(self._liveness, self._dependence, self.splits, position))
             waits = any(
                 other >= starts[-1] and (other in waiting or (other in looped and not tight))

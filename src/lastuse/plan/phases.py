@@ -206,7 +206,10 @@ class Phaser:
                 break
             seed = max((root for root in whole if born[root] < peak <= dies[root]), key=size.__getitem__)
             tracks = _most_relieving(self._follow(profiled, seed, frozenset(claimed)), whole, levels, room)
-            phasings = [_Phasing(*track.spelled_out, small, room) for track in tracks]
+            spelled_out = (track.spelled_out for track in tracks)
+            phasings = [
+                _Phasing(block, stream, small, room) for block, stream in spelled_out if stream.splits
+            ]
             priced = [(schedule, item) for item in phasings if (schedule := item.choose(most_seconds))]
             claimed.add(seed)
             if priced:
