@@ -4,6 +4,7 @@ import ast
 import re
 import subprocess
 import sys
+from graphlib import CycleError, TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -19,13 +20,14 @@ ENTRANCES = "__init__ __main__ planned forwards".split()  # the package's names,
 ORDER = [*WITHOUT_TORCH, *WITH_TORCH, *ENTRANCES]
 # Methods in the public interface whose work lies in a later layer. They import it when they are called.
 UPWARD = {"plan/plan.py": "report", "compiled/module.py": "storage"}
+WITHOUT_CIRCLES = ["ops"]
 
 
 def modules(layer):
     return sorted([*(ROOT / layer).rglob("*.py"), *ROOT.glob(f"{layer}.py")])
 
 
-def imported_layers(source, package):
+def imported_names(source, package):
     """Imports inside functions count, and so do relative ones and the package's own lazy names."""
     names = []
     for node in ast.walk(ast.parse(source)):
@@ -36,8 +38,30 @@ def imported_layers(source, package):
             names += [f"{module}.{alias.name}" for alias in node.names]
         elif isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "lastuse":
             names.append(f"lastuse.{node.attr}")
-    inside = [name.split(".")[1] for name in names if name.startswith("lastuse.")]
+    return names
+
+
+def imported_layers(source, package):
+    inside = [name.split(".")[1] for name in imported_names(source, package) if name.startswith("lastuse.")]
     return {lastuse._HOMES[name].split(".")[1] if name in lastuse._HOMES else name for name in inside}
+
+
+def circle_in(folder):
+    """Some of a folder's modules that import each other in a circle, or none."""
+    names = {
+        path: ".".join(path.relative_to(folder.parents[1]).with_suffix("").parts).removesuffix(".__init__")
+        for path in folder.rglob("*.py")
+    }
+    known, graph = set(names.values()), {}
+    for path, module in names.items():
+        package = module if path.stem == "__init__" else module.rpartition(".")[0]
+        imported = imported_names(path.read_text(), package)
+        graph[module] = known & {name if name in known else name.rpartition(".")[0] for name in imported}
+    try:
+        TopologicalSorter(graph).prepare()
+    except CycleError as error:
+        return error.args[1]
+    return []
 
 
 def test_every_folder_and_loose_module_has_its_place():
@@ -65,6 +89,28 @@ def test_a_layer_imports_none_that_comes_after_it(layer):
 )
 def test_no_form_of_import_goes_unseen(source):
     assert imported_layers(source, "lastuse.ir") == {"training"}
+
+
+@pytest.mark.parametrize("folder", WITHOUT_CIRCLES)
+def test_no_files_of_a_folder_import_each_other_in_a_circle(folder):
+    assert modules(folder)
+    assert circle_in(ROOT / folder) == []
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def f():\n    from lastuse.ops.first import name",
+        "if TYPE_CHECKING:\n    import lastuse.ops.first",
+        "from .. import first",
+    ],
+)
+def test_no_form_of_circle_goes_unseen(source, tmp_path):
+    folder = tmp_path / "lastuse" / "ops"
+    (folder / "inner").mkdir(parents=True)
+    (folder / "first.py").write_text("from lastuse.ops.inner import name")
+    (folder / "inner" / "__init__.py").write_text(source)
+    assert set(circle_in(folder)) == {"lastuse.ops.first", "lastuse.ops.inner"}
 
 
 def test_planning_and_the_command_line_import_no_torch():

@@ -81,7 +81,7 @@ def seconds(op: Op, sizes: Sizes, is_view: bool) -> float:
     moved = sum(distinct_bytes(var, sizes) for var in tensors)
     family = family_of(op.name)
     if op.name in (grouped.GROUPED_MM, grouped.ADD_GROUPED_PRODUCT):
-        return grouped.seconds(op, sizes, machine)
+        return _grouped_seconds(op, sizes, machine)
     if family in _FLOPS and (flops := _FLOPS[family](op, sizes)):
         if machine.busy_elements > 1:
             flops = int(flops / _busy_share(tensors[0], sizes, machine))
@@ -104,6 +104,19 @@ def seconds(op: Op, sizes: Sizes, is_view: bool) -> float:
     rate = machine.cached_bytes if moved <= machine.cache_size else machine.memory_bytes
     passes = _PASSES.get(family, 1)
     return machine.call_seconds + (max(passes * moved / machine.cached_bytes, moved / rate) if passes else 0)
+
+
+def _grouped_seconds(op: Op, sizes: Sizes, machine: Rates) -> float:
+    """Tokens are sorted by expert, so each further tile adds just one expert's matrix to read."""
+    given = arguments(op)
+    left, right = (given[name].tensor.sizes_at(sizes) for name in ("self", "mat2"))
+    width = itemsize(given["self"].tensor.dtype)
+    rows, depth, columns = prod(left[:-1]), left[-1], right[-1]
+    groups = given["offs"].tensor.sizes_at(sizes)[0] if given.get("offs") else 1
+    moved = width * (rows * depth + depth * columns + rows * columns)
+    working = 2 * rows * depth * columns / machine.product_flops[max(width, 2)] + moved / machine.packed_bytes
+    written = sum(var.tensor.bytes_at(sizes) for var in op.results) / machine.memory_bytes
+    return (2 + groups / 4) * machine.call_seconds + working + written
 
 
 def _transferred_bytes(op: Op, sizes: Sizes) -> int:

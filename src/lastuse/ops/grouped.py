@@ -7,19 +7,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from itertools import pairwise
-from math import prod
 from typing import Any
 
 from torch import Tensor
 
-from lastuse.devices.device import Rates
 from lastuse.ir.builder import Builder, dense
 from lastuse.ir.fetching import GROUPED_PRODUCT
 from lastuse.ir.nodes import Op
 from lastuse.ir.operators import Axis
-from lastuse.ir.sizes import Size, Sizes
-from lastuse.ir.types import itemsize
-from lastuse.ops.resolve import arguments
+from lastuse.ir.sizes import Size
 from lastuse.stores import gradients
 
 GROUPED_MM, ADD_GROUPED_PRODUCT = "aten._grouped_mm.default", "lastuse.add_grouped_product"
@@ -51,16 +47,3 @@ def on_tile(tile: Op, axis: Axis, start: Size) -> list[Op]:
     shifted = builder.call("aten.sub.Scalar", dense(ends.tensor), ends, start)
     within = builder.call("aten.clamp.default", shifted.type, shifted, 0, count)
     return [*builder.ops, tile.substitute({ends: within})]
-
-
-def seconds(op: Op, sizes: Sizes, machine: Rates) -> float:
-    """Tokens are sorted by expert, so each further tile adds just one expert's matrix to read."""
-    given = arguments(op)
-    left, right = (given[name].tensor.sizes_at(sizes) for name in ("self", "mat2"))
-    width = itemsize(given["self"].tensor.dtype)
-    rows, depth, columns = prod(left[:-1]), left[-1], right[-1]
-    groups = given["offs"].tensor.sizes_at(sizes)[0] if given.get("offs") else 1
-    moved = width * (rows * depth + depth * columns + rows * columns)
-    working = 2 * rows * depth * columns / machine.product_flops[max(width, 2)] + moved / machine.packed_bytes
-    written = sum(var.tensor.bytes_at(sizes) for var in op.results) / machine.memory_bytes
-    return (2 + groups / 4) * machine.call_seconds + working + written

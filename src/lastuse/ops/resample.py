@@ -13,10 +13,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lastuse.ir.nodes import Op
-from lastuse.ir.sizes import Size
-from lastuse.ops.resolve import arguments, base_name
-
 RESAMPLE, RESAMPLE_BACKWARD = "lastuse.resample", "lastuse.resample_backward"
 _CUBIC = -0.75  # the slope of torch's cubic kernel at 1
 
@@ -124,20 +120,3 @@ def resample_backward(
 
 
 KERNELS: dict[str, Callable[..., Any]] = {RESAMPLE: resample, RESAMPLE_BACKWARD: resample_backward}
-
-
-def scales_of(op: Op) -> tuple[float | None, ...]:
-    """Those of a call of an `upsample_*` operator, for each spatial dimension."""
-    given = arguments(op)
-    listed = tuple(value for name, value in given.items() if name.startswith("scales"))
-    return listed or given["scale_factors"] or (None,) * (op.result.tensor.rank - 2)
-
-
-def on_rows(tile: Op, dim: int, start: Size) -> Op:
-    """A call of an `upsample_*` operator, forward or backward, for its output's rows from `start` on."""
-    given, operator = arguments(tile), base_name(tile.name)
-    options = (given["output_size"], given.get("align_corners"), scales_of(tile), dim, start)
-    args = (tile.args[0], operator.removesuffix("_backward"), *options)
-    if operator.endswith("_backward"):
-        return Op(RESAMPLE_BACKWARD, (*args, given["input_size"]), {}, tile.results, tile.source)
-    return Op(RESAMPLE, (*args, tile.result.tensor.shape[dim]), {}, tile.results, tile.source)

@@ -11,11 +11,13 @@ from lastuse.ir.online import EXTREME
 from lastuse.ir.operators import SUM, UPDATED, Axis
 from lastuse.ir.sizes import Size, exact_quotient, normal
 from lastuse.ir.types import TensorType, tensor
-from lastuse.ops import grouped, resample
+from lastuse.ops import grouped
 from lastuse.ops.overwrite import overwrite
+from lastuse.ops.resample import RESAMPLE, RESAMPLE_BACKWARD
 from lastuse.ops.resolve import argument_names, arguments, base_name
 from lastuse.ops.rules.products import BY_PRODUCT
 from lastuse.ops.rules.table import aligned_dim
+from lastuse.ops.rules.windows import scales_of
 from lastuse.ops.scratch import WANT_CONTIGUOUS
 
 _RESULT_SHAPE = ("shape", "size", "input_sizes", "input_size")
@@ -89,7 +91,7 @@ def _resized(tile: Op, axis: Axis, start: Size) -> Op:
     if tile.name.startswith("aten.conv"):
         return _changed(tile, _convolution_changes(tile, axis))
     if "upsample" in tile.name and axis.window is None and not {0, 1}.intersection(axis.results):
-        return resample.on_rows(tile, dim if isinstance(dim, int) else axis.operands[0] or 0, start)
+        return _resampling_of_rows(tile, dim if isinstance(dim, int) else axis.operands[0] or 0, start)
     if dim == EXTREME:
         return _changed(tile, {"first": normal(given["first"] + start)})
     if not isinstance(result, TensorType) or not isinstance(dim, int):
@@ -98,6 +100,16 @@ def _resized(tile: Op, axis: Axis, start: Size) -> Op:
         args = (given["query"], given["key"], given["value"], start, given.get("scale"))
         return Op("lastuse.causal_attention", args, {}, tile.results, tile.source)
     return _changed(tile, _changes(base_name(tile.name), given, result, dim, start))
+
+
+def _resampling_of_rows(tile: Op, dim: int, start: Size) -> Op:
+    """A call of an `upsample_*` operator, forward or backward, for its output's rows from `start` on."""
+    given, operator = arguments(tile), base_name(tile.name)
+    options = (given["output_size"], given.get("align_corners"), scales_of(tile), dim, start)
+    args = (tile.args[0], operator.removesuffix("_backward"), *options)
+    if operator.endswith("_backward"):
+        return Op(RESAMPLE_BACKWARD, (*args, given["input_size"]), {}, tile.results, tile.source)
+    return Op(RESAMPLE, (*args, tile.result.tensor.shape[dim]), {}, tile.results, tile.source)
 
 
 def _convolution_changes(tile: Op, axis: Axis) -> dict[str, Any]:

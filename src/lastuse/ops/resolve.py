@@ -15,6 +15,7 @@ from lastuse.errors import ProgramError
 from lastuse.internals import OpOverload
 from lastuse.ir.cut import CUT
 from lastuse.ir.nodes import Argument, Name, Op
+from lastuse.ops.kernels import KERNELS
 
 # Arithmetic on Python numbers, for sizes and scalars that depend on data.
 _ARITHMETIC = "add sub mul truediv floordiv mod pow neg abs eq ne lt le gt ge and_ or_ not_"
@@ -35,8 +36,6 @@ SCALAR_FUNCTIONS: dict[str, Callable[..., Any]] = {
 @cache
 def overload(name: str) -> OpOverload | None:
     """The operator called `namespace.name.overload`; None for one of lastuse's own kernels."""
-    from lastuse.ops.kernels import KERNELS
-
     if name in KERNELS or name in SCALAR_FUNCTIONS or name == CUT:
         return None
     found: Any = torch.ops
@@ -50,8 +49,6 @@ def overload(name: str) -> OpOverload | None:
 @cache
 def kernel(name: str) -> Callable[..., Any]:
     """The function that runs the operator."""
-    from lastuse.ops.kernels import KERNELS
-
     found = overload(name)
     return found._op if found is not None else KERNELS.get(name) or SCALAR_FUNCTIONS[name]
 

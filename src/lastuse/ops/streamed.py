@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from lastuse.ops import native
-from lastuse.ops.resolve import name_of
 from lastuse.stores import access
 from lastuse.stores.files import outside_arena
 from lastuse.stores.recipes import WINDOW_BYTES, Extent, Geometry, Recipe
@@ -22,6 +21,7 @@ from lastuse.stores.source import view_of
 
 BLOCK_BYTES = 16 << 20  # the most of a weight that is in memory at once
 _FEW_ROWS = 6  # for which the kernel reads the file itself: see `cpp/from_file.h`
+_READABLE = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}  # by that kernel
 _MOST_SEAMS = 4
 _STEP = 64  # rows of a block, which suits the kernels' panels
 
@@ -129,7 +129,7 @@ def _multiply_from_file(made: Tensor, input: Tensor, run: Extent, bias: Tensor |
     record.uses += 1
     offset = record.offset + run.geometry.offset * record.dtype.itemsize
     was_copy = record.file.is_copy
-    is_read = multiply(made, input, bias, record.file.descriptor, offset, name_of(record.dtype))
+    is_read = multiply(made, input, bias, record.file.descriptor, offset, _READABLE[record.dtype])
     if record.file.is_copy != was_copy:
         _multiply_from_file(made, input, run, bias)
     elif not is_read:

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from lastuse.ir.nodes import Op
 from lastuse.ir.operators import SUM, Axis, Window
 from lastuse.ir.types import TensorType
-from lastuse.ops.resample import RESAMPLE, RESAMPLE_BACKWARD, scales_of
-from lastuse.ops.resolve import base_name
+from lastuse.ops.resample import RESAMPLE, RESAMPLE_BACKWARD
+from lastuse.ops.resolve import arguments, base_name
 from lastuse.ops.rules.table import KernelCall, rule
 
 
@@ -191,3 +192,10 @@ def grid_sampling_backward(call: KernelCall) -> Iterator[Axis]:
     yield call.axis([1, SUM], grad_output=1, input=1)
     for dim in range(2, call.type().rank):
         yield call.axis([SUM, dim - 1], grad_output=dim, grid=dim - 1)
+
+
+def scales_of(op: Op) -> tuple[float | None, ...]:
+    """Those of a call of an `upsample_*` operator, for each spatial dimension."""
+    given = arguments(op)
+    listed = tuple(value for name, value in given.items() if name.startswith("scales"))
+    return listed or given["scale_factors"] or (None,) * (op.result.tensor.rank - 2)
