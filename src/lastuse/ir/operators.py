@@ -151,8 +151,8 @@ class Operators(Hashable, Protocol):
 
     corrections: int  # how often a footprint has shown the model of scratch to be too low, and corrected it
 
-    def forget(self) -> None:
-        """Undo those corrections."""
+    def forget(self, repeatably: bool = False) -> None:
+        """Undo those corrections. With `repeatably`, the next ones are the same under every budget."""
 
     def device(self, name: str) -> Device: ...
 

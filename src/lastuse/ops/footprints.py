@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate
+from math import inf
 from typing import Any
 
 from lastuse.devices.table import device_named
@@ -17,10 +18,12 @@ from lastuse.ir.nodes import Op, Var
 from lastuse.ir.operators import Facts, Footprint, HeapReason, ResultStorage, View
 from lastuse.ir.sizes import Sizes, symbols_of
 from lastuse.ir.types import TensorType
-from lastuse.ops import fetching, rules
+from lastuse.ops import fetching
+from lastuse.ops.allowances import scratch_when_large, unknown_scratch
 from lastuse.ops.cost import tensor_bytes
+from lastuse.ops.facts import facts as facts_of
 from lastuse.ops.hidden import hidden_scratch
-from lastuse.ops.miniature import miniature
+from lastuse.ops.miniature import miniatures
 from lastuse.ops.overwrite import SCATTERS
 from lastuse.ops.probe import OverLimit, probe
 from lastuse.ops.resolve import base_name
@@ -29,7 +32,9 @@ from lastuse.plan.process import MARGIN_BYTES
 from lastuse.stores import residency
 
 _ALWAYS_ALLOWED = 16 << 20  # to a probe, however small the budget
-_MINIATURE_BYTES = _ALWAYS_ALLOWED // 4  # of its tensors, which leaves room for scratch
+_MINIATURE_SHARE = 4  # the tensors of a miniature take one such part of that, which leaves room for scratch
+_SCALING_MARGIN = 1.08
+_WRONG_BY = 3  # an estimate that a probe has disproved grows by this many times what the probe reached
 
 
 class SizedCall:
@@ -48,17 +53,18 @@ class SizedCall:
         """The model, placed as in a real plan."""
         return self._modelled(self._why_not_probe() or self._why_outside())
 
-    def measured(self, values: Mapping[Var, Any], budget: int | None) -> Footprint:
-        """`values` are as `probe` takes them."""
+    def measured(self, values: Mapping[Var, Any], budget: int | None, repeatable: bool = False) -> Footprint:
+        """The footprint that a probe within `budget` finds. The other arguments are as `probe` takes them."""
         if self._why_not_probe() or self._op.name in FETCHING:  # zeros cannot stand for a file
             return self.estimated()
         if not self._device.can_probe():
             return self._modelled(HeapReason.NO_ARENA)
         limit, outside = self._limit(budget), self._why_outside()
         try:
-            found = self._probed(values, limit)
-        except OverLimit:
-            return self._modelled(outside or HeapReason.TOO_LARGE, self._extrapolated_scratch(limit))
+            found = self._probed(values, limit, repeatable)
+        except OverLimit as stop:
+            scratch_bytes = self._extrapolated_scratch(stop, has_budget=budget is not None)
+            return self._modelled(outside or HeapReason.TOO_LARGE, scratch_bytes)
         if found is None:
             return self._modelled(outside or HeapReason.PROBE_FAILED)
         return replace(found, hidden=self._hidden, unmeasured=outside)
@@ -112,26 +118,41 @@ class SizedCall:
             costly = self._facts.writes
         return limit - self._hidden - sum(tensor_bytes(var, self._sizes) for var in costly)
 
-    def _probed(self, values: Mapping[Var, Any], limit: int) -> Footprint | None:
+    def _probed(self, values: Mapping[Var, Any], limit: int, repeatable: bool) -> Footprint | None:
         if self._made_bytes > (room := self._room(limit)):
             raise OverLimit
-        return probe(self._op, values, self._sizes, room)
+        return probe(self._op, values, self._sizes, room, repeatable)
 
-    def _extrapolated_scratch(self, limit: int) -> int:
-        """That of a call which is too large to probe. It errs on the high side."""
+    def _extrapolated_scratch(self, stop: OverLimit, has_budget: bool) -> int:
+        """The scratch of a call that is too large to probe.
+
+        A refusal names a budget that rests on it, so it errs on the high side. It does not depend on the
+        probe's limit, unless the probe has shown it to be too low.
+        """
+        modelled, scaled = scratch(self._op, self._sizes, self._threads), self._scaled_scratch()
+        if scaled is not None:
+            estimate = max(modelled, int(scaled * _SCALING_MARGIN), scratch_when_large(self._op, self._sizes))
+        elif self._made_bytes and (has_budget or not self._depends_on_data):
+            estimate = modelled + unknown_scratch(self._op, self._sizes)
+        else:
+            estimate = modelled
+        least = stop.needed_bytes - self._made_bytes
+        return estimate if estimate >= least else estimate + _WRONG_BY * least
+
+    def _scaled_scratch(self) -> int | None:
+        """The scratch of a small form of the call, scaled up. None if none can be probed."""
         op, sizes = self._op, self._sizes
-        # If the results fitted, the probe was stopped for its scratch.
-        least = max(self._room(limit) - self._made_bytes + 1, 0)
-        modelled = max(least, scratch(op, sizes, self._threads))
+        modelled = scratch(op, sizes, self._threads)
         touched = sum(item.bytes_at(sizes) for item in self._types)
-        axes = rules.axes(op) if self._facts.is_pure and not self._facts.pins else ()
-        if small := miniature(op, axes, sizes, (touched + modelled) / _MINIATURE_BYTES):
-            call = SizedCall(small.op, self._facts, sizes, self._threads)
+        ratio = (touched + modelled) / (_ALWAYS_ALLOWED // _MINIATURE_SHARE)
+        for small in miniatures(op, sizes, ratio):
+            call = SizedCall(small.op, facts_of(small.op), sizes, self._threads)
             with suppress(OverLimit):
-                if found := call._probed(_as_typed(small.op, sizes), limit):
-                    return max(int(small.ratio * call.scratch_in(found)), least)
-        needs_margin = self._facts.allocates and rules.lacks_rule(op) and not self._depends_on_data
-        return modelled + touched * needs_margin
+                found = call._probed(_as_typed(small.op, sizes), _ALWAYS_ALLOWED, repeatable=True)
+                # Some scratch grows faster than any of the call's tensors, as that of attention does.
+                growth = modelled / (scratch(small.op, sizes, self._threads) or inf)
+                return found and int(max(small.ratio, growth) * call.scratch_in(found))
+        return None
 
     def _modelled(self, reason: HeapReason | None, scratch_bytes: int | None = None) -> Footprint:
         op, facts, sizes = self._op, self._facts, self._sizes

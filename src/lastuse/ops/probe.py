@@ -30,6 +30,9 @@ _REFUSALS = (RuntimeError, IndexError, ValueError, OSError)
 class OverLimit(Exception):
     """The signal that a probe was stopped, because its kernel asked for more memory than it may have."""
 
+    def __init__(self, needed_bytes: int = 0) -> None:
+        self.needed_bytes = needed_bytes  # the call takes at least this, with its results
+
 
 @dataclass(frozen=True)
 class _Call:
@@ -42,12 +45,16 @@ class _Call:
     settings: TorchSettings
     text: str  # equal numbers of different types make different calls
     limit_bytes: int = field(compare=False)
+    only_for_limit: int | None  # if None, the outcome is reused under any limit
 
 
-def probe(op: Op, values: Mapping[Var, Any], sizes: Sizes, limit_bytes: int) -> Footprint | None:
+def probe(
+    op: Op, values: Mapping[Var, Any], sizes: Sizes, limit_bytes: int, repeatable: bool = False
+) -> Footprint | None:
     """Returns None if the call fails, or cannot be made safely.
 
     `values` has a `View` for each tensor that is there, the value of each known number, and otherwise None.
+    A `repeatable` probe makes no use of what one with another limit has found.
     """
     rows, safe = valid_rows(op, sizes), _with_own_generator(op) if draws(op) else op
     if rows is None or safe is None:
@@ -66,7 +73,8 @@ def probe(op: Op, values: Mapping[Var, Any], sizes: Sizes, limit_bytes: int) -> 
         return _ANY_NUMBER.get(argument.type) if value is None else value
 
     given = concrete(safe.args), tuple((key, concrete(item)) for key, item in safe.kwargs.items())
-    found = _probe(_Call(safe.name, *given, working_device(op), torch_settings(), repr(given), limit_bytes))
+    limits = limit_bytes, limit_bytes if repeatable else None
+    found = _probe(_Call(safe.name, *given, working_device(op), torch_settings(), repr(given), *limits))
     if found is None or not op.results:
         return found and replace(found, results=())
     return found if _is_credible(found, op, sizes) else None
@@ -105,8 +113,10 @@ def _probe(call: _Call) -> Footprint | None:
         return _run(call, regular=False)
     views = [item.view for item in call.args if isinstance(item, Stand)]
     left_bytes = call.limit_bytes - sum(view.span * itemsize(view.dtype) for view in views)
+    if left_bytes <= 0:
+        raise OverLimit
     with suppress(*_REFUSALS):
-        return _run(replace(call, limit_bytes=left_bytes), regular=True) if left_bytes > 0 else None
+        return _run(replace(call, limit_bytes=left_bytes), regular=True)
     return None
 
 
@@ -132,7 +142,7 @@ def _run(call: _Call, regular: bool) -> Footprint:
                 lambda: kernel(call.name)(*args, **kwargs), owners, call.limit_bytes
             )
     except torch.OutOfMemoryError:
-        raise OverLimit from None
+        raise OverLimit(call.limit_bytes + 1) from None
     finally:
         tensors.clear()  # `real` refers to itself, so they would wait for the collector
     results: Sequence[Any] = result if isinstance(result, list | tuple) else [result]

@@ -48,10 +48,12 @@ class TorchOperators:
         self._kinds: dict[Hashable, Sequence[Axis]] = {}
         # Scratch that probing found beyond the model's, as a share of the call's largest tensor.
         self._surprises: dict[tuple[str, Source], float] = {}
+        self._learns_repeatably = False
         self.corrections = 0
 
-    def forget(self) -> None:
+    def forget(self, repeatably: bool = False) -> None:
         self._surprises.clear()
+        self._learns_repeatably = repeatably
 
     def bound(self, block: Block, budget: int | None = None) -> None:
         self._budget = budget
@@ -110,7 +112,8 @@ class TorchOperators:
             for var, value in zip(op.operands, operands, strict=True)
         }
         found = call.measured(values, self._budget)
-        self._learn(op, call.scratch_in(found), sizes)
+        lesson = call.measured(values, 0, repeatable=True) if self._learns_repeatably else found
+        self._learn(op, call.scratch_in(lesson), sizes)
         return found
 
     def _learn(self, op: Op, scratch_bytes: int, sizes: Sizes) -> None:

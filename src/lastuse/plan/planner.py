@@ -42,10 +42,12 @@ _UNNOTICED, _MINIMAL, _BEARABLE = (1.05, 0.0), (2.6, 2e-4), (8.0, 0.25)
 _MINIMAL_ON_GPU = (2.6, 0.04)  # a small model there is all launches, so no tile would be allowed
 _MODELLED_SHARE = 0.94  # of a plan's bytes, which measured scratch and packing add to
 _TRIES_FOR_HALF = 3
+_ROUNDS = 2  # of a search for the least memory; the second knows the scratch that the first has measured
 _SMALL_ARENA = 16 << 20
 _NEGLIGIBLE = 1 / 32  # of the inputs' bytes
 _MOST_UNFUSED = 3  # solutions that are tried again without native kernels
 _NO_ARENA = 1.15  # what page faults make of a plan's time
+_ARENA_TOO_LARGE = "beside the results, it would raise the peak"
 
 
 @dataclass(frozen=True)
@@ -155,18 +157,38 @@ class _Planner:
         if isinstance(budget, str):
             on_host = bounded_spaces(self._block.walk()) == {HOST_SPACE}
             return self._smallest(_MINIMAL if on_host else _MINIMAL_ON_GPU)
-        plan = self._within(budget)
-        if plan is None:
-            # What the first search learnt is forgotten, so that the answer does not depend on the budget.
-            self._operators.forget()
-            self._search = self._new_search()
-            plan = self._smallest(_BEARABLE)
+        plan = self._within(budget) or self._last_resort(budget)
         if plan.peak_bytes > budget:
             raise BudgetError(
                 explain_no_fit(plan, self._operators, budget, self._search.result_bytes, self._options.exact),
                 plan.peak_bytes,
             )
         return plan
+
+    def _last_resort(self, budget: int) -> Plan:
+        """A plan that fits in `budget`, or else the smallest, whose peak a refusal names.
+
+        That peak must work as a budget. So the solutions that are tried here do not depend on the budget.
+        Their peaks do, since a probe may have been stopped, but a higher budget only lowers them, unless the
+        kernel's scratch then joins the arena. So a plan without an arena is tried too.
+        """
+        self._operators.forget(repeatably=True)
+        self._search = self._new_search()
+        plans: list[Plan] = []
+        for _round in range(_ROUNDS):
+            corrections = self._operators.corrections
+            solution = self._leanest(_BEARABLE, FOR_THE_LEAST)
+            plan, _ = self._realise(solution, int(1.1 * solution.peak))
+            heap = on_heap(plan.layout.trace, _ARENA_TOO_LARGE)
+            if heap.peak_bytes <= budget < plan.peak_bytes:
+                plan = replace(plan, layout=heap)
+            plans.append(plan)
+            if plan.peak_bytes <= budget or self._operators.corrections == corrections:
+                break
+            self._search = self._new_search()
+            if self._search.peak_of(solution.block) <= 1.1 * solution.peak:
+                break
+        return min(plans, key=lambda plan: plan.peak_bytes)
 
     def _by_default(self) -> Plan:
         """The least memory in unnoticed time; or half of eager's, if the arena wins that time back."""
@@ -254,7 +276,7 @@ class _Planner:
 
     def _smallest(self, allowance: tuple[float, float]) -> Plan:
         plans: list[Plan] = []
-        for _round in range(2):
+        for _round in range(_ROUNDS):
             corrections = self._operators.corrections
             solution = self._leanest(allowance, FOR_THE_LEAST)
             plan, _ = self._realise(solution, int(1.1 * solution.peak))
@@ -277,7 +299,7 @@ class _Planner:
                 packed = in_arena(traced, may_borrow=not self._sizes)
             packed_bytes = packed.peak_bytes
             wasteful = packed_bytes > most_bytes and self._is_waste(packed, layout, most_bytes)
-            layout = on_heap(traced, "beside the results, it would raise the peak") if wasteful else packed
+            layout = on_heap(traced, _ARENA_TOO_LARGE) if wasteful else packed
         slowdown = solution.seconds / self._search.start.seconds if self._search.start.seconds else 1.0
         return Plan(function, layout, self._sizes, self._eager, slowdown, recipe=self._recipe), packed_bytes
 

@@ -103,6 +103,10 @@ class Search:
             fused = self._profiled.changed(fuse(self._profiled.block)).profile.peak
             self.start = replace(self.start, peak=min(self.start.peak, fused))
 
+    def peak_of(self, block: Block) -> int:
+        """The modelled peak of a block, such as one that another search has found."""
+        return self._fitter.start(block, self._sizes).profile.peak
+
     def _solution(self, profiled: ProfiledBlock) -> Solution:
         seconds = self._estimator.seconds(profiled.block.ops, self._sizes)
         return Solution(profiled.block, profiled.profile.peak, seconds)

@@ -19,7 +19,7 @@ from lastuse.compiled.forwards import Forwards, Group, PlannedCall, is_exported,
 from lastuse.compiled.module import unwrapped
 from lastuse.compiled.parts import Failures, NotCaptured, refuse_communication
 from lastuse.devices.cpu import arena
-from lastuse.errors import CaptureError, LossError, UnsupportedCall, UsageError
+from lastuse.errors import BudgetError, CaptureError, LossError, UnsupportedCall, UsageError
 from lastuse.internals import no_autocast
 from lastuse.jit.call import BoundCall, PreparedCall
 from lastuse.jit.dispatcher import Dispatcher
@@ -234,7 +234,16 @@ class TrainStep:
         return Rebuilt(returned.spec, leaves).root
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any], final: bool) -> PreparedCall:
-        return self._dispatcher.prepare(args, kwargs, partial(self._variant, final=final))
+        variant_of = partial(self._variant, final=final)
+        try:
+            return self._dispatcher.prepare(args, kwargs, variant_of)
+        except BudgetError:
+            if not self._updater:
+                raise
+            with self._updater.slicing_by_model() as has_changed:
+                if not has_changed:
+                    raise
+                return self._dispatcher.prepare(args, kwargs, variant_of)
 
     def _variant(self, call: BoundCall, final: bool = True) -> Training:
         for position in call.capture.trained:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -41,6 +42,23 @@ class Updater:
     def __init__(self, optimizer: optim.Optimizer, budget: int | str | None) -> None:
         self.optimizer = optimizer
         self._budget = budget
+
+    @contextlib.contextmanager
+    def slicing_by_model(self) -> Iterator[bool]:
+        """From now on, unless the block raises, size the slices by the model. Says whether that changes any.
+
+        Slices that grow with the budget would outgrow the one that a refusal names. These are the slices of a
+        budget with room for just the largest gradient.
+        """
+        parameters = [item for group in self.optimizer.param_groups for item in group["params"]]
+        budget, slices = self._budget, list(map(self._slice, parameters))
+        if isinstance(budget, int):
+            self._budget = max((item.nbytes for item in parameters if item.requires_grad), default=0)
+        try:
+            yield slices != list(map(self._slice, parameters))
+        except BaseException:
+            self._budget = budget
+            raise
 
     def groups(self) -> dict[int, dict[str, Any]]:
         """The group of each parameter, by `id`."""
