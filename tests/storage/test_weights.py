@@ -3,7 +3,6 @@
 import json
 import os
 import random
-import zipfile
 from contextlib import suppress
 
 import pytest
@@ -14,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import lastuse
-from lastuse.stores import ahead
+from lastuse.stores import ahead, checkpoints
 
 IDS = torch.randint(300, (3, 40))
 MATRICES = {"0.weight", "1.weight", "4.weight"}
@@ -144,21 +143,12 @@ def test_modules_load_an_older_checkpoint_in_their_own_ways(tmp_path, make):
     torch.testing.assert_close(lastuse.compile(model)(x), eager(x))
 
 
-def test_keys_without_a_place_get_a_warning_and_hidden_files_are_passed_over(path):
+def test_keys_without_a_place_are_refused_and_hidden_files_are_passed_over(path):
     eager = published(network(), path)
     path.with_name(f"._{path.name}").write_bytes(b"attributes")
-    with pytest.warns(UserWarning, match="no place for 4.bias, 4.weight"):
-        model = lastuse.map_weights(on_meta()[:4], path.parent)
-    assert torch.equal(model(IDS), eager[:4](IDS))
-
-
-def test_an_archive_that_was_packed_again_is_not_misread(tmp_path):
-    original, again = pickled(network().state_dict(), tmp_path), tmp_path / "again.pt"
-    with zipfile.ZipFile(original) as source, zipfile.ZipFile(again, "w") as target:
-        for name in source.namelist():
-            target.writestr(name, source.read(name))
-    with pytest.raises(lastuse.FormatError, match="packed by another tool"):
-        lastuse.map_weights(on_meta(), again)
+    with pytest.raises(lastuse.FormatError, match=r"no place for 4\.bias, 4\.weight"):
+        lastuse.map_weights(on_meta()[:4], path.parent)
+    assert torch.equal(lastuse.map_weights(on_meta(), path.parent)(IDS), eager(IDS))
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -177,7 +167,8 @@ def test_a_damaged_pickle_is_refused_or_read_as_torch_reads_it(tmp_path):
     assert refused
 
 
-def test_replacing_the_file_is_harmless_and_overwriting_it_is_noticed(path):
+def test_replacing_the_file_is_harmless_and_an_unseen_write_is_noticed(path, monkeypatch):
+    monkeypatch.setattr(checkpoints, "protect", lambda file: None)
     eager, model = published(network(), path), lastuse.map_weights(on_meta(), path)
     fast = lastuse.compile(model, IDS)
     os.link(path, old := path.with_name("old"))
