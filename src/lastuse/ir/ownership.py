@@ -29,6 +29,7 @@ from lastuse.ir.nodes import Block, Function, Op, Program, Var, variables
 from lastuse.ir.types import (
     BOOL,
     FLOAT,
+    HOST,
     INT,
     NUMBER,
     SEQUENCE,
@@ -53,13 +54,13 @@ class Counting(IntEnum):
     """What it takes to give up a value."""
 
     NOTHING = 0  # a number or a weak reference
-    FORGET = 1  # tensors, which keep counts of their own: the variable only has to let go
+    FORGET = 1  # tensors and hosts, which keep counts of their own: the variable only has to let go
     OBJECT = 2  # a cell, a closure or a ref
     INSPECT = 3  # may be or hold objects: the value itself tells
 
 
 def counting(type_: Type) -> Counting:
-    if is_tensor(type_):
+    if is_tensor(type_) or type_ == HOST:
         return Counting.FORGET
     if isinstance(type_, TupleType):
         most = max(map(counting, type_.items), default=Counting.NOTHING)
