@@ -250,6 +250,8 @@ class Updater:
         copy = cls.__new__(cls)
         vars(copy).update(vars(self.optimizer), param_groups=[{**group, "params": list(states)}])
         vars(copy).update(state=defaultdict(dict, states))
+        if next(iter(states)).is_meta:  # a trial is never fused, so it cannot take what a scaler has left
+            vars(copy).update(grad_scale=None, found_inf=None)
         with torch.no_grad():
             inspect.unwrap(cls.step)(copy)  # without the hooks and the profiler's label
 
