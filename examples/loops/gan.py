@@ -1,4 +1,4 @@
-"""A GAN: two models, two optimizers, and gradients that go through one model into the other."""
+"""A GAN: two models, two optimizers, gradients that go through one model into the other, and a penalty."""
 
 import torch
 from torch import nn
@@ -18,6 +18,9 @@ for _ in range(3):
 
     for_critic.zero_grad()
     critic_loss = softplus(-critic(real)).mean() + softplus(critic(fake.detach())).mean()
+    few = real[:64].requires_grad_()  # a double backward takes eager's memory
+    (slope,) = torch.autograd.grad(critic(few).sum(), few, create_graph=True)
+    critic_loss = critic_loss + slope.square().sum(1).mean()
     critic_loss.backward()
     for_critic.step()
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
@@ -364,3 +366,52 @@ def list_recurrent_weights(layer: torch.nn.RNNBase) -> None:
     weights: list[Any] = [getattr(layer, name, None) for name in layer._flat_weights_names]
     if list(map(id, weights)) != list(map(id, layer._flat_weights)):
         layer._flat_weights = weights
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call it once the backward that is running has ended without an error."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def nodes_asked_for() -> list[Any]:
+    """The autograd nodes of the `inputs` of each `grad` and `backward` that is running, in any thread.
+
+    The engine only tells whether there are any. Which they are shows in the arguments that it was given.
+    """
+    if torch.autograd._is_checkpoint_valid():
+        return []
+    code = torch.autograd.graph._engine_run_backward.__code__
+    inputs = [  # one expression, since a frame that a variable of its own holds is a cycle
+        item
+        for innermost in sys._current_frames().values()
+        for frame, _ in traceback.walk_stack(innermost)
+        if frame.f_code is code
+        for item in frame.f_locals["args"][3]
+    ]
+    return [item.grad_fn if isinstance(item, torch.Tensor) else item.node for item in inputs]
+
+
+def has_node_hooks(node: Any) -> bool:
+    """Whether `register_prehook` or `register_hook` has left a hook on an autograd node."""
+    for register in (node.register_prehook, node.register_hook):
+        with register(print) as handle:
+            if len(handle.hooks_dict_ref()) > 1:
+                return True
+    return False
+
+
+def open_gradient_hooks(tensor: torch.Tensor) -> dict[int, Callable[..., Any]]:
+    """The table in which `register_hook` will put its hooks. They go on working if the tensor dies."""
+    tensor.register_hook(print).remove()
+    table: dict[int, Callable[..., Any]] = tensor._backward_hooks
+    return table
+
+
+@contextmanager
+def outside_vmap() -> Iterator[None]:
+    """Leave `vmap` and a vectorised backward for a while. Both refuse random draws."""
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+    vectorised = DispatchKeySet(_C._parse_dispatch_key("VmapMode"))
+    with temporarily_clear_interpreter_stack(), _C._ExcludeDispatchKeyGuard(vectorised):  # type: ignore[no-untyped-call]
+        yield

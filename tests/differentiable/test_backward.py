@@ -285,10 +285,6 @@ def test_what_autograd_refuses_is_refused():
     model = Two()
     lastuse.apply(model, train=True)
     loss = model(batch())[0].sum()
-    with pytest.raises(lastuse.UsageError, match="double backward"):
-        torch.autograd.grad(loss, model.first.weight, create_graph=True)
-    with pytest.raises(lastuse.UsageError, match="batched gradients"):
-        torch.autograd.grad(loss, model.first.weight, torch.ones(3), is_grads_batched=True)
     loss.backward()
     with pytest.raises(RuntimeError, match="second time"):
         loss.backward()
@@ -297,14 +293,6 @@ def test_what_autograd_refuses_is_refused():
         model.first.weight.add_(1)
     with pytest.raises(RuntimeError, match=r"inplace operation: first\.weight"):
         loss.backward()
-
-
-def test_a_gradient_between_results_is_not_kept_from_the_user_in_silence():
-    layer = nn.Linear(8, 8)
-    hidden, result = lastuse.compile(lambda x: (hidden := layer(x), hidden.sin().sum()), train=True)(batch())
-    hidden.retain_grad()
-    with pytest.warns(RuntimeWarning, match="stays inside the call"):
-        result.backward()
 
 
 def test_a_forward_whose_backward_never_comes_leaks_nothing():

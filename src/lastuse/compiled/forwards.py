@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import inspect
 import threading
+import types
 import warnings
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
@@ -25,8 +26,10 @@ from lastuse.capture.containers import Transparent
 from lastuse.capture.survey import Survey
 from lastuse.compiled.parts import EagerParts, Failures, NotCaptured, refuse_communication
 from lastuse.differentiable.call import call_with_gradients, prepare_with_gradients
+from lastuse.differentiable.rerun import is_rerunning
 from lastuse.errors import UsageError
 from lastuse.jit.dispatcher import Dispatcher
+from lastuse.jit.dropped import Trainable
 from lastuse.jit.executable import StatsRecorder
 from lastuse.jit.settings import Settings
 from lastuse.jit.shared_budget import SharedBudget
@@ -73,9 +76,13 @@ class Group:
             self._warned.add(topic)
             warnings.warn(message, RuntimeWarning, stacklevel=4)
 
-    def autograd(self) -> AbstractContextManager[Any]:
+    def autograd(self, model: nn.Module) -> AbstractContextManager[Any]:
         """Without `train`, the model's own Python runs without autograd, as its planned calls do."""
-        return nullcontext() if self.settings.train else torch.no_grad()
+        if self.settings.train:
+            return nullcontext()
+        if torch.is_grad_enabled() and not is_capturing():
+            Trainable(model.named_parameters()).drop()
+        return torch.no_grad()
 
 
 class PlannedCall(Transparent):
@@ -162,7 +169,7 @@ class PlannedCall(Transparent):
                 self.group.last = shared
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_capturing():
+        if is_capturing() or is_rerunning():
             return self.eager(*args, **kwargs)
         result = self.failures.attempt(lambda: self._planned(args, kwargs), args, kwargs)
         if isinstance(result, NotCaptured):
@@ -190,7 +197,8 @@ class PlannedCall(Transparent):
 
     def _as_python(self, why: NotCaptured, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Make the call as it is written, with each module that it calls planned under one budget."""
-        stand_ins = self.group.autograd() if self.group.is_active else self.forwards.installed()
+        group = self.group
+        stand_ins = group.autograd(self._modules()) if group.is_active else self.forwards.installed()
         try:
             with stand_ins, self.group.parts.running(why.part) as shared:
                 self.group.last = shared
@@ -201,11 +209,15 @@ class PlannedCall(Transparent):
                 raise why.refusal from error
             raise
 
+    def _modules(self) -> nn.Module:
+        return self.model if isinstance(self.model, nn.Module) else self.forwards.root.model
+
 
 class PlannedForward(PlannedCall):
     """A stand-in in a module's `forward` attribute, so that the module's own hooks run outside it.
 
     `original` is the module's own value of that attribute, and `covered` another group's stand-in.
+    It passes for the bound method that it replaces, so that libraries can wrap it and bind it again.
     """
 
     runs_hooks = False
@@ -219,6 +231,29 @@ class PlannedForward(PlannedCall):
     def __wrapped__(self) -> Any:
         cls = type(self.model)
         return self.original or inspect.getattr_static(cls, "forward").__get__(self.model, cls)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """What `isinstance` and `inspect.ismethod` ask for, once the true class has not matched."""
+        return types.MethodType if isinstance(self.__wrapped__, types.MethodType) else type(self)
+
+    def __getattr__(self, name: str) -> Any:
+        """`__self__`, `__name__`, `__code__` and the rest are the method's."""
+        if "model" not in vars(self) or name in ("__setstate__", "__deepcopy__"):  # as while it is unpickled
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """The method's function, which runs planned if it is given this module."""
+        owner, function = self.__wrapped__.__self__, self.__wrapped__.__func__
+
+        @functools.wraps(function)
+        def forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return self(*args, **kwargs) if module is owner else function(module, *args, **kwargs)
+
+        vars(forward)["__signature__"] = inspect.signature(function)
+        return forward
 
     def eager(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.__wrapped__(*args, **kwargs)
@@ -238,6 +273,8 @@ class PlannedForward(PlannedCall):
             self.original = original
             vars(self).pop("dispatcher", None)
             vars(self).pop("differentiator", None)
+        method = self.__wrapped__  # the class has these names too, so `__getattr__` is not asked for them
+        vars(self).update(__doc__=method.__doc__, __annotations__=getattr(method, "__annotations__", {}))
         vars(self.model)["forward"] = self
 
     def remove(self) -> None:
@@ -252,7 +289,7 @@ class _PlannedPart(PlannedForward):
     """A submodule's stand-in. A model in training may share the submodule, so it drops no gradient."""
 
     def _serves(self) -> bool:
-        if not self.group.is_active or is_capturing():
+        if not self.group.is_active or is_capturing() or is_rerunning():
             return False
         if self.group.settings.train or not torch.is_grad_enabled():
             return True
@@ -297,7 +334,7 @@ class Forwards:
             self._install()
             users[thread] += 1
         try:
-            with self.group.autograd():
+            with self.group.autograd(self.root.model):
                 yield
         finally:
             with LOCK:

@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import compress
 from typing import NamedTuple
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lastuse.internals import KernelSwitches, any_autocast, count_function_modes, kernel_switches
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+_ATTENTION_KERNELS = (  # in the order of `KernelSwitches`
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.MATH,
+)
 
 
 class TorchSettings(NamedTuple):
@@ -32,6 +42,19 @@ def torch_settings() -> TorchSettings:
         torch.get_num_threads(),
         kernel_switches(),
     )
+
+
+@contextmanager
+def choosing_kernels_as(settings: TorchSettings) -> Iterator[None]:
+    """Have the autocast and the attention kernels of an earlier moment, for a while."""
+    with ExitStack() as stack:
+        for at, device in enumerate(_AUTOCAST_DEVICES):
+            dtype = settings.autocast[at] if settings.autocast else None
+            if dtype is not None or torch.is_autocast_enabled(device):
+                stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
+        if (kernels := settings.switches.attention_kernels) != kernel_switches().attention_kernels:
+            stack.enter_context(sdpa_kernel(list(compress(_ATTENTION_KERNELS, kernels))))
+        yield
 
 
 def is_autocasting() -> bool:

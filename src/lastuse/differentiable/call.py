@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor
 
 from lastuse.capture.capture import Capture
 from lastuse.differentiable.choice import Chooser
+from lastuse.differentiable.links import link, second_backward_error
 from lastuse.differentiable.outline import Outline
 from lastuse.differentiable.pending import Pending
 from lastuse.differentiable.program import Joint
-from lastuse.errors import UsageError
-from lastuse.internals import is_batched, keeps_graph, no_saved_tensor_hooks
+from lastuse.internals import keeps_graph, no_saved_tensor_hooks
 from lastuse.jit.call import PreparedCall
 from lastuse.jit.dispatcher import Dispatcher
 from lastuse.jit.shared_budget import SharedBudget
@@ -57,10 +57,14 @@ def call_with_gradients(
     trained = [prepared.call.inputs[at].requires_grad_() for at in capture.trained]
     pending = Pending(dispatcher, prepared.call, prepared.variant, _choosers[capture], shared)
     results = pending.forward(prepared)
-    tracked = _Node.apply(pending, [results[at] for at in capture.seeds], *trained)
-    for position, tensor in zip(capture.seeds, tracked, strict=True):
-        results[position] = tensor
-        pending.watch(position, tensor)
+    if len(capture.seeds) == 1:
+        (results[capture.seeds[0]],) = _Node.apply(pending, [results[capture.seeds[0]]], *trained)
+        return prepared.finish(results)
+    handles = _Node.apply(pending, [results[at].detach() for at in capture.seeds], *trained)
+    tracked, outline = dict(zip(capture.seeds, handles, strict=True)), prepared.variant.outline
+    for at, sources in outline.sources.items():
+        results[at] = link(at, results[at], tracked[at], [results[source] for source in sources])
+    pending.intermediates = [ref(results[at]) for at in outline.intermediates]
     return prepared.finish(results)
 
 
@@ -75,22 +79,10 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise UsageError(
-                "double backward (create_graph=True) cannot go through a planned call; make that call on the "
-                "model without lastuse"
-            )
-        if any(item is not None and is_batched(item) for item in gradients):
-            raise UsageError(
-                "batched gradients (is_grads_batched=True, vectorize=True) cannot go through a planned call; "
-                "ask for one at a time"
-            )
         pending: Pending | None = ctx.pending
         if pending is None:
-            raise RuntimeError(
-                "Trying to backward through the graph a second time, after a planned call has freed what it "
-                "saved. Specify retain_graph=True if you need to backward through the graph a second time."
-            )
+            raise second_backward_error()
+        found = pending.backward(gradients, [node for node, _ in ctx.next_functions])
         if not keeps_graph():
             ctx.pending = None
-        return None, None, *pending.backward(gradients, [node for node, _ in ctx.next_functions])
+        return None, None, *found

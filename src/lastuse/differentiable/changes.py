@@ -1,18 +1,117 @@
-"""Notice that a tensor has changed between a call and the later work that reads it."""
+"""Notice that a tensor has changed between a call and the later work that reads it.
+
+A write through `.data` or NumPy, and `tensor.data = other`, leave the version as it was. So the elements
+themselves are compared, by a checksum that takes one pass over them.
+"""
 
 from __future__ import annotations
 
+import ctypes
 import zlib
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lastuse.stores.access import read
+from lastuse.capture.stand_ins import dispatches_itself
+from lastuse.stores import StoredTensor
+from lastuse.stores.access import is_in_scratch, is_in_use, ordinary, read, recipe_of
+from lastuse.stores.gradients import in_memory_order
+from lastuse.stores.recipes import Geometry
+from lastuse.stores.source import Source
 
-_SAMPLE = 256  # elements of a lent tensor that are compared, since a write through `.data` has no version
-_NUMPY_TYPES = {1: torch.uint8, 2: torch.int16}  # by size, for the narrow types that NumPy lacks
+_COLUMNS = 509  # of 8-byte words, which are summed apart. A prime, so that rows which change places show
+_ROW_BYTES = 8 * _COLUMNS
+_READ_BYTES = 256 * _ROW_BYTES  # at once, of a tensor in a store
+_COPIED_BYTES = 64 << 10  # at once, of a tensor with gaps
+
+
+class Fingerprint:
+    """A tensor's form and a checksum of its elements.
+
+    One that is still in its checkpoint is not read: any write takes it out of there, and only then are the
+    two compared.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._form = _form(tensor)
+        is_in_checkpoint = type(tensor) is StoredTensor and not tensor.is_loaded and not is_in_scratch(tensor)
+        self._recipe = recipe_of(tensor) if is_in_checkpoint else None
+        self._geometry = Geometry.of(tensor) if is_in_checkpoint else None
+        self._checksum = None if self._recipe else _checksum(tensor, tensor.device)
+
+    def matches(self, tensor: Tensor) -> bool:
+        """Whether the tensor has the same values, wherever it lives by now."""
+        if _form(tensor) != self._form:
+            return False
+        expected = self._checksum
+        if self._recipe and self._geometry:
+            if recipe_of(tensor) is self._recipe and Geometry.of(tensor) == self._geometry:
+                return True
+            earlier = StoredTensor(Source(self._recipe, tensor.dtype), self._geometry)
+            expected = _checksum(earlier, tensor.device)
+        return bool(_checksum(tensor, tensor.device) == expected)
+
+
+def _form(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.dtype, tensor.device, tensor.shape, tensor.stride()
+
+
+def _checksum(tensor: Tensor, device: torch.device) -> int | Tensor:
+    """As it is taken on that device. It is 0 for a tensor whose elements cannot be reached."""
+    if dispatches_itself(type(tensor)) or tensor.is_meta or not tensor.numel():
+        return 0
+    pieces: Iterable[Tensor]
+    if is_in_use() and (type(tensor := ordinary(tensor)) is StoredTensor or is_in_scratch(tensor)):
+        pieces = _read_in_pieces(in_memory_order(tensor.detach()))
+    elif not tensor.untyped_storage().nbytes():  # as when FSDP has freed it
+        return 0
+    else:
+        pieces = [tensor] if tensor.is_contiguous() else _without_gaps(in_memory_order(tensor.detach()))
+    if device.type == "cpu":
+        return _column_sums(pieces)
+    return sum(_sum_of_words(piece.to(device)) for piece in pieces)
+
+
+def _read_in_pieces(ordered: Tensor) -> Iterator[Tensor]:
+    if not ordered.is_contiguous():
+        yield from _without_gaps(read(ordered, ordered.dtype))
+        return
+    flat, length = ordered.view(-1), _READ_BYTES // ordered.element_size()
+    for start in range(0, len(flat), length):
+        yield read(flat[start : start + length], flat.dtype)
+
+
+def _without_gaps(tensor: Tensor) -> Iterator[Tensor]:
+    """Contiguous tensors that together have each of its elements once. Any that are copies are small."""
+    tensor = tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
+    if tensor.nbytes <= _COPIED_BYTES or tensor.is_contiguous():
+        yield tensor.contiguous()
+    elif len(tensor) == 1:
+        yield from _without_gaps(tensor[0])
+    else:
+        for part in tensor.split(max(_COPIED_BYTES // tensor[0].nbytes, 1)):
+            yield from _without_gaps(part)
+
+
+def _column_sums(pieces: Iterable[Tensor]) -> int:
+    """A CRC of the sums of whole rows, and of what is left over. Torch allocates nothing for it."""
+    checksum, sums = 0, np.zeros(_COLUMNS, np.uint64)
+    for piece in pieces:
+        data = memoryview((ctypes.c_char * piece.nbytes).from_address(piece.data_ptr()))
+        if rows := len(data) // _ROW_BYTES:
+            sums += np.frombuffer(data, np.uint64, rows * _COLUMNS).reshape(rows, _COLUMNS).sum(0)
+        checksum = zlib.crc32(data[rows * _ROW_BYTES :], checksum)
+    return zlib.crc32(sums.data, checksum)
+
+
+def _sum_of_words(piece: Tensor) -> Tensor:
+    """A checksum that stays on its GPU, so that forward does not wait for it."""
+    data = piece.detach().view(-1).view(torch.uint8)
+    if len(data) % 8 or data.storage_offset() % 8:
+        data = torch.cat([data, data.new_zeros(-len(data) % 8)])
+    return data.view(torch.int64).sum()
 
 
 class Lent:
@@ -20,36 +119,12 @@ class Lent:
 
     def __init__(self, owner: Tensor, name: str) -> None:
         self.owner, self.tensor, self.name = owner, owner.detach(), name
-        self._version, self._sample = version_of(owner), self._sampled()
-
-    def _sampled(self) -> Tensor | None:
-        """None for a tensor that is not in memory."""
-        tensor = self.tensor
-        if type(tensor) is not Tensor or not tensor.untyped_storage().nbytes():
-            return None
-        stored = tensor.new_empty(0).set_(tensor.untyped_storage())
-        return read(stored[:: stored.numel() // _SAMPLE | 1], stored.dtype).view(torch.uint8)
+        self._version, self._fingerprint = version_of(owner), Fingerprint(owner)
 
     def is_unchanged(self) -> bool:
-        if version_of(self.tensor) != self._version:
-            return False
-        return self._sample is None or ((now := self._sampled()) is not None and now.equal(self._sample))
+        return version_of(self.tensor) == self._version and self._fingerprint.matches(self.tensor)
 
 
 def version_of(tensor: Tensor) -> int:
     """How often it has been changed in place. A tensor from inference mode does not count."""
     return 0 if tensor.is_inference() else tensor._version
-
-
-def is_exposed(tensor: Tensor) -> bool:
-    """Whether code that keeps no version, such as NumPy's, may have its memory. Torch then fixes its size."""
-    return type(tensor) is Tensor and tensor.is_cpu and not tensor.untyped_storage().resizable()
-
-
-def checksum_of(tensor: Tensor) -> int:
-    array = tensor.detach().view(_NUMPY_TYPES.get(tensor.itemsize, tensor.dtype)).numpy()
-    checksum = 0
-    flags: Any = [["readonly", "contig"]]  # NumPy's annotations misspell the second
-    for part in np.nditer(array, ["external_loop", "buffered", "zerosize_ok"], flags):
-        checksum = zlib.crc32(part, checksum)  # type: ignore[arg-type]
-    return checksum

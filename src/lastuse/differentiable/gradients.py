@@ -42,8 +42,7 @@ class Totals:
         """What autograd is to pass on to an input."""
         gradient = self._for_autograd.pop(position, None)
         if gradient is None:
-            hooks = gradient_hooks(self._inputs[position])
-            hooks.update({key: _IfAny(hook) for key, hook in hooks.items() if not isinstance(hook, _IfAny)})
+            skip_without_gradient(gradient_hooks(self._inputs[position]))
         return gradient
 
 
@@ -69,6 +68,15 @@ class _IfAny:
 
     def __call__(self, gradient: Tensor | None) -> Tensor | None:
         return None if gradient is None else self.hook(gradient)
+
+
+def skip_without_gradient(hooks: dict[int, Callable[..., Any]]) -> None:
+    """From now on, a tensor's hooks are called only if it gets a gradient."""
+    hooks.update({key: _IfAny(hook) for key, hook in hooks.items() if not isinstance(hook, _IfAny)})
+
+
+def unwrapped_hook(hook: Callable[..., Any]) -> Callable[..., Any]:
+    return hook.hook if isinstance(hook, _IfAny) else hook
 
 
 def _only_accumulates(tensor: Tensor, node: Node) -> bool:

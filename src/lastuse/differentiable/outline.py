@@ -12,6 +12,7 @@ from lastuse.capture.capture import Capture
 from lastuse.differentiable.linearity import is_linear
 from lastuse.differentiable.recipes import Recipe, find_recipe
 from lastuse.differentiable.seeds import restrict
+from lastuse.differentiable.sources import sources_of
 from lastuse.errors import CaptureError
 from lastuse.ir.nodes import Block, Op, Var, variables
 from lastuse.ir.sizes import Sizes
@@ -55,9 +56,9 @@ class Outline:
         )
         if any(self.is_visible(var) for facts in aliases.facts[start:] for var in facts.writes):
             raise CaptureError("a hook or a custom function changes a buffer or a result during backward")
-        computing = [op for op in self.forward.ops if not facts_of(op, self.operators).is_view]
-        read = positions_read([self.results[at] for at in seeds], computing, aliases)
-        self.intermediates = {seeds[at] for at in read}  # the seeds from which forward makes other values
+        self.forward_reads = positions_read(block.params, self.forward.ops, aliases)
+        self.sources = sources_of({at: self.results[at] for at in seeds}, self.forward, aliases)
+        self.intermediates = set[int]().union(*self.sources.values())  # seeds from which others are made
         self.recipes: dict[int, Recipe] = {
             at: recipe
             for at, var in enumerate(self.results)

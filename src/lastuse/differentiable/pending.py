@@ -2,12 +2,12 @@
 
 Forward runs a plan up to its cut, and backward runs the rest. Where that cannot serve, backward *replays*
 the call from its inputs: when other results have gradients than were expected, when a retained graph is used
-again, and when the caller has changed a result that backward reads.
+again, and when the caller has changed a result that backward reads. Gradients that no plan gives come
+from a *rerun* of the model's own code.
 """
 
 from __future__ import annotations
 
-import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -22,14 +22,16 @@ from torch.utils.checkpoint import get_device_states, set_device_states
 
 from lastuse.analysis.aliases import Aliases
 from lastuse.devices.cpu import arena
-from lastuse.differentiable.changes import checksum_of, is_exposed, version_of
+from lastuse.differentiable.changes import Fingerprint, version_of
 from lastuse.differentiable.choice import Chooser
 from lastuse.differentiable.deferred import DeferredTensor, Ingredients
 from lastuse.differentiable.gradients import Totals
+from lastuse.differentiable.links import guarded
 from lastuse.differentiable.outline import Outline, positions_read
 from lastuse.differentiable.program import Joint, Order
+from lastuse.differentiable.rerun import Original, Rerun
 from lastuse.errors import UsageError
-from lastuse.internals import gradient_hooks
+from lastuse.internals import after_backward, is_batched, running_backward_id
 from lastuse.ir.nodes import Var
 from lastuse.ir.operators import View
 from lastuse.jit.call import BoundCall, PreparedCall
@@ -72,7 +74,9 @@ class Pending:
         self._variant, self._outline = variant, variant.outline
         self._generators = _Generators(call.inputs) if variant.outline.draws else None
         self._saved: _Saved | _Anticipated | None = None
-        self._intermediates: list[weakref.ref[Tensor]] = []  # results from which others are made
+        self._original = Original(dispatcher, self.call)
+        self._reruns: dict[int, Rerun] = {}  # by the backward that each serves
+        self.intermediates: list[weakref.ref[Tensor]] = []  # results from which others are made
         self._deferred: WeakKeyDictionary[Ingredients, None] = WeakKeyDictionary()
 
     def forward(self, prepared: PreparedCall) -> list[Any]:
@@ -85,7 +89,7 @@ class Pending:
         results = [self._result(position, supply) for position in range(len(outline.results))]
         self._before = {at: next(supply) for at in outline.written}
         self._versions = _versions(inputs, set(range(len(inputs))) - self._before.keys())
-        self._checksums = _checksums(inputs[: len(self.call.capture.passed)], self._versions)
+        self._fingerprints = {at: Fingerprint(inputs[at]) for at in self._versions}
         made = (item for item in results if type(item) is Tensor)
         self._result_bytes = sum(item.nbytes for item in made)
         if self._variant.order is Order.AHEAD:
@@ -118,41 +122,40 @@ class Pending:
         with torch.no_grad():
             return value.view_as(value) if is_shared else value.detach()
 
-    def watch(self, position: int, result: Tensor) -> None:
-        if position in self._outline.intermediates:
-            self._intermediates.append(weakref.ref(result))
-
-    def _warn_of_inner_gradients(self) -> None:
-        """Torch's own hooks, such as FSDP's, only ask when backward comes."""
-        for result in (item() for item in self._intermediates):
-            hooks = gradient_hooks(result).values() if result is not None else ()
-            homes = (getattr(getattr(hook, "func", hook), "__module__", None) or "" for hook in hooks)
-            if getattr(result, "retains_grad", False) or not all(name.startswith("torch.") for name in homes):
-                warnings.warn(
-                    "a result of a planned call has a hook or retain_grad(), but the gradient that comes "
-                    "to it from the call's other results stays inside the call, and is not seen there",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
-
     def backward(self, gradients: Sequence[Tensor | None], nodes: list[Any]) -> list[Tensor | None]:
-        capture, outline = self.call.capture, self._outline
+        """The trained inputs' gradients. A `UsageError` comes before any is made, and changes nothing."""
+        capture = self.call.capture
         given = {at: item for at, item in zip(capture.seeds, gradients, strict=True) if item is not None}
         totals = Totals(self.call.inputs, dict(zip(capture.trained, nodes, strict=True)))
-        saved, self._saved = self._saved, None
-        if given:
-            self._warn_of_inner_gradients()
-            self._chooser.note_backward(seeds := tuple(given))
-            incoming = [_laid_out(item, outline.incoming[at], self.call) for at, item in given.items()]
-            if isinstance(saved, _Anticipated) and seeds == self._variant.seeds:
-                plan = self._scale(saved, totals, *incoming)
-            elif isinstance(saved, _Saved) and seeds == self._variant.seeds and self._is_intact(saved):
-                plan = self._resume(saved, totals, incoming)
-            else:
-                del saved
-                plan = self._replay(seeds, totals, incoming)
-            self._protect_deferred(plan)
+        is_unplanned = torch.is_grad_enabled() or running_backward_id() in self._reruns
+        if given and (is_unplanned or any(map(is_batched, given.values()))):
+            for position, gradient in guarded(self.rerun().to_inputs(given), self.intermediates).items():
+                if gradient is not None:
+                    totals.pass_on(position, gradient)
+        elif given:
+            self._protect_deferred(self._planned(given, totals))
         return list(map(totals.take, capture.trained))
+
+    def rerun(self) -> Rerun:
+        """The graph that eager would have made. One serves all of the backward that is running."""
+        if (backward := running_backward_id()) not in self._reruns:
+            self._check_unchanged(self._outline.forward_reads)
+            self._saved = None
+            with self._generators.rewound() if self._generators else nullcontext():
+                self._reruns[backward] = self._original.rerun(self._before)
+            after_backward(lambda: self._reruns.pop(backward).close())
+        return self._reruns[backward]
+
+    def _planned(self, given: dict[int, Tensor], totals: Totals) -> Plan:
+        saved, self._saved = self._saved, None
+        self._chooser.note_backward(seeds := tuple(given))
+        incoming = [_laid_out(item, self._outline.incoming[at], self.call) for at, item in given.items()]
+        if isinstance(saved, _Anticipated) and seeds == self._variant.seeds:
+            return self._scale(saved, totals, *incoming)
+        if isinstance(saved, _Saved) and seeds == self._variant.seeds and self._is_intact(saved):
+            return self._resume(saved, totals, incoming)
+        del saved
+        return self._replay(seeds, totals, incoming)
 
     def _scale(self, anticipated: _Anticipated, totals: Totals, factor: Tensor) -> Plan:
         self._check_unchanged(self._outline.backward_from(self._variant.seeds).reads)
@@ -176,9 +179,9 @@ class Pending:
         return _versions(values, saved.versions) == saved.versions and not self._overwritten(saved.versions)
 
     def _overwritten(self, positions: Iterable[int]) -> list[int]:
-        """The arguments that have been changed behind torch's back."""
-        now = _checksums(self.call.inputs, self._checksums.keys() & set(positions))
-        return [at for at, checksum in now.items() if checksum != self._checksums[at]]
+        """The inputs that have other values than at the call, although their versions may be the same."""
+        checked = sorted(self._fingerprints.keys() & set(positions))
+        return [at for at in checked if not self._fingerprints[at].matches(self.call.inputs[at])]
 
     def _replay(self, seeds: tuple[int, ...], totals: Totals, incoming: list[Tensor]) -> Plan:
         inputs = list(self.call.inputs)
@@ -190,12 +193,7 @@ class Pending:
             executable = self._shared.prepare(self._dispatcher, call, variant, counted).executable
         else:
             executable = prepare_beside(self._result_bytes, self._dispatcher, call, variant).executable
-        self._check_unchanged(reads := _read_by(executable, self._outline))
-        for position in self._overwritten(reads):
-            raise UsageError(
-                f"{self._outline.block.params[position].name} has been overwritten since the planned call, "
-                "as through NumPy, and backward needs it; pass a clone()"
-            )
+        self._check_unchanged(_read_by(executable, self._outline))
         with self._generators.rewound() if self._generators else nullcontext():
             recorder = self._dispatcher.recorder
             executable.backward.run(
@@ -203,13 +201,19 @@ class Pending:
             )
         return executable.plan
 
-    def _check_unchanged(self, positions: Iterable[int]) -> None:
+    def _check_unchanged(self, positions: Sequence[int]) -> None:
         for position in self._versions.keys() & set(positions):
             if self._versions[position] != version_of(self.call.inputs[position]):
                 raise RuntimeError(
                     "one of the variables needed for gradient computation has been modified by an inplace "
                     f"operation: {self._outline.block.params[position].name}, since the planned call"
                 )
+        for position in self._overwritten(positions):
+            raise UsageError(
+                f"{self._outline.block.params[position].name} has been overwritten since the planned call, "
+                "as through .data or NumPy, and backward needs the values that it had; change it after "
+                "backward or before the call, or pass a clone()"
+            )
 
     def _protect_deferred(self, plan: Plan) -> None:
         """An update is likely to follow, so unread results copy their weights now, if the budget has room."""
@@ -241,10 +245,6 @@ class _Generators:
 
 def _versions(values: Sequence[Any], positions: Iterable[int]) -> dict[int, int]:
     return {at: version_of(values[at]) for at in positions if isinstance(values[at], Tensor)}
-
-
-def _checksums(values: Sequence[Any], positions: Iterable[int]) -> dict[int, int]:
-    return {at: checksum_of(values[at]) for at in positions if at < len(values) and is_exposed(values[at])}
 
 
 def _read_by(executable: Executable, outline: Outline) -> tuple[int, ...]:

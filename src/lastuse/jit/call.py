@@ -28,6 +28,7 @@ class BoundCall:
     sizes: Sizes  # the value of each of the capture's symbols
     inputs: list[Any]  # the values of the captured block's parameters
     nodes: list[Any]  # the mutable objects among the arguments
+    leaves: Sequence[Any] = ()  # their tensors and integers, if the call is differentiable
 
     @property
     def capture(self) -> Capture:

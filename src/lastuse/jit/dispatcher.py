@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 
-from lastuse.capture.capture import LOCK, Target
+from lastuse.capture.capture import LOCK, Capture, Target
 from lastuse.capture.trees import Flattened
 from lastuse.devices.cpu import arena
 from lastuse.errors import LossError, UnsupportedCall, UsageError
@@ -17,6 +18,7 @@ from lastuse.ir.nodes import Var
 from lastuse.ir.sizes import Sizes
 from lastuse.jit.cache import CacheEntry, CaptureCache
 from lastuse.jit.call import BoundCall, PreparedCall
+from lastuse.jit.dropped import trainable_in
 from lastuse.jit.executable import Executable, StatsRecorder
 from lastuse.jit.frozen import Shared
 from lastuse.jit.limit import MemoryLimit, untouched_bytes
@@ -49,9 +51,14 @@ class Dispatcher:
         self.recorder = StatsRecorder()
         self.last: Served | None = None
         self.limit = None if settings.memory is None else MemoryLimit(settings.memory, target.roots)
+        self.model_states: WeakKeyDictionary[Capture, Any] = WeakKeyDictionary()  # of differentiable calls
         self._frozen = Shared()
         self._shortcut: Shortcut | None = None
         self._streak = Streak()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts without plans. `functools.wraps` hands a stand-in's dispatcher to its wrapper."""
+        return Dispatcher, (self.captures.target, self.settings)
 
     @property
     def plan(self) -> Plan | None:
@@ -66,6 +73,8 @@ class Dispatcher:
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         shortcut = self._shortcut
         if shortcut and not kwargs and (result := shortcut.call(args)) is not MISSED:
+            if torch.is_grad_enabled():
+                shortcut.trainable.drop()
             return result
         prepared = self.prepare(args, kwargs)
         entry, executable = prepared.call.entry, prepared.executable
@@ -104,7 +113,10 @@ class Dispatcher:
             return self.bind(args, kwargs)
         capture = entry.capture
         inputs = [*map(leaves.__getitem__, capture.passed), *capture.state.tensors, *capture.constants]
-        return BoundCall(entry, sizes, inputs, arguments.nodes)
+        if loses_gradients:
+            trainable_in(capture).drop()
+        kept = leaves if self.captures.target.differentiable else ()
+        return BoundCall(entry, sizes, inputs, arguments.nodes, kept)
 
     def executable(self, call: BoundCall, variant: Variant) -> Executable:
         ones = known_ones(call, self.settings)

@@ -19,6 +19,7 @@ from lastuse.devices.cpu.arena import new_counters
 from lastuse.devices.settings import is_autocasting
 from lastuse.engines.driver import driver_library
 from lastuse.internals import count_function_modes
+from lastuse.jit.dropped import trainable_in
 from lastuse.ops import registry
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ class Shortcut:
         )
         self._ask = capture.state.answers_alike if capture.state.needs_asking else None
         self._executable, self._recorder = executable, recorder
+        self.trainable = trainable_in(capture)
         self._result_spec = capture.result_spec
         self._is_one_tensor = capture.result_spec == _ONE_TENSOR
 

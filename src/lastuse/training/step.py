@@ -23,6 +23,7 @@ from lastuse.errors import BudgetError, CaptureError, LossError, UnsupportedCall
 from lastuse.internals import no_autocast
 from lastuse.jit.call import BoundCall, PreparedCall
 from lastuse.jit.dispatcher import Dispatcher
+from lastuse.jit.dropped import check_step
 from lastuse.jit.settings import Settings, example_call
 from lastuse.plan.plan import Plan
 from lastuse.stores.gradients import clip_gradients
@@ -146,6 +147,7 @@ class TrainStep:
         if self._clip is not None:
             self.grad_norm = clip_gradients(self._parameters(), self._clip)
         if self._updater:
+            check_step(self._updater.optimizer)
             self._updater.finish()
             self._warn_of_leftovers()
         return value
@@ -219,6 +221,8 @@ class TrainStep:
         call = prepared.call
         state = (at for at in call.capture.trained if at >= len(call.capture.passed))
         self._reached = [(call.capture.block.params[at].name, call.inputs[at]) for at in state]
+        if self._updater and final:  # the program may update, and free the gradients, as it goes
+            check_step(self._updater.optimizer, [item for _, item in self._reached])
         return prepared.run()
 
     def _run_as_loop(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
