@@ -359,9 +359,8 @@ class Talkative(nn.Module):
 
     def forward(self, x):
         with self.lock:
-            self.log.warning("called with %s", len(x))
+            self.log.debug("called with %s", len(x))
         warnings.warn("old", DeprecationWarning, stacklevel=1)
-        print("called")
         return x * (random.random() if self.training else self.trainer.k.k)
 
 

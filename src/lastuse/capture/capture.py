@@ -9,16 +9,18 @@ from typing import Any
 
 import torch
 
+from lastuse.capture.containers import Container
 from lastuse.capture.effects import Effect, SetUp, kept
 from lastuse.capture.functions import Questions
 from lastuse.capture.links import ATOMS
 from lastuse.capture.listening import Listener
 from lastuse.capture.run import Donation, Run, Target
+from lastuse.capture.settling import BeyondSurvey
 from lastuse.capture.sources import failing_line
 from lastuse.capture.specs import Instance, Same, Spec, Tuple, Value, leaf_paths, parts_in
 from lastuse.capture.state import StateGuard
 from lastuse.capture.survey import Survey
-from lastuse.capture.symbols import NotSymbolic, Symbols
+from lastuse.capture.symbols import FillsCache, NotSymbolic, Symbols
 from lastuse.capture.tracing import Failure, Input, Manner, Ties, Traced, Tracer
 from lastuse.capture.trees import Flattened
 from lastuse.errors import CaptureError, Error
@@ -67,12 +69,14 @@ class Capture:
 
 
 def capture(target: Target, arguments: Flattened, varying: Varying, ties: Ties = ()) -> Capture:
-    """Raises `NotSymbolic` where only a capture for fixed sizes might work."""
+    """Raises `NotSymbolic` or `FillsCache` where only a capture for fixed sizes might work."""
     with LOCK, torch.inference_mode(False), collecting_rarely():
         _local.depth = getattr(_local, "depth", 0) + 1
         try:
-            return _capture_once_set_up(lambda: _capture(target, arguments, varying, ties))
+            return _capture_once_set_up(lambda: _capture_with_caches(target, arguments, varying, ties))
         except Exception as raised:
+            if varying and isinstance(raised, Failure) and isinstance(raised.error, FillsCache):
+                raise FillsCache(str(raised)) from None
             if varying:
                 raise NotSymbolic(str(raised)) from None
             error, line = (
@@ -97,6 +101,17 @@ def _capture_once_set_up(attempt: Callable[[], Capture]) -> Capture:
         return attempt()
 
 
+def _capture_with_caches(target: Target, arguments: Flattened, varying: Varying, ties: Ties) -> Capture:
+    """A model that stores tensors beyond the survey, as in a library's cache, gets a wider one."""
+    try:
+        return _capture(target, arguments, varying, ties, ())
+    except Failure as failure:
+        if not isinstance(failure.error, BeyondSurvey):
+            raise
+        more = failure.error.containers
+    return _capture(target, arguments, varying, ties, more)
+
+
 def _needs_value(error: BaseException) -> bool:
     return "DataDependent" in type(error).__name__ or "data-dependent" in str(error)[:200]
 
@@ -117,9 +132,11 @@ def _explained(error: BaseException, line: str) -> CaptureError:
     )
 
 
-def _capture(target: Target, arguments: Flattened, varying: Varying, ties: Ties) -> Capture:
+def _capture(
+    target: Target, arguments: Flattened, varying: Varying, ties: Ties, more: Sequence[tuple[Container, str]]
+) -> Capture:
     roots = (*target.roots, *_kept_by(arguments.spec))
-    everything = Survey(roots)
+    everything = Survey(roots, more)
     passed = tuple(
         at for at, leaf in enumerate(arguments.leaves) if isinstance(leaf, torch.Tensor) or at in varying
     )

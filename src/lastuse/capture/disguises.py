@@ -86,7 +86,15 @@ def _look_up(number: Any, name: str) -> Any:
 
 
 def _hashing(original: Any) -> Callable[[Any], int]:
-    return lambda number: hash(_plain(number)) if _is_asked_by_model() else original(number)
+    """A number that the model has made a key must stay one when capture copies or restores its container."""
+
+    def hashed(number: Any) -> int:
+        if "_hash" not in vars(number) and _is_asked_by_model():
+            vars(number)["_hash"] = hash(_plain(number))
+        found: int = vars(number)["_hash"] if "_hash" in vars(number) else original(number)
+        return found
+
+    return hashed
 
 
 def _writing(original: Any, name: str) -> Callable[..., str]:

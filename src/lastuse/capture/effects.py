@@ -26,9 +26,11 @@ from lastuse.capture.containers import (
     remove,
     restore,
 )
+from lastuse.capture.escapes import is_module, is_placeholder, leaves_in
 from lastuse.capture.listening import Listener
 from lastuse.capture.stand_ins import StandIn
 from lastuse.capture.survey import REGISTRIES, Survey
+from lastuse.capture.symbols import SYMBOLIC, FillsCache
 from lastuse.errors import CaptureError
 from lastuse.internals import pytree
 
@@ -107,8 +109,6 @@ class Observer:
     @contextmanager
     def undoing(self) -> Iterator[None]:
         """Afterwards the model's Python objects are as they were."""
-        caches = self._state.caches
-        misses = [cache.cache_info().misses for cache in caches]
         try:
             torch.clear_autocast_cache()
             yield
@@ -116,9 +116,10 @@ class Observer:
             torch.clear_autocast_cache()
             for container, before, _, changed, removed in self._differences():
                 restore(container, before, [*changed, *removed])
-            for cache, count in zip(caches, misses, strict=True):
-                if cache.cache_info().misses != count:
-                    cache.cache_clear()
+
+    def baselines(self) -> Iterator[tuple[Container, Entries]]:
+        """Each of the model's containers, with the entries to which it will be put back."""
+        return zip(self._state.containers, self._saved, strict=True)
 
     def changes(self) -> tuple[list[Effect], list[tuple[Any, ...]]]:
         found: list[tuple[Effect, Entries]] = []
@@ -138,6 +139,8 @@ class Observer:
             changed, removed = difference(before, entries(container))
             found.append((Effect(None, position, tuple(changed), tuple(removed)), changed))
         found = [(effect, changed) for effect, changed in found if changed or effect.removed]
+        for effect, _ in found:
+            _check_keys(effect.keys)
         return [effect for effect, _ in found], [tuple(changed.values()) for _, changed in found]
 
     def replaced(self, effects: Sequence[Effect]) -> Iterator[tuple[Container, Any, Any]]:
@@ -171,6 +174,16 @@ class Observer:
             return False
         is_in_tensor = any(f"{path}.".startswith(f"{name}.") for name in self._state.names)  # so not heard
         return is_in_tensor or self._listener.reads.could_change(container, key)
+
+
+def _check_keys(keys: tuple[Any, ...]) -> None:
+    """The values of an effect are made anew in each call, but its keys are kept."""
+    compound = [key for key in keys if type(key) is not str and type(key) is not int]
+    for leaf in leaves_in(compound, is_module):
+        if type(leaf) in SYMBOLIC:
+            raise FillsCache("the model stores something under a number that varies")
+        if is_placeholder(leaf):
+            raise CaptureError("the model stores something under a tensor, which a planned call would skip")
 
 
 def _check_repeatable(

@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 from lastuse.capture.control_flow import record_control_flow
 from lastuse.capture.indexing import indexed
 from lastuse.capture.listening import unheard
+from lastuse.capture.pause import is_paused
 from lastuse.capture.recorder import Recorder
 from lastuse.capture.recurrent import CELLS, record_layers
 from lastuse.capture.sources import is_models
@@ -86,6 +87,8 @@ class Functions(TorchFunctionMode):
         return stand_in
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_paused():
+            return function(*args, **(kwargs or {}))
         if function in _GEOMETRY and is_models(frame := sys._getframe(1)):
             self._note_question(function, self.swapped(args[0]), frame)
         if type(function) not in _NATIVE or not all(map(_is_passive, types)) or saved_tensor_hooks():

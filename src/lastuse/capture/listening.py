@@ -6,6 +6,7 @@ Calls are heard through Python's profiling hook, and attributes through `attribu
 from __future__ import annotations
 
 import gc
+import logging
 import os
 import signal
 import sys
@@ -13,9 +14,10 @@ import threading
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NoReturn, Protocol
 
 from torch import nn
 
@@ -23,9 +25,28 @@ from lastuse.capture.attributes import Attributes, Key
 from lastuse.capture.containers import namespace_of
 from lastuse.capture.disguises import disguising_type
 from lastuse.capture.links import is_carrier, mentions
-from lastuse.capture.outside import HANDING_OVER, TO_ANOTHER_THREAD, client, refusal_of
+from lastuse.capture.lru_caches import LruCache
+from lastuse.capture.outside import (
+    HANDING_OVER,
+    NATIVE_QUESTIONS,
+    PYTHON_QUESTIONS,
+    TO_ANOTHER_THREAD,
+    client,
+    refusal_of,
+)
 from lastuse.capture.reads import Reads
 from lastuse.capture.survey import Survey
+from lastuse.capture.writes import (
+    ASKS_LEVEL,
+    HANDLES_RECORD,
+    RECORDS_WARNING,
+    Writes,
+    is_handled,
+    is_in_memory,
+    native_write,
+    python_write,
+    withdraw_warning,
+)
 from lastuse.errors import CaptureError
 from lastuse.support.user_code import Origin, origin_of
 
@@ -34,6 +55,21 @@ _ASIDES = ("importlib._bootstrap", "logging", "warnings", "traceback", "linecach
 _LAYERS = ("torch.nn.", "torch.backends.mha")  # the parts of torch whose globals decide what a model computes
 _GETS_VARIABLE = os.environ.__getitem__.__code__
 _WHOLE_STATE = ("__dict__", "__reduce_ex__", "__reduce__", "__getstate__")
+_GETS_LEVEL = logging.Logger.getEffectiveLevel.__code__
+
+
+class _Stop(BaseException):
+    """Ends a run that is refused. It passes an `except Exception`, whose code must not run unheard."""
+
+
+class Misses(Protocol):
+    """What decides how an import runs, and a cached function whose cache misses."""
+
+    def for_real(self) -> AbstractContextManager[None]: ...
+
+    def begin(self, cache: LruCache, frame: FrameType) -> AbstractContextManager[None] | None: ...
+
+    def end(self, cache: LruCache, result: Any) -> None: ...
 
 
 class unheard:
@@ -76,7 +112,12 @@ class Listener:
         self._refusal: CaptureError | None = None  # kept, since the model may catch it
         self._thread: int | None = None  # the one that is heard, unless it is in an aside
         self._aside: FrameType | None = None  # the frame that began it
-        self._is_printing = False  # the aside is a call of `print`
+        self._is_reporting = False  # the aside is the model's call of `logging` or `warnings`
+        self._may_import = False  # the aside is an import, and has loaded nothing yet
+        self._misses: Misses | None = None
+        self._filled: LruCache | None = None  # by the aside
+        self._filling = ExitStack()
+        self._cached_code: dict[int, list[LruCache]] = {}
         self._interrupts = _interrupts()
         self._entered: dict[int, tuple[CodeType, dict[str, Any]]] = {}
         self._asking_types: dict[int, dict[str, Any]] = {}  # the globals of code that calls `type`
@@ -97,51 +138,124 @@ class Listener:
                 self._loans.enter_context(disguising_type(namespace))
             if not self._has_heard:
                 self.reads = Reads(self._roots, self.attributes.lend)
+                self._cached_code = self.reads.caches.by_code
             yield
 
     @contextmanager
-    def hearing(self) -> Iterator[None]:
+    def hearing(self, misses: Misses) -> Iterator[None]:
         """Raises `CaptureError` if the run reads something for which there can be no guard."""
         if self._has_heard:
             yield
             return
         self._has_heard, self._thread = True, threading.get_ident()
+        self._misses = misses
         try:
-            with _profiling(self._hear):
+            with self._filling, _profiling(self._hear):
                 yield
+        except _Stop as stop:
+            assert self._refusal is not None
+            raise self._refusal.with_traceback(stop.__traceback__) from None
         finally:
-            self._thread = self._aside = None
+            self._thread = self._aside = self._misses = self._filled = None
         if self._refusal:
             raise self._refusal
 
+    def refuse(self, refusal: CaptureError) -> NoReturn:
+        self._refusal = self._refusal or refusal
+        raise _Stop
+
     def _hear(self, frame: FrameType, event: str, arg: Any) -> None:
         if self._thread is None:
-            if frame is self._aside and event in ("return", "c_return", "c_exception"):
-                self._leave_aside(frame, event)
+            if frame is self._aside and event == "return":
+                self._leave_aside(frame, arg)
+            elif self._is_reporting and event == "call":
+                self._hear_report(frame)
+            elif self._may_import and frame.f_code.co_name == "_find_and_load_unlocked":
+                self._begin_import(frame)
         elif event == "call":
-            entered = self._entered.get(id(frame.f_code))
+            key = id(frame.f_code)
+            if key in self._cached_code and self._begin_fill(frame):
+                return
+            entered = self._entered.get(key)
             if entered is None or entered[1] is not frame.f_globals:
                 self._enter(frame)
         elif event == "c_call":
-            if arg is print:
-                self._thread, self._aside, self._is_printing = None, frame, True
+            if what := native_write(arg):
+                self._hear_write(frame, what, arg.__self__)
+            if id(arg) in NATIVE_QUESTIONS:
+                self._hear_question(frame, arg)
             elif reason := refusal_of(frame, arg):
-                self._refuse(reason)
+                self.refuse(CaptureError(reason))
 
-    def _refuse(self, reason: str) -> None:
-        self._refusal = CaptureError(reason)
-        raise self._refusal
+    def _hear_question(self, asker: FrameType, ask: Callable[[], Any]) -> None:
+        if origin_of(asker) is Origin.USER:
+            self._report(self.reads.answer, f"{ask.__name__}()", ask)
+
+    def _hear_write(self, frame: FrameType, what: str, stream: Any = None) -> None:
+        writer = client(frame)
+        is_scratch = is_in_memory(stream) and not self.reads.has_reached(stream)
+        if not is_scratch and not is_carrier(writer.f_globals.get("__name__")):
+            self.refuse(Writes(what))
+
+    def _hear_report(self, frame: FrameType) -> None:
+        """A record that is dropped needs only a guard. So does a warning, which Python gives once."""
+        code = frame.f_code
+        if code is RECORDS_WARNING:
+            if withdraw_warning(frame):
+                self.refuse(Writes("warns of a tensor's value"))
+        elif code is ASKS_LEVEL:
+            logger, level = frame.f_locals["self"], frame.f_locals["level"]
+            self.reads.answer(
+                f"level {level} of the logger {logger.name}", partial(logger.isEnabledFor, level)
+            )
+        elif code is _GETS_LEVEL and frame is self._aside:
+            logger = frame.f_locals["self"]
+            self.reads.answer(f"the level of the logger {logger.name}", logger.getEffectiveLevel)
+        elif code is HANDLES_RECORD:
+            logger, level = frame.f_locals["self"], frame.f_locals["record"].levelno
+            if is_handled(logger, level):
+                self.refuse(Writes(f"logs to {logger.name!r}"))
+            path = f"the handlers for level {level} of the logger {logger.name}"
+            self.reads.answer(path, partial(is_handled, logger, level))
+
+    def _begin_fill(self, frame: FrameType) -> bool:
+        """Whether `frame` is a cache's miss that runs on real tensors, as an aside."""
+        assert self._misses is not None
+        self._thread = None
+        cache = self.reads.caches.missed(frame.f_code)
+        context = None if cache is None else self._misses.begin(cache, frame)
+        if context is None:
+            self._thread = threading.get_ident()
+            return False
+        self._filling.enter_context(context)
+        self._aside, self._filled = frame, cache
+        return True
+
+    def _begin_import(self, frame: FrameType) -> None:
+        assert self._misses is not None
+        self._may_import = False
+        if _has_models_code(client(frame)):
+            self._filling.enter_context(self._misses.for_real())
 
     def _enter(self, frame: FrameType) -> None:
         code, namespace = frame.f_code, frame.f_globals
-        if str(namespace.get("__name__")) in _ASIDES or code.co_name == "__del__" or code in self._interrupts:
-            self._thread, self._aside, self._is_printing = None, frame, False
+        module = str(namespace.get("__name__"))
+        if what := python_write(frame):
+            self._hear_write(frame, what)
+        elif module in _ASIDES or code.co_name == "__del__" or code in self._interrupts:
+            self._thread, self._aside = None, frame
+            self._may_import = module == "importlib._bootstrap"
+            if module in ("logging", "warnings") and _has_models_code(client(frame)):
+                self._is_reporting = True
+                self._hear_report(frame)
+        elif (ask := PYTHON_QUESTIONS.get(code)) is not None:
+            self._hear_question(frame.f_back or frame, ask)
         elif code is _GETS_VARIABLE:
             if _has_models_code(client(frame)):
                 self._report(self.reads.variable, frame.f_locals["key"])
         elif code in HANDING_OVER:
             if origin_of(client(frame)) is Origin.USER:
-                self._refuse(TO_ANOTHER_THREAD)
+                self.refuse(CaptureError(TO_ANOTHER_THREAD))
         else:
             self._entered[id(code)] = code, namespace
             if _has_models_code(frame):
@@ -155,10 +269,13 @@ class Listener:
             self._asking_types[id(namespace)] = namespace
             self._loans.enter_context(disguising_type(namespace))
 
-    def _leave_aside(self, frame: FrameType, event: str) -> None:
-        if event != "return" and not self._is_printing:
-            return
+    def _leave_aside(self, frame: FrameType, result: Any) -> None:
+        if self._refusal is None:
+            if self._filled is not None and self._misses is not None:
+                self._report(self._misses.end, self._filled, result)
+            self._report(self._filling.close)
         self._thread, self._aside = threading.get_ident(), None
+        self._filled, self._is_reporting, self._may_import = None, False, False
         if frame.f_code.co_name == "_find_and_load" and _has_models_code(importer := client(frame)):
             self._report(self.reads.code, importer.f_code, importer.f_globals)
 
@@ -190,8 +307,7 @@ class Listener:
         try:
             note(*what)
         except CaptureError as refusal:
-            self._refusal = refusal
-            raise
+            self.refuse(refusal)
         finally:
             self._thread = threading.get_ident()
 

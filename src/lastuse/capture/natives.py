@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import array
 import contextvars
-import gc
 import io
 import pickle
 import random
@@ -14,7 +14,6 @@ import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -148,24 +147,11 @@ def _memory(item: Any) -> bytes:
 
 
 def _overwrite(item: Any, data: bytes) -> None:
-    with memoryview(item) as view:
-        if view.nbytes == len(data):
-            view.cast("B")[:] = data
-
-
-def cached_results(function: Any) -> list[Any]:
-    """The results that an `lru_cache` holds. A bounded one shows its keys too, and then its table."""
-    held = list(takewhile(lambda item: item is not function.__wrapped__, gc.get_referents(function)))
-    return list(held[-1].values()) if function.cache_info().maxsize is None else held[:-1]
-
-
-def watch_cache(function: Any, path: str) -> Watch:
-    """An `lru_cache` must keep what it has. One that is empty must stay so, as a capture leaves it."""
-    results, was_empty = cached_results(function), not function.cache_info().currsize
-
-    def is_as_it_was() -> bool:
-        if was_empty:
-            return not function.cache_info().currsize
-        return set(map(id, results)) <= set(map(id, cached_results(function)))
-
-    return Watch.of(f"the cache of {path}", is_as_it_was)
+    if isinstance(item, bytearray):  # which may have grown
+        item[:] = data
+    elif isinstance(item, array.array):
+        item[:] = array.array(item.typecode, data)
+    else:
+        with memoryview(item) as view:
+            if view.nbytes == len(data):
+                view.cast("B")[:] = data

@@ -1,4 +1,4 @@
-"""The calls by which a model reaches outside its Python objects, where no guard can follow."""
+"""The calls by which a model reaches outside its Python objects, where few guards can follow."""
 
 from __future__ import annotations
 
@@ -10,11 +10,13 @@ import random
 import sys
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
-from torch import Generator
+import numpy as np
+import torch
 
 from lastuse.support.user_code import Origin, origin_of
 
@@ -34,34 +36,50 @@ HANDING_OVER = frozenset(
         multiprocessing.pool.Pool._check_running,  # type: ignore[attr-defined]
     )
 )
+# Questions about the process or the thread, which a guard can ask again.
+NATIVE_QUESTIONS = frozenset(map(id, (threading.get_ident, os.getpid, torch.is_anomaly_enabled)))
+PYTHON_QUESTIONS: dict[CodeType, Callable[[], Any]] = {
+    function.__code__: function
+    for function in (threading.current_thread, getattr(torch.distributed, "is_initialized", None))
+    if function is not None
+}
 TO_ANOTHER_THREAD = f"the model hands work to another thread or process, {_NOT_AGAIN}"
 
 
 def refusal_of(frame: FrameType, function: Any) -> str | None:
     """Why a capture cannot go on if `frame` calls this native function.
 
-    An installed library may ask the system and read the clock, since it mostly does so for its own ends.
+    An installed library's modules may ask the system and read the clock: they do so for their own ends.
     """
     owner, name = getattr(function, "__self__", None), function.__name__
     if owner is _PYTHON_GENERATOR or (frame.f_code is _SEEDS and frame.f_locals["a"] is None):
         return _PYTHON_DRAW
-    if type(owner) is Generator:
+    if type(owner) is torch.Generator:
         return (
             f"the model calls a generator's {name}(); use torch.manual_seed or torch.random.fork_rng instead"
         )
     if owner is time or (name in _PRESENT and (owner is datetime.datetime or owner is datetime.date)):
-        what, caller = "reads the clock", frame
+        what, caller = "reads the clock", _caller_of_library(frame)
     elif owner is _SYSTEM:
         what, caller = f"asks the system, by os.{name}()", client(frame)
-    elif function is open:
-        what, caller = "opens a file", client(frame)
+    elif function is open or function is np.fromfile:
+        what, caller = "opens a file", _caller_of_library(client(frame))
     elif name.startswith("read") and issubclass(type(owner), io.IOBase):
-        what, caller = "reads a file", client(frame)
+        what, caller = "reads a file", _caller_of_library(client(frame))
     else:
         return None
     if name in _HARMLESS or origin_of(caller) is not Origin.USER:
         return None
     return f"the model {what}, {_NOT_AGAIN}"
+
+
+def _caller_of_library(frame: FrameType) -> FrameType:
+    """The frame that called the library's functions, or `torch.load`, in which `frame` runs."""
+    while frame.f_back and (
+        origin_of(frame) is Origin.LIBRARY or frame.f_globals.get("__name__") == "torch.serialization"
+    ):
+        frame = client(frame.f_back)
+    return frame
 
 
 def client(frame: FrameType) -> FrameType:

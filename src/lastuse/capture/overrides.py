@@ -11,6 +11,7 @@ import torch
 
 from lastuse.capture.containers import assigned
 from lastuse.capture.functions import Functions
+from lastuse.capture.pause import is_paused
 from lastuse.internals import CUSTOM_FUNCTION_APPLY, RUN_BACKWARD, dynamo_callback
 
 
@@ -20,7 +21,7 @@ def overridden(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterat
     original, threads = getattr(owner, name), [threading.get_ident()]
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() in threads:
+        if threading.get_ident() in threads and not is_paused():
             return replacement(original, *args, **kwargs)
         return original(*args, **kwargs)
 
@@ -37,7 +38,7 @@ def through_autograd(functions: Functions) -> Iterator[None]:
     (owner, name), thread = CUSTOM_FUNCTION_APPLY, threading.get_ident()
 
     def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() == thread:
+        if threading.get_ident() == thread and not is_paused():
             args, kwargs = functions.swapped((args, kwargs))
         return getattr(super(owner, cls), name)(*args, **kwargs)
 

@@ -7,13 +7,13 @@ container is copied when it is first reached, which is before the run can have c
 
 from __future__ import annotations
 
+import builtins
 import gc
-import logging
 import os
 import random
 import sys
 import types
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import dataclass
 from functools import _lru_cache_wrapper, partial
 from inspect import isclass
@@ -36,11 +36,22 @@ from lastuse.capture.containers import (
     slots_of,
 )
 from lastuse.capture.links import ATOMS, cells_of, holds_state, is_carrier, mentions, parts_of, wrapped_model
-from lastuse.capture.natives import Watch, cached_results, is_native, is_opaque, watch, watch_cache
+from lastuse.capture.lru_caches import LruCache, LruCaches
+from lastuse.capture.natives import Watch, is_native, is_opaque, watch
 from lastuse.capture.survey import GLOBAL_HOOKS, REGISTRIES
+from lastuse.capture.writes import Writes, native_write
 from lastuse.support.user_code import Origin, namespace_origin, origin_of
 
-_CODE = (types.ModuleType, types.FunctionType, type, staticmethod, classmethod, property, partial)
+_CODE = (
+    types.ModuleType,
+    types.FunctionType,
+    type,
+    staticmethod,
+    classmethod,
+    property,
+    partial,
+    _lru_cache_wrapper,
+)
 _FUNCTION_FIELDS = {"__code__", "__defaults__", "__kwdefaults__"}
 _IMPLICIT = ("__call__", "__getattr__", "__bool__", "__len__")  # Python looks for these by itself
 _LENT = {"__getattribute__", "__setattr__", "register_buffer"}  # to classes, as `attributes.py` does
@@ -71,6 +82,7 @@ class Reads:
     def __init__(self, roots: Iterable[Any], can_hear: Callable[[type], bool]) -> None:
         self.held: list[Held] = []
         self.watches: list[Watch] = []
+        self.caches = LruCaches()
         self.pinned: list[torch.Tensor] = []  # held where nothing can replace them, as in a `partial`
         self.fixed: dict[int, Any] = {}  # the objects that are held so, the roots and the keys, by `id`
         self.names = set(_IMPLICIT)  # that any code which ran may have looked up in a class or a module
@@ -93,8 +105,6 @@ class Reads:
             self._follow(held, held.before.keys() if name is None else {name})
         if name is not None and name not in self.names:
             self.mention({name})
-        if isinstance(owner, logging.Logger) and name in ("isEnabledFor", "getEffectiveLevel"):
-            self.watches.append(Watch.of(f"the level of the logger {owner.name}", owner.getEffectiveLevel))
         self._advance()
 
     def code(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
@@ -111,6 +121,8 @@ class Reads:
         if origin is Origin.LIBRARY:
             self._watch_registries(held, named.globals)
         self._follow(held, named.globals)
+        if is_users and (added := _added_builtins(named.globals)):
+            self._follow(self._hold(Names(vars(builtins), set()), "builtins", is_wide=True), added)
         if is_users and named.globals & _ANY_GLOBAL:
             self._follow(held, (named.attributes & held.before.keys()) or _ordinary_names(held))
         if is_users and not self._reflects and _ANY_ATTRIBUTE & (named.globals | named.attributes):
@@ -139,9 +151,29 @@ class Reads:
 
     def variable(self, name: str) -> None:
         """The run is about to read a variable of the environment."""
-        path = f"the environment's {name}"
+        self.answer(f"the environment's {name}", partial(os.environ.get, name))
+
+    def answer(self, path: str, ask: Callable[[], Any]) -> None:
+        """The run rests on what `ask` answers now."""
         if all(item.path != path for item in self.watches):
-            self.watches.append(Watch.of(path, partial(os.environ.get, name)))
+            self.watches.append(Watch.of(path, ask))
+
+    def cached(self, cache: LruCache, results: Iterable[Any]) -> None:
+        """The run may get these from a cache. Of a library's, only those count that it could fill in turn."""
+        is_all = cache.origin is Origin.USER
+        self._fix((item for item in results if is_all or type(item) in BARE_COLLECTIONS), cache.path)
+        self._advance()
+
+    def follow_changes(self, baseline: Entries, keys: Set[Any]) -> None:
+        """Code that ran unheard has changed these keys of what may be one of the `baselines`."""
+        for held in [held for held in self.held if held.before is baseline]:
+            names = held.container.names if isinstance(held.container, Names | Fields) else None
+            self._push(held, keys if names is None else keys & names)
+        self._advance()
+
+    def baselines(self) -> Iterator[tuple[Container, Entries]]:
+        """Each container that the run could change, with the entries that it had."""
+        return ((_whole(held.container), held.before) for held in self.held if not held.is_machinery)
 
     def tensor_attributes(self, tensor: torch.Tensor, path: str) -> None:
         """Lookups on tensors are not heard, so any attribute counts that some code has named."""
@@ -165,10 +197,7 @@ class Reads:
             self._push(held, new)
 
     def _hold(self, container: Container, path: str, **kind: Any) -> Held:
-        whole = Names(container.namespace, None) if isinstance(container, Names) else container
-        if isinstance(container, Fields) and not container.names:
-            whole = Fields(container.owner, set(slots_of(type(container.owner))))
-        self.held.append(held := Held(container, path, entries(whole), **kind))
+        self.held.append(held := Held(container, path, entries(_whole(container)), **kind))
         return held
 
     def _hold_all(self, container: Container, path: str) -> None:
@@ -238,9 +267,10 @@ class Reads:
         self._fix(parts, path)
         if isinstance(item, tuple):
             self._attributes(item, path)
-        elif type(item) is _lru_cache_wrapper and origin_of(item.__module__ or "") is Origin.USER:
-            self._fix(cached_results(item), path)
-            self.watches.append(watch_cache(item, path))
+        elif type(item) is _lru_cache_wrapper and (cache := self.caches.add(item, path)):
+            self.cached(cache, cache.results())
+        elif isinstance(item, partial) and (what := native_write(item.func)):  # whose call is not heard
+            raise Writes(what)
 
     def _function(self, function: types.FunctionType) -> None:
         """One whose calls are heard matters only once it has been called."""
@@ -258,6 +288,12 @@ class Reads:
     def _called(self, function: types.FunctionType) -> None:
         self._hold_all(Fields(function, _FUNCTION_FIELDS), function.__name__)
         self._closure(function)
+        code = function.__code__
+        names_itself = code.co_name in (*mentions(code).globals, *code.co_freevars)
+        if names_itself and origin_of(function) is Origin.LIBRARY:
+            self._pending.append(
+                (Names(vars(function), None), function.__name__)
+            )  # it may keep a cache there
 
     def _closure(self, function: types.FunctionType) -> None:
         for name, cell in cells_of(function):
@@ -313,6 +349,19 @@ class Reads:
             owned.append(self._hold(Names(namespace, set()), path))
         if slots:
             owned.append(self._hold(Fields(item, set()), path))
+
+
+def _added_builtins(names: Set[str]) -> set[str]:
+    """Those of the names under which a program has put data among Python's builtins."""
+    found = vars(builtins)
+    return {name for name in names & found.keys() if not callable(found[name]) and not name.startswith("__")}
+
+
+def _whole(container: Container) -> Container:
+    """The container with the names that have not been read too."""
+    if isinstance(container, Fields) and not container.names:
+        return Fields(container.owner, set(slots_of(type(container.owner))))
+    return Names(container.namespace, None) if isinstance(container, Names) else container
 
 
 def _ordinary_names(held: Held) -> set[str]:

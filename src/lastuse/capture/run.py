@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
@@ -14,11 +15,14 @@ import torch
 
 from lastuse.capture.containers import holder_of
 from lastuse.capture.effects import Effect, Observer, SetUp, argument_containers
+from lastuse.capture.escapes import holds_placeholder, in_own_context, is_module
+from lastuse.capture.fills import Fills
 from lastuse.capture.functions import describe
 from lastuse.capture.generators import refusing_numpy_draws
 from lastuse.capture.listening import Listener, unheard
 from lastuse.capture.reads import Reads
-from lastuse.capture.specs import NOTHING, Leaf, Node, Number, Same, Spec, Value, parts_in
+from lastuse.capture.settling import withdraw
+from lastuse.capture.specs import NOTHING, Instance, Leaf, Node, Number, Same, Spec, Value, parts_in
 from lastuse.capture.stand_ins import StandIn, UnknownText
 from lastuse.capture.state import Findings
 from lastuse.capture.survey import Survey
@@ -81,8 +85,14 @@ class Run:
         listener = self.listener
         with listener.lending():
             observer = Observer(self.state, argument_containers(arguments.nodes), listener)
-            with observer.undoing(), refusing_numpy_draws(listener.reads), listener.hearing():
-                result = self.target.call(*arguments.root[0], **arguments.root[1])
+            with (
+                self._leaving_no_placeholder(),
+                observer.undoing(),
+                refusing_numpy_draws(listener.reads),
+                listener.hearing(Fills(tracer, observer, listener)),
+            ):
+                call = partial(self.target.call, *arguments.root[0], **arguments.root[1])
+                result = in_own_context(call, listener.reads.has_reached)
                 gradients = self._differentiate_loss(tracer, result)
                 effects, values, outcome = self._outcome(observer, arguments, result)
                 if self.target.differentiable:
@@ -100,6 +110,22 @@ class Run:
         if tracer.functions.log is not None:
             tracer.functions.log.append(_at_example(outcome.spec, outcome.leaves))
         return [*outcome.leaves, *gradients]
+
+    @contextmanager
+    def _leaving_no_placeholder(self) -> Iterator[None]:
+        """Clean up beyond the survey. A call whose capture fails runs as Python, and must start afresh."""
+        reads = self.listener.reads
+        undo = partial(withdraw, reads, self.state, self.listener.attributes.foreign)
+        try:
+            yield
+            if beyond := undo(None):
+                raise beyond
+            if cache := reads.caches.remove_placeholders():
+                raise CaptureError(f"the model fills the cache of {cache}; an eager call must fill it first")
+        except BaseException as error:
+            undo(error)
+            reads.caches.remove_placeholders()
+            raise
 
     def _outcome(
         self, observer: Observer, arguments: Rebuilt, result: Any
@@ -184,6 +210,9 @@ def _check_results(outcome: Flattened, tracer: Tracer) -> None:
     texts = (part.value for part in parts_in(outcome.spec) if isinstance(part, Value))
     if any(isinstance(text, str) and UnknownText.TEXT in text for text in texts):
         raise CaptureError("Python code needs the value of a tensor, for text that it returns or stores")
+    keys = [key for part in parts_in(outcome.spec) if isinstance(part, Instance) for key, _ in part.items]
+    if holds_placeholder(keys, is_module):
+        raise CaptureError("Python code needs the value of a tensor or a size, for a key that it returns")
     for tensor in (*tracer.inputs, *outcome.leaves):
         if isinstance(tensor, StandIn) and (name := tensor.given_attribute()):
             raise CaptureError(

@@ -2,33 +2,104 @@
 
 from __future__ import annotations
 
+import types
 from collections import deque
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator, Set
+from typing import Any, NamedTuple
 
 import torch
 
-from lastuse.capture.containers import Container, difference, entries, restore
+from lastuse.capture.containers import (
+    Container,
+    Entries,
+    Fields,
+    Names,
+    difference,
+    entries,
+    holder_of,
+    restore,
+)
+from lastuse.capture.escapes import holds_placeholder
 from lastuse.capture.reads import Held, Reads
+from lastuse.capture.survey import Survey
+from lastuse.capture.writes import Writes
 from lastuse.errors import CaptureError
 from lastuse.internals import pytree
 
+Foreign = Set[
+    tuple[int, Any]
+]  # the entries that another thread assigned, by their holder's `id` and their key
 
-def settle(reads: Reads, is_foreign: Callable[[Container, Any], bool]) -> str | None:
+
+class BeyondSurvey(CaptureError):
+    """The model has stored a tensor in `containers` that were not surveyed. Each comes with its path."""
+
+    def __init__(self, containers: list[tuple[Container, str]]) -> None:
+        super().__init__(f"the model changes {containers[0][1]} as it runs, which a planned call would skip")
+        self.containers = containers
+
+
+class _Change(NamedTuple):
+    """The `keys` of a container that the run itself has changed. `name` is that of anyone's first change."""
+
+    held: Held
+    name: str
+    keys: list[Any]
+    now: Entries
+
+    @property
+    def is_first_fill(self) -> bool:
+        return all(key in self.now and _is_first_fill(self.held, key, self.now[key]) for key in self.keys)
+
+    def undo(self, keys: list[Any]) -> None:
+        restore(self.held.cls or self.held.container, self.held.before, keys)
+
+    def container(self) -> Container:
+        """One that has just these keys, if they are names."""
+        found = self.held.container
+        if isinstance(found, Names):
+            return self.held.cls or Names(found.namespace, set(self.keys))
+        return Fields(found.owner, set(self.keys)) if isinstance(found, Fields) else found
+
+
+def withdraw(
+    reads: Reads, survey: Survey, foreign: Foreign, error: BaseException | None
+) -> BeyondSurvey | None:
+    """Undo the changes of a run that has failed with `error`, or has stored a placeholder, and say where.
+
+    What is set on first use stays, since the set-up that it stands for may not be done twice. But a flag goes
+    back with the tensor that it describes, and so does one that says that a message has been written.
+    """
+    changes = [change for change in _changes(reads, survey, foreign) if change.keys]
+    stored = [(key, change.now.get(key)) for change in changes for key in change.keys]
+    has_escaped = any(holds_placeholder(entry, reads.has_reached) for entry in stored)
+    if not has_escaped and error is None:
+        return None
+    if not has_escaped and not isinstance(error, Writes):
+        changes = [change for change in changes if not change.is_first_fill]
+    for watch in reads.watches:
+        if watch.undo is not None and not watch.holds():
+            watch.undo()
+    undone = []
+    for change in changes:
+        if keys := [key for key in change.keys if not _is_new_code(change, key, reads)]:
+            change.undo(keys)
+            undone.append((change.container(), change.held.path or change.name))
+    return BeyondSurvey(undone) if has_escaped else None
+
+
+def settle(reads: Reads, survey: Survey, foreign: Foreign) -> str | None:
     """The name of a cache or flag that the run set on first use, or that another thread changed, if any.
 
     The next capture finds it set. Any other change is undone, and refused.
     """
     filled, refused = None, None
-    for held in reads.held:
-        if not held.is_machinery and (keys := _changed_keys(held)):
-            name, now = f"{held.path}.{keys[0]}".strip("."), entries(held.container)
-            keys = [key for key in keys if not is_foreign(held.container, key)]
-            if all(key in now and _is_first_fill(held, key, now[key]) for key in keys):
-                filled = name
-            else:
-                refused = name
-                restore(held.cls or held.container, held.before, keys)
+    for change in _changes(reads, survey, foreign):
+        if change.is_first_fill:
+            filled = change.name
+        else:
+            refused = change.name
+            change.undo(change.keys)
     for watch in reads.watches:
         if watch.holds():
             continue
@@ -40,6 +111,21 @@ def settle(reads: Reads, is_foreign: Callable[[Container, Any], bool]) -> str | 
     if refused is not None:
         raise CaptureError(f"the model changes {refused} as it runs, which a planned call would skip")
     return filled
+
+
+def _changes(reads: Reads, survey: Survey, foreign: Foreign) -> Iterator[_Change]:
+    for held in reads.held:
+        if not held.is_machinery and (keys := _changed_keys(held)):
+            container, holder = held.container, id(holder_of(held.container))
+            own = [key for key in keys if not survey.covers(container, key) and (holder, key) not in foreign]
+            yield _Change(held, f"{held.path}.{keys[0]}".strip("."), own, entries(container))
+
+
+def _is_new_code(change: _Change, key: Any, reads: Reads) -> bool:
+    """Whether the entry registers a Python module, a class or a function."""
+    entry = key, change.now.get(key)
+    is_code = any(isinstance(item, types.ModuleType | type | types.FunctionType) for item in entry)
+    return is_code and change.held.before.get(key) is None and not holds_placeholder(entry, reads.has_reached)
 
 
 def _changed_keys(held: Held) -> list[Any]:

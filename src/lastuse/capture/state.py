@@ -79,9 +79,9 @@ class StateGuard:
         self._saved: list[Entries] = []
         self._wide: set[int] = set()
         self._discarded = findings.discarded
-        self._watches = reads.watches
         surveyed = dict(zip(map(id, survey.tensors), survey.names, strict=True))
         places, owns = self._keep_all(reads, surveyed)
+        self._watches = [*reads.watches, *reads.caches.watches()]
         self.tensors = [tensor for tensor in survey.tensors if id(tensor) in places]
         self.names = [surveyed[id(tensor)] for tensor in self.tensors]
         self.places = [places[id(tensor)] for tensor in self.tensors]  # where each is held
@@ -91,11 +91,8 @@ class StateGuard:
         self._fixed = reads.fixed | {id(item): item for item in findings.named}
         self._index()
         self._remember()
-
-        def is_foreign(container: Container, key: Any) -> bool:
-            return survey.covers(container, key) or (id(holder_of(container)), key) in findings.foreign
-
-        self._filled = settle(reads, is_foreign)  # if something is set for good, it serves one call only
+        # If something is set for good, the capture serves one call only.
+        self._filled = settle(reads, survey, findings.foreign)
 
     @staticmethod
     def of_tensors(model: torch.nn.Module) -> StateGuard:

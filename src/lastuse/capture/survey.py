@@ -10,7 +10,6 @@ from __future__ import annotations
 import logging
 import types
 from collections.abc import Iterable
-from functools import _lru_cache_wrapper
 from itertools import islice
 from typing import Any
 
@@ -60,20 +59,22 @@ def _is_leaf(item: object) -> bool:
 
 
 class Survey:
-    """The containers and tensors that can be reached from some roots."""
+    """The containers and tensors that can be reached from some roots, or from `more` containers by path."""
 
-    def __init__(self, roots: Iterable[Any]) -> None:
+    def __init__(self, roots: Iterable[Any], more: Iterable[tuple[Container, str]] = ()) -> None:
         self.containers: list[Container] = []
         self.paths: list[str] = []
         self.holders: dict[int, Container] = {}  # the first container of each, by `id`
         self.objects: dict[int, Any] = {}
         self.modules: dict[int, str] = {}  # the path of each, by `id`
-        self.caches: list[Any] = []
         self.tensors: list[torch.Tensor] = []
         self.names: list[str] = []
         self._known: set[int] = set()  # the `id` of each tensor
         for root in (*roots, *GLOBAL_HOOKS):
             self._visit(root, "", 0)
+        for container, path in more:
+            self.objects[id(container)] = container
+            self._hold(container, path, _DEEPEST - 1)
 
     def covers(self, container: Container, key: Any) -> bool:
         """Whether one of the containers has this entry of another, or would have."""
@@ -99,8 +100,6 @@ class Survey:
         elif cls is Names:
             self._hold(item, path, depth)
         elif (parts := parts_of(item)) is not None:
-            if cls is _lru_cache_wrapper:
-                self.caches.append(item)
             for part in islice(parts, _LONGEST):
                 self._visit(part, path, depth)
         elif not issubclass(cls, _ASIDE) and not is_carrier(cls.__module__):

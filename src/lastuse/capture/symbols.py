@@ -8,6 +8,7 @@ from typing import Any
 import sympy
 import torch
 
+from lastuse.errors import CaptureError
 from lastuse.internals import pytree
 from lastuse.ir.sizes import Size, Sizes, evaluate, floor_divide, normal, symbol, symbols_of, unbacked_symbol
 from lastuse.ir.types import TensorType, dense_strides
@@ -19,6 +20,10 @@ _ASSUMED_COUNT = 1 << 10
 
 class NotSymbolic(Exception):
     """A size that the IR cannot express. The capture is then made for fixed sizes."""
+
+
+class FillsCache(CaptureError):
+    """The model fills a cache under a size that varies. A capture for fixed sizes must do that first."""
 
 
 _OPERATORS: dict[str, Any] = {

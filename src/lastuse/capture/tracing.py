@@ -115,6 +115,12 @@ class Tracer:
         self._tied = {place: tie[0] for tie in manner.ties for place in tie}
         self._sizes: dict[tuple[int, int | None], Any] = {}
 
+    @property
+    def has_data(self) -> bool:
+        """Whether the inputs are real, unlike those of a model that is only being estimated."""
+        with DisableTorchFunction():
+            return not any(getattr(item.example, "is_meta", False) for item in self._given)
+
     def run(self, function: Callable[[Tracer], list[Any]]) -> Traced:
         recorder = self._environment.recorder = self.recorder
         try:

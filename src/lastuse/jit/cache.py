@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from lastuse.capture.capture import LOCK, Capture, Target, Ties, Varying, capture
 from lastuse.capture.guards import ArgumentGuard, Measure, TensorKind, kinds, measures
 from lastuse.capture.specs import Same, Spec, leaf_paths, parts_in
-from lastuse.capture.symbols import NotSymbolic
+from lastuse.capture.symbols import FillsCache, NotSymbolic
 from lastuse.capture.trees import Flattened, is_value
 from lastuse.capture.variation import Variation
 from lastuse.devices.settings import TorchSettings, torch_settings
@@ -138,9 +138,11 @@ class CaptureCache:
                 entry = self._entry(key, arguments, varying, ties)
                 if (sizes := entry.guard.sizes(arguments.leaves, found)) is not None:
                     return self._used(entry), sizes
+                self._failures[key] += 1
             except NotSymbolic:
+                self._failures[key] += 1
+            except FillsCache:
                 pass
-            self._failures[key] += 1
         return self._used(self._entry(key, arguments, {}, ())), {}
 
     def _entry(self, key: CallKey, arguments: Flattened, varying: Varying, ties: Ties) -> CacheEntry:
