@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+import torch.utils.checkpoint
 from torch._C import DisableTorchFunction, DispatchKey, DispatchKeySet
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch._C._dynamo.guards import TensorGuards
@@ -415,3 +416,7 @@ def outside_vmap() -> Iterator[None]:
     vectorised = DispatchKeySet(_C._parse_dispatch_key("VmapMode"))
     with temporarily_clear_interpreter_stack(), _C._ExcludeDispatchKeyGuard(vectorised):  # type: ignore[no-untyped-call]
         yield
+
+
+# What keeps the activations inside `torch.utils.checkpoint` from being saved, as its owner and its name.
+CHECKPOINT_HOOKS = (torch.utils.checkpoint, "_checkpoint_hook")

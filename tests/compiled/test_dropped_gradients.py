@@ -99,6 +99,9 @@ def test_an_evaluation_between_steps_is_left_alone(is_planned):
     backbone, head, optimizer = parts()
     fast, x = lastuse.compile(lambda x: (hidden := backbone(x), head(hidden))), torch.randn(4, 8)
     step = lastuse.train_step(backbone, loss=lambda model, x: model(x).sum(), optimizer=optimizer)
+    fast(x)
+    (backbone(x).sum() * 0).backward()
+    optimizer.step()
     for _ in range(3):
         before = fast(x)[0]
         if is_planned:

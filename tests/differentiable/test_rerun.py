@@ -10,6 +10,7 @@ from checks import assert_same
 from torch import nn
 from torch.autograd import grad
 from torch.func import functional_call
+from torch.utils.checkpoint import checkpoint
 
 import lastuse
 from lastuse.differentiable.rerun import Original
@@ -47,6 +48,12 @@ class Hooked(Layers):
         low.register_hook(lambda gradient: gradient * 3)
         high = self.second(low).tanh()
         return self.head(high), [low, high]
+
+
+class Checkpointed(Layers):
+    def forward(self, x):
+        low = checkpoint(lambda x: self.dropout(self.first(x)).tanh(), x, use_reentrant=False)
+        return self.head(low).sin(), [low]
 
 
 def same_as_eager(loop, cls=Layers, tolerance=2e-5, **options):
@@ -203,6 +210,10 @@ def test_a_loop_gets_the_gradients_of_eager(loop):
 @pytest.mark.parametrize("loop", [retained, hooks_that_change])
 def test_the_models_own_hook_runs_once_and_first(loop):
     same_as_eager(loop, Hooked)
+
+
+def test_a_model_with_a_checkpoint_has_a_double_backward():
+    same_as_eager(penalty, Checkpointed)
 
 
 def test_forward_runs_again_under_the_autocast_that_it_had():

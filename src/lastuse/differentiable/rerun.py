@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from lastuse.capture.capture import LOCK
 from lastuse.capture.containers import entries
 from lastuse.capture.effects import argument_containers
-from lastuse.capture.overrides import through_autograd
+from lastuse.capture.overrides import overridden, through_autograd
 from lastuse.capture.specs import Node as NodeSpec
 from lastuse.capture.specs import Same, Spec, leaf_paths, parts_in
 from lastuse.capture.trees import Flattened, Rebuilt
@@ -29,6 +29,7 @@ from lastuse.devices.settings import choosing_kernels_as
 from lastuse.differentiable.model_state import ModelState
 from lastuse.errors import UsageError
 from lastuse.internals import (
+    CHECKPOINT_HOOKS,
     function_modes,
     gradient_hooks,
     keeps_graph,
@@ -104,6 +105,7 @@ class Original:
                 _unplanned(),
                 choosing_kernels_as(call.entry.key.settings),
                 _pushed(self._modes),
+                overridden(*CHECKPOINT_HOOKS, lambda *_: nullcontext()),  # or it would run again outside
                 through_autograd(swap),
                 swap,
             ):

@@ -65,7 +65,9 @@ def check_step(optimizer: optim.Optimizer, trained: Collection[Tensor] = ()) -> 
             if at in waiting and at in held and tensor() is held[at] and held[at].requires_grad
         ]
         missing = [name for name, item in named if item.grad is None and id(item) not in coming]
-        if named and (2 * len(missing) >= len(named) or _are_zeroed([item for _, item in named], coming)):
+        # `zero_grad(set_to_none=False)` leaves zeros. So does a loss of zero, but then on the others too.
+        is_zeroed = not _any_gradient((item for _, item in named), coming)
+        if named and (2 * len(missing) >= len(named) or (is_zeroed and _any_gradient(held.values(), coming))):
             raise UsageError(
                 f"the optimizer holds {(missing or [named[0][0]])[0]}, but its model ran under lastuse "
                 "without train=True, so it got no gradient; pass train=True to train it. If it is meant to "
@@ -77,9 +79,9 @@ def check_step(optimizer: optim.Optimizer, trained: Collection[Tensor] = ()) -> 
             _dropped.pop(key, None)
 
 
-def _are_zeroed(parameters: list[Tensor], coming: set[int]) -> bool:
-    """Whether they have only what `zero_grad(set_to_none=False)` leaves."""
-    return not any(id(item) in coming or (item.grad is not None and item.grad.any()) for item in parameters)
+def _any_gradient(parameters: Iterable[Tensor], coming: set[int]) -> bool:
+    """Whether any of them has one that is not zero, or is about to."""
+    return any(id(item) in coming or (item.grad is not None and item.grad.any()) for item in parameters)
 
 
 def _before_step(optimizer: optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
