@@ -404,7 +404,8 @@ def has_node_hooks(node: Any) -> bool:
 def open_gradient_hooks(tensor: torch.Tensor) -> dict[int, Callable[..., Any]]:
     """The table in which `register_hook` will put its hooks. They go on working if the tensor dies."""
     tensor.register_hook(print).remove()
-    table: dict[int, Callable[..., Any]] = tensor._backward_hooks
+    table = tensor._backward_hooks
+    assert table is not None
     return table
 
 
@@ -414,7 +415,7 @@ def outside_vmap() -> Iterator[None]:
     from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
     vectorised = DispatchKeySet(_C._parse_dispatch_key("VmapMode"))
-    with temporarily_clear_interpreter_stack(), _C._ExcludeDispatchKeyGuard(vectorised):  # type: ignore[no-untyped-call]
+    with temporarily_clear_interpreter_stack(), _C._ExcludeDispatchKeyGuard(vectorised):
         yield
 
 

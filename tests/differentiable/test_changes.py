@@ -8,7 +8,7 @@ from checks import assert_same_gradients
 from torch import nn
 
 import lastuse
-from lastuse.differentiable.changes import Fingerprint
+from lastuse.differentiable.changes import Fingerprint, _sum_of_words
 from lastuse.stores import spilling
 from lastuse.stores.access import is_in_scratch
 
@@ -104,3 +104,9 @@ def test_only_a_views_own_elements_count():
     assert fingerprint.matches(view)
     table[599, 49] += 1
     assert not fingerprint.matches(view)
+
+
+def test_the_checksum_for_a_gpu_does_not_depend_on_where_the_elements_lie():
+    values = torch.randn(101).bfloat16()
+    shifted = torch.cat([values[:1], values])[1:]
+    assert _sum_of_words(shifted) == _sum_of_words(values) != _sum_of_words(values * 2)
