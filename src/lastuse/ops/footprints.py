@@ -151,7 +151,7 @@ class SizedCall:
                 found = call._probed(_as_typed(small.op, sizes), _ALWAYS_ALLOWED, repeatable=True)
                 # Some scratch grows faster than any of the call's tensors, as that of attention does.
                 growth = modelled / (scratch(small.op, sizes, self._threads) or inf)
-                return found and int(max(small.ratio, growth) * call.scratch_in(found))
+                return int(max(small.ratio, growth) * call.scratch_in(found)) if found else None
         return None
 
     def _modelled(self, reason: HeapReason | None, scratch_bytes: int | None = None) -> Footprint:
