@@ -34,9 +34,18 @@ class Held(NamedTuple):
     python_blocks: float
 
 
+def fill_thread_cache():
+    """glibc counts the few freed blocks of each small size that a thread keeps as being in use."""
+    _libc.malloc.restype, _libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+    for size in range(24, 1033, 16):
+        for block in [_libc.malloc(size) for _ in range(32)]:
+            _libc.free(block)
+
+
 def held():
     gc.collect()
     sys._clear_type_cache()  # it keeps the last few thousand names that were looked up
+    fill_thread_cache()
     _libc.mallinfo2.restype = _MallocInfo
     info = _libc.mallinfo2()
     return Held(info.uordblks + info.hblkhd, sys.getallocatedblocks())
