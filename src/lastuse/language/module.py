@@ -15,6 +15,7 @@ from lastuse.ir.nodes import Argument, Function, Program, Var
 from lastuse.ir.ownership import Counting, counting, is_released
 from lastuse.ir.types import FunctionType, TupleType, Type, TypeVariable
 from lastuse.jit.dispatcher import Dispatcher
+from lastuse.jit.dropped import Trainable
 from lastuse.jit.settings import Settings, example_call
 from lastuse.language.stretches import PlannedStretch, can_plan
 from lastuse.passes.counting.pipeline import count_references
@@ -31,6 +32,7 @@ class CompiledProgram(torch.nn.Module):
         self.externs = torch.nn.ModuleList(
             [function for function in program.supplied.values() if isinstance(function, torch.nn.Module)]
         )
+        self._trainable = Trainable(self.externs.named_parameters(prefix="externs"))
         self._last: list[Dispatcher] = []
         self._stretches: dict[str, PlannedStretch] = {}
         self.program = count_references(self._with_planned_stretches(program, settings, example))
@@ -56,6 +58,8 @@ class CompiledProgram(torch.nn.Module):
         return replace(program, supplied={**program.supplied, **self._stretches})
 
     def forward(self, *args: Any) -> Any:
+        if torch.is_grad_enabled():
+            self._trainable.drop()
         return self._boundary.call(self._main, self._type, args)
 
     def value(self, data: Any) -> Any:
@@ -96,6 +100,10 @@ def compile_program(program: Program, args: Any = None, **options: Any) -> Compi
     settings = Settings.read(**options)
     if settings.keep:
         raise UsageError("keep names submodules, and a program has none; return the value from @main")
+    if settings.train:
+        raise UsageError(
+            "programs run without autograd, so they cannot take train=True; train the externs alone"
+        )
     return CompiledProgram(program, settings, None if args is None else example_call(args, None)[0])
 
 
