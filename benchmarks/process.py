@@ -35,7 +35,7 @@ def run(phase):
 def peaks():
     import jobs
 
-    from lastuse.measuring.memory import status_bytes
+    from lastuse.support.available import status_bytes
 
     peak = status_bytes("VmHWM") / MIB
     text = f"peak {peak:.0f} MiB"

@@ -20,7 +20,7 @@ def train(folder, memory, checkpoint=None):
     import transformers
 
     import lastuse
-    from lastuse.measuring.memory import status_bytes
+    from lastuse.support.available import status_bytes
 
     model = jobs.loaded("openai-community/gpt2", memory)
     rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(2000, (2 * STEPS, LENGTH))]

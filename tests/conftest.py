@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import nullcontext
 
@@ -61,3 +62,15 @@ def default_device(request):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_limit_left_behind():
+    """A limit holds for the whole process, for as long as its model lives."""
+    yield
+    from lastuse.memory import limits
+
+    if limits.IN_FORCE:
+        gc.collect()
+        for key, _ in list(limits.IN_FORCE):  # pytest keeps a failed test's frames, and its fixtures
+            limits.lift(key)

@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from lastuse.devices.cpu import arena
-from lastuse.stores import StoredTensor, residency, scratch
+from lastuse.memory.ledger import HOST_LEDGER
+from lastuse.memory.tensor import StoredTensor
 
 MIB = 1 << 20
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="memory= needs Linux")
@@ -16,11 +16,14 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="memory= needs Lin
 
 def tight():
     """A limit under which the weights leave memory, although a small plan has room."""
-    residency.keep((), 0)
-    arena.release()
-    scratch.put_all_away()
-    residency.trim()
-    return residency.own_bytes() + 112 * MIB
+    return held_bytes() + 112 * MIB
+
+
+def held_bytes():
+    """What this process holds once it has given back all that it can."""
+    HOST_LEDGER.pins.clear()
+    HOST_LEDGER.tidy()
+    return HOST_LEDGER.held_bytes()
 
 
 def network():

@@ -14,13 +14,15 @@ import lastuse
 
 ROOT = Path(lastuse.__file__).parent
 WITHOUT_TORCH = "errors support ir analysis passes placement plan report".split()
-WITH_TORCH = """internals devices stores ops refcount engines capture jit differentiable updates language
-    compiled storage training integrations measuring estimating diagnose cli""".split()
-ENTRANCES = "__init__ __main__ planned forwards".split()  # the package's names, and those in old pickles
+WITH_TORCH = """internals devices memory checkpoints ops refcount engines capture jit differentiable
+    updates language compiled saved training integrations measuring estimating diagnose cli""".split()
+ENTRANCES = (
+    "__init__ __main__ planned forwards storage".split()
+)  # the package's names, and those in old pickles
 ORDER = [*WITHOUT_TORCH, *WITH_TORCH, *ENTRANCES]
 # Methods in the public interface whose work lies in a later layer. They import it when they are called.
-UPWARD = {"plan/plan.py": "report", "compiled/module.py": "storage"}
-WITHOUT_CIRCLES = ["ops"]
+UPWARD = {"plan/plan.py": "report", "compiled/module.py": "saved"}
+WITHOUT_CIRCLES = ["jit", "memory", "ops"]
 
 
 def modules(layer):

@@ -18,26 +18,29 @@ from lastuse.errors import (
     UnusedInputError,
     UsageError,
 )
+from lastuse.support import kernel_caches
 
 if TYPE_CHECKING:
+    from lastuse.checkpoints.pretrained import from_pretrained
+    from lastuse.checkpoints.weights import map_weights
     from lastuse.compiled.module import apply, compile
     from lastuse.diagnose.retained.block import leaks
     from lastuse.diagnose.unread.block import audit
     from lastuse.estimating import estimate
     from lastuse.language.text import parse
+    from lastuse.memory.limits import limit
     from lastuse.ops.registry import register_op
-    from lastuse.storage.load import load
-    from lastuse.storage.pretrained import from_pretrained
-    from lastuse.storage.weights import map_weights
+    from lastuse.saved.load import load
     from lastuse.training.step import train_step
 
 _HOMES = {
     "apply": "lastuse.compiled.module",
     "compile": "lastuse.compiled.module",
     "train_step": "lastuse.training.step",
-    "load": "lastuse.storage.load",
-    "from_pretrained": "lastuse.storage.pretrained",
-    "map_weights": "lastuse.storage.weights",
+    "load": "lastuse.saved.load",
+    "from_pretrained": "lastuse.checkpoints.pretrained",
+    "map_weights": "lastuse.checkpoints.weights",
+    "limit": "lastuse.memory.limits",
     "estimate": "lastuse.estimating",
     "audit": "lastuse.diagnose.unread.block",
     "leaks": "lastuse.diagnose.retained.block",
@@ -61,12 +64,15 @@ __all__ = [
     "estimate",
     "from_pretrained",
     "leaks",
+    "limit",
     "load",
     "map_weights",
     "parse",
     "register_op",
     "train_step",
 ]
+
+kernel_caches.bound_loosely()
 
 
 def __getattr__(name: str) -> Any:

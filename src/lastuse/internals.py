@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import traceback
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
@@ -144,6 +145,11 @@ def no_saved_tensor_hooks() -> Iterator[None]:
 def gradient_hooks(tensor: torch.Tensor) -> dict[int, Callable[..., Any]]:
     """The table of `register_hook`, which autograd reads each time."""
     return tensor._backward_hooks or {}
+
+
+def step_hooks(optimizer: Any) -> tuple[OrderedDict[int, Any], OrderedDict[int, Any]]:
+    """An optimizer's own hooks before its step and after it, in the order in which they run."""
+    return optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
 
 
 def script_attributes(module: torch.ScriptModule) -> list[tuple[str, Any]]:

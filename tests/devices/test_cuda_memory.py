@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import lastuse
-from lastuse.stores import StoredTensor, offloading, spilling
+from lastuse.memory import offloading, spilling
+from lastuse.memory.tensor import StoredTensor
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU"),

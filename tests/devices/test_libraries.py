@@ -48,8 +48,8 @@ def test_a_failed_build_is_tried_again_only_when_it_might_work(tmp_path, monkeyp
 def test_a_build_is_found_again_while_another_thread_fills_sysconfig(monkeypatch, tmp_path):
     keys, source = [], tmp_path / "empty.cpp"
     source.touch()
-    monkeypatch.setattr(extensions, "load_library", lambda *args: keys.append(args[-1]))
-    extensions.load_against_torch(source, [])
+    monkeypatch.setattr(extensions, "load_library", lambda *args: keys.append(args[3]))
+    extensions.load_against_torch(source, [], 0)
     monkeypatch.setattr("sysconfig.get_config_var", lambda name: None)
-    extensions.load_against_torch(source, [])
+    extensions.load_against_torch(source, [], 0)
     assert keys[0] == keys[1]

@@ -9,8 +9,8 @@ from torch import nn
 
 import lastuse
 from lastuse.differentiable.changes import Fingerprint, _sum_of_words
-from lastuse.stores import spilling
-from lastuse.stores.access import is_in_scratch
+from lastuse.memory import spilling
+from lastuse.memory.access import is_in_scratch
 
 
 class Net(nn.Module):

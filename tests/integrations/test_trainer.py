@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import lastuse
 from lastuse.integrations import Seq2SeqTrainer, Trainer
-from lastuse.stores.access import is_in_scratch
+from lastuse.memory.access import is_in_scratch
 
 
 def sentences(count):

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import lastuse
-from lastuse.measuring.memory import status_bytes
+from lastuse.support.available import status_bytes
 
 folder = Path(sys.argv[1])
 with torch.device("meta"):

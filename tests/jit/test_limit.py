@@ -6,14 +6,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from memory_support import MIB, network, on_linux, on_meta, published, tight
 from torch import nn
 
 import lastuse
-from lastuse.stores import residency
-from lastuse.stores.access import is_in_scratch
+from lastuse.memory.access import is_in_scratch
+from lastuse.memory.ledger import HOST_LEDGER
 
 pytestmark = on_linux
 IDS = torch.randint(300, (3, 40))
@@ -42,7 +43,7 @@ def test_a_limit_that_cannot_be_met_names_one_that_can():
     with pytest.raises(lastuse.BudgetError, match=r"does not fit in 1.0 MiB: it holds") as refusal:
         lastuse.compile(model, IDS, memory="1MiB")
     smallest = refusal.value.smallest
-    assert residency.lowest_limit() != MIB
+    assert HOST_LEDGER.limit_bytes != MIB
     assert lastuse.compile(model, IDS, memory=smallest).plan.memory_bytes <= smallest
 
 
@@ -52,14 +53,19 @@ def test_a_budget_holds_beside_the_limit():
         lastuse.compile(network(), IDS, memory=tight(), budget="1KiB")
 
 
+def free_bytes():
+    HOST_LEDGER.tidy()
+    return HOST_LEDGER.room().free_bytes
+
+
 def test_a_process_that_grows_gets_a_smaller_plan_and_at_last_a_warning():
     model, x = nn.Sequential(nn.Linear(8, 2048), nn.GELU(), nn.Linear(2048, 1)), torch.randn(5000, 8)
     fast = lastuse.compile(model, x, memory=tight())
-    first, room = fast.plan.peak_bytes, fast._lastuse_last.limit._room_after_tidying()
-    held = [torch.ones(room - first // 2, dtype=torch.uint8)]
+    first, room = fast.plan.peak_bytes, free_bytes()
+    held = [np.ones(room - first // 2, np.uint8)]
     expected = fast(x)
     assert fast.plan.peak_bytes < first / 2
-    held.append(torch.ones(64 * MIB, dtype=torch.uint8))
+    held.append(np.ones(64 * MIB, np.uint8))
     with pytest.warns(RuntimeWarning, match="since this call was planned"):
         assert torch.equal(fast(x), expected)
 
@@ -67,9 +73,9 @@ def test_a_process_that_grows_gets_a_smaller_plan_and_at_last_a_warning():
 def test_a_plan_that_has_run_stays_while_the_process_grows_into_its_margin(recwarn):
     model, x = nn.Sequential(nn.Linear(8, 2048), nn.GELU(), nn.Linear(2048, 1)), torch.randn(5000, 8)
     fast = lastuse.compile(model, x, memory=tight())
-    plan, room = fast.plan, fast._lastuse_last.limit._room_after_tidying()
+    plan, room = fast.plan, free_bytes()
     expected = fast(x)
-    _held = torch.ones(room - plan.peak_bytes + 6 * MIB, dtype=torch.uint8)
+    _held = np.ones(room - plan.peak_bytes + 6 * MIB, np.uint8)
     assert torch.equal(fast(x), expected)
     assert fast.plan is plan and not recwarn
 

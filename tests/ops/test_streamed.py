@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import lastuse
+from lastuse.checkpoints import reading
 from lastuse.ops import native, streamed
-from lastuse.stores import checkpoints
 
 pytestmark = on_linux
 
@@ -48,7 +48,7 @@ def test_any_shape_layout_and_size_of_block(tmp_path, monkeypatch, seed):
 @needs_native
 @torch.no_grad()
 def test_a_file_that_is_cut_short_under_a_product_of_few_rows(tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoints, "protect", lambda file: None)  # as if nothing saw the writer
+    monkeypatch.setattr(reading, "protect", lambda file: None)  # as if nothing saw the writer
     stored, _ = mapped(path := tmp_path / "model.safetensors", 512, 512, torch.bfloat16)
     os.truncate(path, 300_000)
     with pytest.raises(lastuse.FormatError, match="cut short"):

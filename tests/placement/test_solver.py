@@ -175,7 +175,7 @@ def test_bad_arguments_are_refused(arguments, message):
 
 
 def test_without_a_compiler_the_heuristics_remain(monkeypatch):
-    monkeypatch.setattr(native, "_library", lambda: None)
+    monkeypatch.setattr(native, "library", lambda: None)
     assert solve([]) == []
     buffers = model_like(0, 3000, 0.1)
     assert checked_height(buffers, solve_repeatably(buffers)) <= 1.01 * lower_bound(buffers)

@@ -42,7 +42,7 @@ def test_every_file_is_tested():
 @pytest.mark.parametrize("name", SAVED)
 def test_on_another_machine_it_gives_the_same_results_and_is_saved_again(name, monkeypatch, tmp_path):
     with monkeypatch.context() as patch:
-        patch.setattr("lastuse.storage.load.machine", lambda: {**machine(), "processor": "another"})
+        patch.setattr("lastuse.saved.load.machine", lambda: {**machine(), "processor": "another"})
         lastuse.load(path_of(name)).save(tmp_path / "again")
         assert_serves(lastuse.load(path_of(name)), SAVED[name])
     assert_serves(lastuse.load(tmp_path / "again"), SAVED[name])
@@ -54,7 +54,7 @@ def test_on_the_machine_that_wrote_it_it_gives_the_same_results(name, monkeypatc
     with safe_open(path_of(name), "pt") as file:
         writer = json.loads(file.metadata()["lastuse.description"])["planned"]["machine"]
     same = {key: writer[key] for key in ("torch", "processor", "gpus", "settings")}
-    monkeypatch.setattr("lastuse.storage.load.machine", lambda: machine() | same)
+    monkeypatch.setattr("lastuse.saved.load.machine", lambda: machine() | same)
     assert_serves(lastuse.load(path_of(name)), SAVED[name])
 
 

@@ -295,10 +295,11 @@ def test_variables_of_the_build(tmp_path):
 
 
 def test_switching_off_native_code(monkeypatch):
-    from lastuse.devices.cpu.extensions import _attempt
+    from lastuse.devices.cpu import extensions
 
     monkeypatch.setenv("LASTUSE_NATIVE", "0")
-    assert _attempt(lambda: "a library") is None
+    monkeypatch.setattr(extensions, "_extensions", [])
+    assert extensions.Extension(lambda: "a library")() is None
 
 
 def test_programs():

@@ -16,8 +16,8 @@ from pathlib import Path
 import torch
 
 import lastuse
-from lastuse.storage import container
-from lastuse.stores.access import is_in_scratch
+from lastuse.memory.access import is_in_scratch
+from lastuse.saved import container
 
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent))

@@ -5,9 +5,9 @@ import torch
 from checks import assert_same
 from torch import nn, optim
 
-from lastuse.stores import spilling
-from lastuse.stores.access import is_in_scratch
-from lastuse.updates.hooks import SlicedSteps
+from lastuse.memory import spilling
+from lastuse.memory.access import is_in_scratch
+from lastuse.updates.hooks import slice_steps
 from lastuse.updates.updater import Updater
 
 OPTIONS = {optim.AdamW: {}, optim.Adam: {"amsgrad": True}, optim.SGD: {"momentum": 0.9}, optim.Adagrad: {}}
@@ -24,7 +24,7 @@ def test_steps_are_taken_and_skipped_as_in_eager(cls, clips):
         if is_stored:
             spilling.spill(spilling.movable([model.weight]))
             assert is_in_scratch(model.weight)
-            SlicedSteps(Updater(optimizer, 1 << 20))
+            slice_steps(Updater(optimizer, 1 << 20))
         # Torch's own fused SGD leaves its momentum unset if the first step is skipped.
         for factor in (1.0 if cls is optim.SGD else torch.inf, 1.0, torch.inf, 1.0):
             optimizer.zero_grad()

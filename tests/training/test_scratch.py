@@ -11,8 +11,8 @@ from torch import nn
 
 import lastuse
 from lastuse.devices.cpu.device import Cpu
-from lastuse.stores import gradients
-from lastuse.stores.access import is_in_scratch
+from lastuse.memory import gradients
+from lastuse.memory.access import is_in_scratch
 
 pytestmark = on_linux
 IDS = torch.randint(300, (3, 40))

@@ -15,8 +15,8 @@ from lastuse.errors import UsageError
 from lastuse.ir.checker import size_bindings
 from lastuse.ir.sizes import Sizes, evaluate, holds
 from lastuse.ir.types import SizeType
+from lastuse.memory.overlap import overlapping
 from lastuse.ops.table import TorchOperators
-from lastuse.stores.overlap import overlapping
 
 FEW_ELEMENTS = 4096  # whose strides make no difference to memory, as in the last column of some tokens
 

@@ -15,7 +15,7 @@ from lastuse.errors import CaptureError
 from lastuse.internals import NO_TORCH_FUNCTION, FakeTensor, TensorBase, fake_like, no_dispatch
 from lastuse.ir.nodes import Op, Var
 from lastuse.ir.types import UNIT, TensorType
-from lastuse.stores.tensor import StoredTensor
+from lastuse.memory.tensor import StoredTensor
 
 DEVICE = torch.ops.prim.device.default
 ABSENT = Var("absent", UNIT)  # a result that is never made, and is passed on as None

@@ -24,7 +24,6 @@ from lastuse.capture.reads import Held, Reads
 from lastuse.capture.settling import settle
 from lastuse.capture.survey import Survey, is_ordinary
 from lastuse.capture.trees import is_plain_class, is_value
-from lastuse.devices.cpu.extensions import if_loaded
 from lastuse.engines.driver import driver_library
 from lastuse.internals import TensorGuards
 
@@ -48,7 +47,7 @@ class Snapshot(NamedTuple):
     bindings: tuple[tuple[dict[str, Any], str, Any], ...]  # a namespace, a name in it, and its value
 
     def holds(self) -> bool:
-        if driver := if_loaded(driver_library):
+        if driver := driver_library.loaded:
             return bool(driver.holds(*self))
         contents = gc.get_referents(*self.referrers)
         return (

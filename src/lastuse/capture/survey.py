@@ -27,7 +27,7 @@ from lastuse.capture.containers import (
 )
 from lastuse.capture.links import ATOMS, cells_of, holds_state, is_carrier, mentions, parts_of, wrapped_model
 from lastuse.capture.trees import is_value
-from lastuse.stores.tensor import StoredTensor
+from lastuse.memory.tensor import StoredTensor
 from lastuse.support.user_code import Origin, origin_of
 
 REGISTRIES = ("_parameters", "_buffers", "_modules")

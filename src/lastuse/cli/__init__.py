@@ -6,8 +6,9 @@ import sys
 
 import typer
 
-from lastuse.cli import audit, leaks
+from lastuse.cli import audit, execute, leaks
 from lastuse.cli.bench import bench
+from lastuse.cli.build import build
 from lastuse.cli.demo import demo
 from lastuse.cli.estimate import EstimateCommand, estimate
 from lastuse.cli.pack import pack
@@ -19,6 +20,7 @@ app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 app.command()(demo)
+app.command("exec", context_settings=execute.UP_TO_THE_SCRIPT)(execute.execute)
 app.command()(plan)
 app.command()(bench)
 app.command(context_settings=audit.PASS_THROUGH)(audit.audit)
@@ -33,12 +35,16 @@ def _root() -> None:
 app.command(cls=EstimateCommand)(estimate)
 app.command()(run)
 app.command()(pack)
+app.command()(build)
 
 
 def main() -> None:
-    """Exit with 0 when done, 1 for findings or no fit, and 2 for bad input."""
+    """Exit with 0 when done, 1 for findings or no fit, and 2 for bad input. A script has its own status."""
     try:
         app(prog_name="lastuse")
+    except execute.Handover as handover:
+        run_script = handover.run
     except Error as error:
         print(f"lastuse: {error}", file=sys.stderr)
         sys.exit(1 if isinstance(error, BudgetError | PlacementError) else 2)
+    run_script()

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from lastuse.errors import UsageError
+from lastuse.support.units import parse_memory
 
 Model = Annotated[
     str, typer.Argument(help="file.py:function returning (model, args), model.pt2, or hf:NAME.")
@@ -25,7 +26,6 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
 def plan_options(budget: str | None, memory: str | None, exact: bool, train: bool) -> dict[str, Any]:
-    from lastuse.jit.settings import parse_memory
     from lastuse.plan.planner import parse_budget
 
     if exact and train:

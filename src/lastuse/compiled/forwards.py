@@ -16,6 +16,7 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from operator import getitem
 from typing import Any
 
 import torch
@@ -57,8 +58,6 @@ class Group:
         self.last: Dispatcher | SharedBudget | None = None
         self.kept: dict[str, Any] = {}
         self._warned: set[str] = set()
-        if settings.train and settings.memory is not None:
-            slice_stored_steps()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Group, (self.settings, self.applied)
@@ -69,7 +68,7 @@ class Group:
 
     @property
     def is_active(self) -> bool:
-        return self.applied or threading.get_ident() in self.users
+        return (self.applied or threading.get_ident() in self.users) and not self.parts.is_unplanned
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
@@ -116,7 +115,7 @@ class PlannedCall(Transparent):
 
     @functools.cached_property
     def failures(self) -> Failures:
-        return Failures(self.model, self.group.settings.whole)
+        return Failures(self.model, self.group.settings)
 
     @functools.cached_property
     def forwards(self) -> Forwards:
@@ -183,6 +182,8 @@ class PlannedCall(Transparent):
         shared, trains = group.parts.shared, with_gradients and group.settings.train
         dispatcher = self.differentiator if trains else self.dispatcher
         group.last = shared or dispatcher
+        if trains and group.settings.is_limited:
+            slice_stored_steps()
         if trains:
             return call_with_gradients(dispatcher, args, kwargs, shared)
         if shared:
@@ -198,6 +199,9 @@ class PlannedCall(Transparent):
     def _as_python(self, why: NotCaptured, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Make the call as it is written, with each module that it calls planned under one budget."""
         group = self.group
+        if why.lacks_room:
+            with group.parts.unplanned():
+                return self._keeping(args, kwargs)
         stand_ins = group.autograd(self._modules()) if group.is_active else self.forwards.installed()
         try:
             with stand_ins, self.group.parts.running(why.part) as shared:
@@ -231,6 +235,12 @@ class PlannedForward(PlannedCall):
     def __wrapped__(self) -> Any:
         cls = type(self.model)
         return self.original or inspect.getattr_static(cls, "forward").__get__(self.model, cls)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A model that `lastuse exec` has planned is saved and copied as if it had not."""
+        if not self.group.settings.unasked:
+            return super().__reduce__()
+        return (getitem, ([self.original], 0)) if self.original else (getattr, (self.model, "forward"))
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -319,11 +329,13 @@ class Forwards:
             self.group.applied = True
             for forward in self:
                 if forward.covered and forward.covered.group.applied:
+                    forward.covered.group.settings.limit.lift()
                     forward.covered = None
 
     def remove(self) -> None:
         with LOCK:
             self.group.applied = False
+            self.group.settings.limit.lift()
             self._remove_if_idle()
 
     @contextmanager
@@ -370,7 +382,7 @@ class Forwards:
         self._parts = {
             id(part): self._parts.get(id(part)) or _PlannedPart(part, self.group, ())
             for part in model.modules()
-            if part is not model and _has_python_forward(part)
+            if part is not model and has_python_forward(part)
         }
         for forward in self:
             forward.install()
@@ -398,7 +410,7 @@ def is_exported(model: Any) -> bool:
     return hasattr(model, "graph") and hasattr(model, "range_constraints")
 
 
-def _has_python_forward(module: nn.Module) -> bool:
+def has_python_forward(module: nn.Module) -> bool:
     """Not so a container, a scripted module, or one that is compiled already."""
     forward = inspect.getattr_static(type(module), "forward")
     return inspect.isfunction(forward) and forward is not nn.Module.forward

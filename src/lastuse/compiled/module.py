@@ -243,6 +243,6 @@ class Compiled(nn.Module):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the last plan, its program and the weights to one file, which `lastuse.load` reads."""
-        from lastuse.storage.save import save
+        from lastuse.saved.save import save
 
         save(self._lastuse_last, path)

@@ -16,7 +16,7 @@ from torch import nn
 
 from lastuse.capture.specs import leaf_paths
 from lastuse.capture.trees import Flattened
-from lastuse.errors import CaptureError, UnsupportedCall, UsageError
+from lastuse.errors import BudgetError, CaptureError, UnsupportedCall, UsageError
 from lastuse.internals import is_transforming
 from lastuse.jit.settings import Settings
 from lastuse.jit.shared_budget import SharedBudget
@@ -29,19 +29,37 @@ _TRIED = (1, 2, 16, 256, 4096)
 _PLACE = re.compile(r"\n  at (.+?:\d+)")
 
 
+class _OfThread(threading.local):
+    shared: SharedBudget | None = None
+    is_unplanned = False
+
+
 class EagerParts:
     """The calls of one model that are running as Python, and the places that the user has been told of."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._local = threading.local()
+        self._local = _OfThread()
         self._most_backwards = 0  # of the parts in any one call
         self._told: set[str] = set()
 
     @property
     def shared(self) -> SharedBudget | None:
         """The budget of this thread's outermost such call."""
-        return getattr(self._local, "shared", None)
+        return self._local.shared
+
+    @property
+    def is_unplanned(self) -> bool:
+        """Whether this thread is in a call that runs without any plans."""
+        return self._local.is_unplanned
+
+    @contextmanager
+    def unplanned(self) -> Iterator[None]:
+        self._local.is_unplanned = True
+        try:
+            yield
+        finally:
+            self._local.is_unplanned = False
 
     @contextmanager
     def running(self, part: str) -> Iterator[SharedBudget]:
@@ -54,7 +72,7 @@ class EagerParts:
         finally:
             self._local.shared = outer
             self._most_backwards = max(self._most_backwards, shared.backwards)
-        if part not in self._told:
+        if part not in self._told and not self._settings.unasked:
             self._told.add(part)
             warnings.warn(
                 f"lastuse cannot capture {part}. The code around that line runs as Python, which no "
@@ -70,13 +88,16 @@ class _Failure:
 
     part: str
     count: int
+    lacks_room: bool = False
 
 
 class Failures:
     """The kinds of call of one model that could not be captured, so that none is tried for ever."""
 
-    def __init__(self, model: Any, whole: bool) -> None:
-        self._model, self._whole = model, whole
+    def __init__(self, model: Any, settings: Settings) -> None:
+        self._model, self._whole, self._unasked = model, settings.whole, settings.unasked
+        # The user has asked for no plan under `lastuse exec`, and there the net bounds a call without one.
+        self._caught = (CaptureError, BudgetError) if settings.unasked else (CaptureError,)
         self._known: dict[Hashable, _Failure] = {}
 
     def attempt(
@@ -86,16 +107,20 @@ class Failures:
         known = self._known.get(self._kind(args, kwargs)) if self._known else None
         if known and known.count + 1 not in _TRIED:
             known.count += 1
-            return NotCaptured(known.part)
+            return NotCaptured(known.part, lacks_room=known.lacks_room)
         try:
             if is_transforming():
                 raise UnsupportedCall("it is called under a torch.func transform or in forward-mode AD")
             result = planned()
-        except CaptureError as error:
+        except self._caught as error:
             if self._whole:
                 raise
             failure = _Failure(_describe(error), known.count + 1 if known else 1)
+            if isinstance(error, BudgetError):  # the next call would fare no better
+                failure = _Failure(failure.part, max(failure.count, _TRIED[2]), lacks_room=True)
             self._known[self._kind(args, kwargs)] = failure
+            if self._unasked or isinstance(error, BudgetError):
+                return NotCaptured(failure.part, lacks_room=failure.lacks_room)
             refusal = type(error)(str(error))  # without the traceback, whose frames hold the call
             return NotCaptured(failure.part, None if known else refusal, type(error.__cause__ or error))
         if known:
@@ -130,13 +155,14 @@ class NotCaptured:
     part: str
     refusal: CaptureError | None = None
     cause: type[BaseException] = CaptureError
+    lacks_room: bool = False  # it was captured but has no plan, so its modules are not planned either
 
     def explains(self, error: Exception) -> bool:
         """Whether eager fails as the capture did, so that the call itself is at fault."""
         return self.refusal is not None and issubclass(self.cause, type(error))
 
 
-def _describe(error: CaptureError) -> str:
+def _describe(error: Exception) -> str:
     text = str(error).removeprefix("cannot capture the model: ")
     place = _PLACE.search(text)
     return f"{place[1] if place else user_line()}: {text.splitlines()[0]}"

@@ -15,8 +15,8 @@ from lastuse.differentiable.outline import Outline
 from lastuse.differentiable.pending import Pending
 from lastuse.differentiable.program import Joint
 from lastuse.internals import keeps_graph, no_saved_tensor_hooks
-from lastuse.jit.call import PreparedCall
 from lastuse.jit.dispatcher import Dispatcher
+from lastuse.jit.prepared import PreparedCall
 from lastuse.jit.shared_budget import SharedBudget
 from lastuse.jit.variants import INFERENCE, Variant
 

@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 
 from lastuse.capture.stand_ins import dispatches_itself
-from lastuse.stores import StoredTensor
-from lastuse.stores.access import is_in_scratch, is_in_use, ordinary, read, recipe_of
-from lastuse.stores.gradients import in_memory_order
-from lastuse.stores.recipes import Geometry
-from lastuse.stores.source import Source
+from lastuse.memory.access import is_in_scratch, is_in_use, ordinary, read, recipe_of
+from lastuse.memory.gradients import in_memory_order
+from lastuse.memory.recipes import Geometry
+from lastuse.memory.source import Source
+from lastuse.memory.tensor import StoredTensor
 
 _COLUMNS = 509  # of 8-byte words, which are summed apart. A prime, so that rows which change places show
 _ROW_BYTES = 8 * _COLUMNS

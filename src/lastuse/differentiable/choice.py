@@ -8,7 +8,8 @@ from dataclasses import replace
 from lastuse.differentiable.outline import Outline
 from lastuse.differentiable.program import Joint, Order
 from lastuse.errors import BudgetError
-from lastuse.jit.call import BoundCall, PreparedCall
+from lastuse.jit.call import BoundCall
+from lastuse.jit.prepared import PreparedCall
 from lastuse.jit.settings import Settings
 
 _NOTICEABLE = 64  # gradients of less than one such part of the budget may be held twice
@@ -65,14 +66,14 @@ class Chooser:
         """Backward ahead of its time is the best, unless it is wasted or doubles the gradients."""
         plain, budget = self._plain(), settings.budget
         backward = self.outline.backward_from(self.expected)
-        may_anticipate = settings.memory is None and not settings.exact
+        may_anticipate = not settings.is_limited and not settings.exact
         is_scalable = may_anticipate and backward.is_scalable
         ahead = [replace(plain, order=Order.AHEAD)] if is_scalable else []
         state = ((at, call.inputs[at]) for at in backward.gradients if at >= len(call.capture.passed))
         existing = tuple(at for at, item in state if item.is_leaf and item.grad is not None)
         most = budget // _NOTICEABLE if isinstance(budget, int) else _NOTICEABLE_BYTES
         if sum(call.inputs[at].nbytes for at in existing) > most:
-            counts = isinstance(budget, int) and settings.memory is None
+            counts = isinstance(budget, int) and not settings.is_limited
             return [*([replace(plain, existing=existing)] if counts else []), plain, *ahead]
         is_regular = self._regular >= _REGULAR and not self._awaits_backward
         return ahead if ahead and is_regular else [plain, *ahead]

@@ -24,7 +24,7 @@ from lastuse.errors import UsageError
 from lastuse.internals import NO_TORCH_FUNCTION, no_autocast, pytree
 from lastuse.ir.operators import View
 from lastuse.ir.sizes import Sizes
-from lastuse.stores.access import snapshot
+from lastuse.memory.access import snapshot
 
 _aten = torch.ops.aten
 _lock = threading.RLock()

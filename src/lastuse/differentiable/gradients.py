@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from lastuse.internals import gradient_hooks, will_execute
-from lastuse.stores.gradients import zeros_for
+from lastuse.memory.gradients import zeros_for
 
 
 class Totals:

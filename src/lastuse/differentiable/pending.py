@@ -30,13 +30,14 @@ from lastuse.differentiable.links import guarded
 from lastuse.differentiable.outline import Outline, positions_read
 from lastuse.differentiable.program import Joint, Order
 from lastuse.differentiable.rerun import Original, Rerun
-from lastuse.errors import UsageError
+from lastuse.errors import BudgetError, UsageError
 from lastuse.internals import after_backward, is_batched, running_backward_id
 from lastuse.ir.nodes import Var
 from lastuse.ir.operators import View
-from lastuse.jit.call import BoundCall, PreparedCall
+from lastuse.jit.call import BoundCall
 from lastuse.jit.dispatcher import Dispatcher
 from lastuse.jit.executable import Executable
+from lastuse.jit.prepared import PreparedCall
 from lastuse.jit.shared_budget import SharedBudget, prepare_beside
 from lastuse.plan.plan import Plan
 
@@ -49,6 +50,7 @@ class _Saved(NamedTuple):
     executable: Executable
     values: list[Any]
     versions: dict[int, int]  # by position among the inputs and then the values
+    awaited: object  # while this lives, the ledger expects a backward
 
 
 class _Anticipated(NamedTuple):
@@ -97,9 +99,9 @@ class Pending:
             self._saved = _Anticipated(prepared.executable.plan, dict(zip(positions, supply, strict=True)))
         elif self._variant.seeds:
             values, executable = [*totals, *supply], prepared.executable
-            self._saved = _Saved(
-                executable, values, _versions([*inputs, *values], _read_by(executable, outline))
-            )
+            versions = _versions([*inputs, *values], _read_by(executable, outline))
+            awaited = executable.streaming and executable.streaming.ledger.turns.expect_backward()
+            self._saved = _Saved(executable, values, versions, awaited)
         return results
 
     def _result(self, position: int, supply: Iterator[Any]) -> Any:
@@ -128,12 +130,18 @@ class Pending:
         given = {at: item for at, item in zip(capture.seeds, gradients, strict=True) if item is not None}
         totals = Totals(self.call.inputs, dict(zip(capture.trained, nodes, strict=True)))
         is_unplanned = torch.is_grad_enabled() or running_backward_id() in self._reruns
-        if given and (is_unplanned or any(map(is_batched, given.values()))):
+        is_unplanned = is_unplanned or any(map(is_batched, given.values()))
+        if given and not is_unplanned:
+            try:
+                self._protect_deferred(self._planned(given, totals))
+            except BudgetError:  # of a replay, which has made no gradient yet
+                if not self._dispatcher.settings.unasked:
+                    raise
+                is_unplanned = True
+        if given and is_unplanned:
             for position, gradient in guarded(self.rerun().to_inputs(given), self.intermediates).items():
                 if gradient is not None:
                     totals.pass_on(position, gradient)
-        elif given:
-            self._protect_deferred(self._planned(given, totals))
         return list(map(totals.take, capture.trained))
 
     def rerun(self) -> Rerun:

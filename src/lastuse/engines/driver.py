@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from lastuse.devices.cpu.extensions import extension, load_against_torch
+from lastuse.devices.cpu.extensions import Extension, load_against_torch
 from lastuse.internals import OpOverload, has_kernel
 from lastuse.ir.checker import size_bindings
 from lastuse.ir.nodes import Argument, Block, Function, Name, Op, Var
@@ -65,11 +65,12 @@ class _Unsupported(Exception):
     """The driver has no form for an argument or an operation."""
 
 
-@extension
+@Extension
 def driver_library() -> ModuleType:
     """The functions of `cpp/driver.cpp`."""
     flags = [*_FLAGS, f"-I{sysconfig.get_path('include')}", "-ltorch_python"]
-    library = ctypes.PyDLL(load_against_torch(Path(__file__).parent / "cpp" / "driver.cpp", flags)._name)
+    source = Path(__file__).parent / "cpp" / "driver.cpp"
+    library = ctypes.PyDLL(load_against_torch(source, flags, compiler_bytes=512 << 20)._name)
     module = ModuleType("driver")
     sample = torch.Tensor()
     if library.lastuse_add_functions(

@@ -8,8 +8,9 @@ from contextlib import suppress
 
 from torch import Tensor
 
-from lastuse.measuring.memory import status_bytes
-from lastuse.stores import residency, spilling
+from lastuse.memory import spilling
+from lastuse.memory.ledger import HOST_LEDGER
+from lastuse.support.available import status_bytes
 
 _TORCH_BYTES = 200 << 20  # a process that has imported torch has at least about this much
 KERNEL_BYTES = 30 << 20  # the code and the buffers that the maths libraries bring in once kernels run
@@ -17,7 +18,7 @@ KERNEL_BYTES = 30 << 20  # the code and the buffers that the maths libraries bri
 
 def overhead_bytes(tensors: Sequence[Tensor]) -> int:
     """What this process holds besides `tensors`. Those mapped from a file may not be resident yet."""
-    present = spilling.storage_bytes(tensors) - spilling.absent_bytes(tensors) + residency.pinned_bytes()
+    present = spilling.storage_bytes(tensors) - spilling.absent_bytes(tensors) + HOST_LEDGER.pins.bytes
     return max(_status_bytes("VmRSS") - present, _TORCH_BYTES)
 
 

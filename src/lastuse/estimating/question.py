@@ -19,21 +19,24 @@ from lastuse.estimating.overhead import KERNEL_BYTES, loading_bytes, overhead_by
 from lastuse.ir.fetching import Stored
 from lastuse.jit.call import BoundCall
 from lastuse.jit.dispatcher import Dispatcher
-from lastuse.jit.limit import limit_bytes
 from lastuse.jit.masks import known_ones
 from lastuse.jit.plans import PlanKey
 from lastuse.jit.problem import Problem
-from lastuse.jit.settings import Settings, example_call, parse_memory
-from lastuse.jit.stored import StoredInputs, fetched_inputs, streamable
-from lastuse.jit.streaming import in_process
+from lastuse.jit.settings import Settings, example_call
+from lastuse.jit.stored import fetched_inputs, streamable
+from lastuse.jit.streaming import StoredInputs, in_process
 from lastuse.jit.variants import INFERENCE, Variant
+from lastuse.memory.ledger import HOST_LEDGER
+from lastuse.memory.limits import bytes_on
+from lastuse.memory.scratch import LEAST_BYTES
 from lastuse.ops.resolve import name_of
 from lastuse.ops.table import TorchOperators
 from lastuse.plan.eager import EagerUse, eager_use
 from lastuse.plan.plan import Context, Plan
 from lastuse.plan.planner import parse_budget
 from lastuse.plan.room import NoRoom, Room, plan_in_room
-from lastuse.stores.spilling import LEAST_BYTES
+from lastuse.support.units import parse_memory
+from lastuse.training.optimizers import listed
 from lastuse.training.step import TrainStep
 
 _NOTE = "This is an estimate: no kernel was run, so scratch is modelled."
@@ -135,7 +138,7 @@ class Question:
 
     @cached_property
     def _limit(self) -> int | None:
-        return None if self.memory is None else limit_bytes(self.memory)
+        return None if self.memory is None else bytes_on(HOST_LEDGER, self.memory)
 
     def _planned(self) -> tuple[Problem, Plan]:
         """As under a real limit: with the weights where they are, and failing that in scratch files."""
@@ -173,8 +176,8 @@ class Question:
     def _problem(self, fetched: dict[int, Stored]) -> Problem:
         call, variant = self._call, self._variant
         ones = known_ones(call, self._settings)
-        key = PlanKey(variant, bool(ones), StoredInputs(tuple(fetched.items())))
-        return Problem(call, key, call.sizes, ones, replace(self._settings, memory=self.memory))
+        key = PlanKey(variant, bool(ones), StoredInputs(tuple(fetched.items())), limit_bytes=self._limit)
+        return Problem(call, key, call.sizes, ones, self._settings)
 
     def _tensors(self) -> list[torch.Tensor]:
         """Those that the estimate counts by itself."""
@@ -182,8 +185,8 @@ class Question:
         if isinstance(self.model, torch.nn.Module):
             tensors += [*self.model.parameters(), *self.model.buffers()]
             tensors += [item.grad for item in self.model.parameters() if item.grad is not None]
-        if isinstance(self.optimizer, torch.optim.Optimizer):
-            tensors += Flattened(list(self.optimizer.state.values())).leaves
+        for optimizer in listed(self.optimizer):
+            tensors += Flattened(list(getattr(optimizer, "state", {}).values())).leaves
         return tensors
 
     def _loading_bytes(self, weight_bytes: int, overhead: int) -> int:

@@ -10,9 +10,11 @@ from torch import Tensor, nn, optim
 from torch.utils.serialization import config
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from lastuse.jit.limit import MemoryLimit
-from lastuse.stores import residency, spilling
-from lastuse.stores.checkpoints import read_checkpoint
+from lastuse.checkpoints.reading import read_checkpoint
+from lastuse.memory import spilling
+from lastuse.memory.ledger import HOST_LEDGER
+from lastuse.memory.limits import ModelLimit
+from lastuse.memory.room import settle_in
 from lastuse.updates.updater import Updater
 
 
@@ -22,23 +24,23 @@ def weights_file(folder: str) -> Path | None:
     return next(filter(Path.is_file, paths), None)
 
 
-def load_weights(model: nn.Module, path: Path, memory: int | str) -> Any:
-    _in_force = MemoryLimit(memory, [model])
+def load_weights(model: nn.Module, path: Path, limit: ModelLimit) -> Any:
+    settle_in(limit, [model])
     return model.load_state_dict(read_checkpoint(path), strict=False)
 
 
 def load_state(
-    model: nn.Module, optimizer: optim.Optimizer, load: Callable[[], None], memory: int | str
+    model: nn.Module, optimizer: optim.Optimizer, load: Callable[[], None], limit: ModelLimit
 ) -> None:
     """`load` is transformers' own. The state leaves its mapped file for a scratch file, or for memory."""
-    _in_force = MemoryLimit(memory, [model])
+    settle_in(limit, [model])
     with config.patch({"load.mmap": True}):  # type: ignore[attr-defined]
         load()
     Updater(optimizer, None).move_state()
     states = optimizer.state.values()
     places = [(state, key) for state in states for key, item in state.items() if isinstance(item, Tensor)]
     mapped = [(state, key) for state, key in places if spilling.is_in_host_memory(state[key])]
-    if residency.is_short_of(sum(state[key].nbytes for state, key in mapped) // 2):  # its margin is ample
+    if HOST_LEDGER.is_short_of(sum(state[key].nbytes for state, key in mapped) // 2):  # its margin is ample
         spilling.spill(spilling.movable(state[key] for state, key in mapped))
     for state, key in mapped:
         if spilling.is_in_host_memory(state[key]):

@@ -21,11 +21,11 @@ from lastuse.errors import UsageError
 from lastuse.integrations import resuming
 from lastuse.integrations.methods import reading
 from lastuse.jit.settings import Settings
+from lastuse.memory.access import is_in_scratch
+from lastuse.memory.gradients import clip_gradients
 from lastuse.plan.plan import Plan
-from lastuse.stores.access import is_in_scratch
-from lastuse.stores.gradients import clip_gradients
 from lastuse.training.optimizers import innermost
-from lastuse.updates.hooks import SlicedSteps
+from lastuse.updates.hooks import slice_steps
 from lastuse.updates.updater import Updater
 
 # The accelerator counts batches as they pass, but what a loss asks of it is fixed for the whole run.
@@ -49,7 +49,7 @@ class Trainer(transformers.Trainer):
         self._lastuse_preprocess: Any = None
         super().__init__(*args, **kwargs)
         _check(self)
-        if self._lastuse_settings.memory is not None:
+        if self._lastuse_settings.is_limited:
             self.accelerator.clip_grad_norm_ = self._clip_within_limit
         # Set on the instance, these surround a subclass's own steps too.
         self.__dict__.update(training_step=self._training_step, prediction_step=self._prediction_step)
@@ -71,7 +71,7 @@ class Trainer(transformers.Trainer):
         if (optimizer := innermost(self.optimizer)) not in (None, self._lastuse_optimizer):
             _check(self)
             self._lastuse_optimizer = optimizer
-            SlicedSteps(Updater(optimizer, self._lastuse_settings.budget))
+            slice_steps(Updater(optimizer, self._lastuse_settings.budget))
         method = loss if model is self.model else self.compute_loss
         with loss.forwards.installed(), _overridden(self, "compute_loss", method):
             return type(self).training_step(self, model, *args, **kwargs)
@@ -137,18 +137,18 @@ class Trainer(transformers.Trainer):
             super()._load_best_model()
 
     def _load_within_limit(self, folder: str, model: nn.Module) -> bool:
-        memory, path = self._lastuse_settings.memory, resuming.weights_file(folder)
-        if memory is None or path is None:
+        settings, path = self._lastuse_settings, resuming.weights_file(folder)
+        if not settings.is_limited or path is None:
             return False
-        self._issue_warnings_after_load(resuming.load_weights(model, path, memory))
+        self._issue_warnings_after_load(resuming.load_weights(model, path, settings.limit))
         return True
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         load = partial(super()._load_optimizer_and_scheduler, checkpoint)
-        if (memory := self._lastuse_settings.memory) is None or checkpoint is None:
+        if not self._lastuse_settings.is_limited or checkpoint is None:
             load()
         else:
-            resuming.load_state(self.model, innermost(self.optimizer), load, memory)
+            resuming.load_state(self.model, innermost(self.optimizer), load, self._lastuse_settings.limit)
 
     def _planned(self, name: str, method: Callable[..., Any], train: bool) -> PlannedCall:
         """The planned form of a method. A new model, as in a search for hyperparameters, gets a new one."""

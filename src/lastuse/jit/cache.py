@@ -18,6 +18,8 @@ from lastuse.devices.settings import TorchSettings, torch_settings
 from lastuse.internals import function_modes, saved_tensor_hooks
 from lastuse.ir.sizes import Sizes
 from lastuse.jit.plans import PlanKey, PlanSet
+from lastuse.memory.limits import IN_FORCE
+from lastuse.memory.room import room_to_capture
 from lastuse.ops import registry
 from lastuse.support.progress import waiting
 from lastuse.support.user_code import Origin, origin_of
@@ -65,7 +67,7 @@ class CaptureCache:
     """The captures of one target, the most recently used first."""
 
     def __init__(self, target: Target, dynamic: bool | None, is_bounded: bool) -> None:
-        self.target, self._dynamic, self.is_bounded = target, dynamic, is_bounded
+        self.target, self._dynamic, self._is_bounded = target, dynamic, is_bounded
         self._entries: list[
             CacheEntry
         ] = []  # replaced, never changed, so that calls can read it without the lock
@@ -74,6 +76,11 @@ class CaptureCache:
         self._reasons: Counter[Hashable] = Counter()
         self.shared: dict[int, Spec] = {}  # arguments that the model reaches by itself too, by `id`
         self.count = 0
+
+    @property
+    def is_bounded(self) -> bool:
+        """Whether its calls have a budget or a limit."""
+        return self._is_bounded or bool(IN_FORCE)
 
     def clear(self) -> None:
         with LOCK:
@@ -90,15 +97,27 @@ class CaptureCache:
             sizes = entry.guard.sizes(leaves, found) if entry.key == key else None
             if sizes is not None and entry.capture.state.is_untouched():
                 return self._used(entry), sizes
-        with waiting("capturing the model"), LOCK:
-            reason = "the arguments"
-            for entry in self._entries:
-                if entry.key == key and (sizes := entry.guard.sizes(leaves, found)) is not None:
-                    if (change := entry.capture.state.change()) is None:
-                        return self._used(entry), sizes
-                    reason = change
-            self._note(reason, arguments)
+        with LOCK:
+            if not isinstance(known := self._checked(key, leaves, found), str):
+                return known
+        # Room is never waited for under the lock, which a call that has room may need.
+        with waiting("capturing the model"), room_to_capture(), LOCK:
+            if not isinstance(known := self._checked(key, leaves, found), str):
+                return known
+            self._note(known, arguments)
             return self._add(key, arguments, found)
+
+    def _checked(
+        self, key: CallKey, leaves: Sequence[Any], found: tuple[Measure, ...]
+    ) -> tuple[CacheEntry, Sizes] | str:
+        """A capture that holds although the model's state has been touched, or else what has changed."""
+        reason = "the arguments"
+        for entry in self._entries:
+            if entry.key == key and (sizes := entry.guard.sizes(leaves, found)) is not None:
+                if (change := entry.capture.state.change()) is None:
+                    return self._used(entry), sizes
+                reason = change
+        return reason
 
     def share(self, entry: CacheEntry, arguments: Flattened) -> bool:
         """Whether the call must be taken apart again, since a copy would not do for one of its objects."""

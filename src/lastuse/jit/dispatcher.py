@@ -14,16 +14,16 @@ from lastuse.capture.trees import Flattened
 from lastuse.devices.cpu import arena
 from lastuse.errors import LossError, UnsupportedCall, UsageError
 from lastuse.internals import no_autocast
-from lastuse.ir.nodes import Var
 from lastuse.ir.sizes import Sizes
 from lastuse.jit.cache import CacheEntry, CaptureCache
-from lastuse.jit.call import BoundCall, PreparedCall
+from lastuse.jit.call import BoundCall
 from lastuse.jit.dropped import trainable_in
 from lastuse.jit.executable import Executable, StatsRecorder
 from lastuse.jit.frozen import Shared
-from lastuse.jit.limit import MemoryLimit, untouched_bytes
+from lastuse.jit.limit import Admission, untouched_bytes
 from lastuse.jit.masks import known_ones
 from lastuse.jit.plans import PlanKey, PlanSet
+from lastuse.jit.prepared import PreparedCall
 from lastuse.jit.problem import Problem
 from lastuse.jit.settings import Settings
 from lastuse.jit.shortcut import MISSED, Shortcut, Streak
@@ -31,6 +31,9 @@ from lastuse.jit.stored import stored_inputs
 from lastuse.jit.streaming import Streaming, in_process, measured_own_bytes
 from lastuse.jit.strides import unexpected_strides
 from lastuse.jit.variants import Variant, inference
+from lastuse.memory.ledger import Ledger
+from lastuse.memory.limits import IN_FORCE
+from lastuse.memory.room import Mover
 from lastuse.plan.plan import Plan
 
 
@@ -44,21 +47,24 @@ class Served(NamedTuple):
 class Dispatcher:
     """The way from each call of one target to its plan. It captures and plans whatever its caches lack."""
 
-    def __init__(self, target: Target, settings: Settings) -> None:
+    def __init__(self, target: Target, settings: Settings, is_copy: bool = False) -> None:
+        """The model of a copy may not be whole yet, so its limit waits for the first call."""
         self.settings = settings
         is_bounded = settings.budget is not None or settings.memory is not None
         self.captures = CaptureCache(target, settings.dynamic, is_bounded)
         self.recorder = StatsRecorder()
         self.last: Served | None = None
-        self.limit = None if settings.memory is None else MemoryLimit(settings.memory, target.roots)
+        self._admission = Admission(settings.limit, target)
         self.model_states: WeakKeyDictionary[Capture, Any] = WeakKeyDictionary()  # of differentiable calls
         self._frozen = Shared()
         self._shortcut: Shortcut | None = None
         self._streak = Streak()
+        if settings.measure and not is_copy:
+            self._admission.start()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts without plans. `functools.wraps` hands a stand-in's dispatcher to its wrapper."""
-        return Dispatcher, (self.captures.target, self.settings)
+        return Dispatcher, (self.captures.target, self.settings, True)
 
     @property
     def plan(self) -> Plan | None:
@@ -72,7 +78,7 @@ class Dispatcher:
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         shortcut = self._shortcut
-        if shortcut and not kwargs and (result := shortcut.call(args)) is not MISSED:
+        if shortcut and not kwargs and not IN_FORCE and (result := shortcut.call(args)) is not MISSED:
             if torch.is_grad_enabled():
                 shortcut.trainable.drop()
             return result
@@ -92,8 +98,9 @@ class Dispatcher:
         return self.prepare_bound(self.bind(args, kwargs), variant_of)
 
     def prepare_bound(self, call: BoundCall, variant_of: Callable[[BoundCall], Variant]) -> PreparedCall:
-        if self.limit is not None:
-            return PreparedCall(call, *self.limit.choose(call, variant_of, self.executable), self.recorder)
+        self._admission.start()
+        if ledger := self._admission.ledger_over(call):
+            return PreparedCall(call, *self._admission.choose(call, variant_of, ledger, self), self.recorder)
         variant = variant_of(call)
         return PreparedCall(call, variant, self.executable(call, variant), self.recorder)
 
@@ -118,36 +125,54 @@ class Dispatcher:
         kept = leaves if self.captures.target.differentiable else ()
         return BoundCall(entry, sizes, inputs, arguments.nodes, kept)
 
-    def executable(self, call: BoundCall, variant: Variant) -> Executable:
-        ones = known_ones(call, self.settings)
-        is_bounded = self.captures.is_bounded
-        key = PlanKey(
-            variant, bool(ones), stored_inputs(call), unexpected_strides(call) if is_bounded else ()
-        )
-        plans = call.entry.plans.get(key)
-        found = plans.find(call.sizes) if plans else None
-        if found is None:
-            with LOCK, torch.inference_mode(False), no_autocast():
-                plans = call.entry.plans.setdefault(key, PlanSet(call.capture))
-                may_leap = self.settings.dynamic is None and not (is_bounded or call.capture.trained)
-                found = plans.find(call.sizes) or plans.add(
-                    call.sizes, lambda sizes: self._make(call, key, sizes, ones), may_leap
-                )
+    def known_plan(self, call: BoundCall, variant: Variant, ledger: Ledger) -> Executable | None:
+        """The plan that `executable` would give, if it has been made."""
+        return self._found(call, self._key(call, variant, ledger.limit_bytes))
+
+    def executable(self, call: BoundCall, variant: Variant, mover: Mover | None = None) -> Executable:
+        """Under a limit, `mover` knows what could make room."""
+        key = self._key(call, variant, mover.ledger.limit_bytes if mover else None)
+        if found := self._found(call, key):
+            return found
+        with LOCK, torch.inference_mode(False), no_autocast():
+            entry = call.entry
+            if key not in entry.plans:  # a limit that is no longer the smallest seldom comes back
+                kept = (None, key.limit_bytes)
+                entry.plans = {old: plans for old, plans in entry.plans.items() if old.limit_bytes in kept}
+            plans = entry.plans.setdefault(key, PlanSet(call.capture))
+            may_leap = self.settings.dynamic is None and not (
+                self.captures.is_bounded or call.capture.trained
+            )
+            found = plans.find(call.sizes) or plans.add(
+                call.sizes, lambda sizes: self._make(call, key, sizes, mover), may_leap
+            )
         self.last, self._shortcut = Served(call.entry, found), None
         return found
 
-    def _make(self, call: BoundCall, key: PlanKey, sizes: Sizes, ones: tuple[Var, ...]) -> Executable:
-        problem, limit = Problem(call, key, sizes, ones, self.settings), self.limit
+    def _key(self, call: BoundCall, variant: Variant, limit_bytes: int | None) -> PlanKey:
+        copied = unexpected_strides(call) if self.captures.is_bounded else ()
+        return PlanKey(
+            variant, bool(known_ones(call, self.settings)), stored_inputs(call), copied, limit_bytes
+        )
+
+    def _found(self, call: BoundCall, key: PlanKey) -> Executable | None:
+        plans = call.entry.plans.get(key)
+        if found := plans.find(call.sizes) if plans else None:
+            self.last, self._shortcut = Served(call.entry, found), None
+        return found
+
+    def _make(self, call: BoundCall, key: PlanKey, sizes: Sizes, mover: Mover | None) -> Executable:
+        problem = Problem(call, key, sizes, known_ones(call, self.settings), self.settings)
         growth = problem.context.growth_bytes
-        if limit is None:
+        if mover is None or key.limit_bytes is None:
             plan = problem.plan(problem.options.budget)
         else:
             growth += untouched_bytes(call, key.stored)
-            plan = limit.fit(call, problem, growth)
-        made = Executable(plan, self.settings.engine, bool(ones)).freeze(call.inputs, self._frozen)
+            plan = self._admission.fit(call, problem, growth, mover)
+        made = Executable(plan, self.settings.engine, key.for_ones).freeze(call.inputs, self._frozen)
         own = measured_own_bytes(made.plan, growth)
-        made.plan = in_process(made.plan, dict(problem.options.stored), limit.bytes if limit else None, own)
-        if limit or key.stored.positions:
+        made.plan = in_process(made.plan, dict(problem.options.stored), key.limit_bytes, own)
+        if key.limit_bytes is not None or key.stored.positions:
             made.streaming = Streaming(made.plan, key.stored, growth)
         return made
 

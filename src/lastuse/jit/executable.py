@@ -38,7 +38,7 @@ class Executable:
     """
 
     def __init__(self, plan: Plan, engine: str, for_ones: bool, resumes: bool = False) -> None:
-        self.plan, self.for_ones, self._engine = plan, for_ones, engine
+        self.plan, self.for_ones, self._engine, self._resumes = plan, for_ones, engine, resumes
         function, first = plan.function, 0
         self.halves = halves = None if find_cut(function.body.ops) is None else split(function)
         if halves:
@@ -71,7 +71,7 @@ class Executable:
         """Empties `inputs`. The program has its casts and its backward in it, so torch adds neither."""
         if self.streaming is None:
             return self._run(inputs, recorder, runner)
-        with self.streaming.around(inputs):
+        with self.streaming.around(inputs, is_backward=self._resumes):
             return self._run(inputs, recorder, runner)
 
     def _run(self, inputs: list[Any], recorder: StatsRecorder, runner: Runner | None) -> tuple[Any, ...]:

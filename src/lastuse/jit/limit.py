@@ -1,171 +1,195 @@
-"""`memory=`: a limit on the whole process, from which each plan's budget follows.
+"""Calls under a limit on memory: each gets a plan that has room in the process as that is now.
 
-What the process holds is measured, and a plan gets the room that is left. Where that is too little, weights
-that are in memory move to a scratch file, from which plans fetch them as they do from a checkpoint. The
-gradient and the optimizer's state of a weight live where it does. For a call on a GPU the same holds of
-that device's memory, with the host's in place of the file.
+The ledger says what is free. Where that is too little, tensors move to the device's store, from which plans
+fetch weights as they do from a checkpoint. Only then is a smaller plan made, and only then is a call refused.
 """
 
 from __future__ import annotations
 
+import threading
 import warnings
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Protocol
 from weakref import WeakSet
 
-import torch
 from torch import Tensor, nn
 
-from lastuse.devices.cpu import arena
+from lastuse.capture.capture import Target
 from lastuse.errors import BudgetError
 from lastuse.ir.types import TensorType
 from lastuse.jit.call import BoundCall
 from lastuse.jit.executable import Executable
 from lastuse.jit.problem import Problem
-from lastuse.jit.spaces import HostSpace, Space, limited_device, space_on
-from lastuse.jit.stored import StoredInputs, streamable, unloaded_trained
+from lastuse.jit.stored import streamable, unloaded_trained
+from lastuse.jit.streaming import StoredInputs
+from lastuse.jit.variants import Variant
+from lastuse.memory import scratch, spilling
+from lastuse.memory.ledger import Ledger, ledger_for
+from lastuse.memory.limits import IN_FORCE, ModelLimit
+from lastuse.memory.room import Mover, settle_in
 from lastuse.plan.plan import Plan
 from lastuse.plan.room import NoRoom, Room, plan_in_room
-from lastuse.stores import spilling
 
-if TYPE_CHECKING:
-    from lastuse.jit.variants import Variant
-
-_COMPILING_BYTES = 96 << 20  # what a first capture and plan may add to the process
 _TRAINED_COPIES = 4  # a weight, its gradient, and an optimizer's two moments
 
 
-class MemoryLimit:
-    """The limit of one dispatcher."""
+class Plans(Protocol):
+    """A dispatcher's plans."""
 
-    def __init__(self, memory: int | str, roots: Iterable[Any]) -> None:
-        self._memory = memory
+    def known_plan(self, call: BoundCall, variant: Variant, ledger: Ledger) -> Executable | None: ...
+
+    def executable(self, call: BoundCall, variant: Variant, mover: Mover) -> Executable: ...
+
+
+class Admission:
+    """What one dispatcher knows of how its plans have fared under the limit."""
+
+    def __init__(self, limit: ModelLimit, target: Target) -> None:
+        self._limit, self._trains = limit, target.is_training
+        self._models = [root for root in target.roots if isinstance(root, nn.Module)]
         self._outgrown: WeakSet[Executable] = WeakSet()
         self._chosen: WeakSet[Executable] = WeakSet()
-        self._is_warm = False
-        weights = [item for root in roots if isinstance(root, nn.Module) for item in root.parameters()]
-        self._settle_on(limited_device(weights))
-        compiling_bytes = _COMPILING_BYTES if isinstance(self._space, HostSpace) else 0
-        if weights and self._room_after_tidying() < compiling_bytes:
-            spilling.spill(spilling.movable(item for item in weights if item.device == self._space.device))
-            self._space.tidy()
+        self._is_warm = self._has_started = False
 
-    def _settle_on(self, device: torch.device) -> None:
-        self._space = space_on(device)
-        self.bytes = limit_bytes(self._memory, self._space)
-        self._space.impose(self.bytes)
-        self._is_lifted = False
+    def start(self) -> None:
+        """Put the limit in force, and make room for the first capture."""
+        if not self._has_started:
+            self._has_started = True
+            settle_in(self._limit, self._models)
+
+    def ledger_over(self, call: BoundCall) -> Ledger | None:
+        """That of the call's device, if a limit is in force there."""
+        if self._limit.memory is None and not IN_FORCE:
+            return None
+        self._limit.impose(ledger := ledger_for(call.inputs))
+        self._limit.forget_the_dead(ledger, "calling")  # the name of this model may have been that of another
+        return None if ledger.limit_bytes is None else ledger
 
     def choose(
-        self,
-        call: BoundCall,
-        variant_of: Callable[[BoundCall], Variant],
-        executable_of: Callable[[BoundCall, Variant], Executable],
+        self, call: BoundCall, variant_of: Callable[[BoundCall], Variant], ledger: Ledger, plans: Plans
     ) -> tuple[Variant, Executable]:
-        """The call's variant, and a plan of it that has room in the process as that is now."""
-        if (device := limited_device(call.inputs)) != self._space.device or self._is_lifted:
-            self._settle_on(device)
-        self._is_warm = self._is_warm or any(
-            item.streaming and item.streaming.has_run for item in self._chosen
-        )
-        self._load_trained(call)
-        while True:
-            variant = variant_of(call)
-            try:
-                executable = executable_of(call, variant)
-            except BudgetError as error:
-                if isinstance(error, NoRoom) and self._spill(call):
-                    continue
-                if not self._chosen:  # a limit that nothing meets must not weigh on the caller's next one
-                    self._space.lift()
-                    self._is_lifted = True
-                raise BudgetError(str(error), error.smallest) from None
-            self._chosen.add(executable)
-            if executable in self._outgrown or self._has_room(executable):
-                return variant, executable
-            if not self._spill(call):
-                return variant, self._replanned(call, variant, executable, executable_of)
+        """The call's variant and its plan. Other calls go on meanwhile, unless something has to change."""
+        if self._trains:
+            ledger.eager_threads.add(threading.current_thread())
+        if not self._is_warm:
+            self._is_warm = any(item.streaming and item.streaming.has_run for item in list(self._chosen))
+        try:
+            chosen = self._as_before(call, variant_of, ledger, plans)
+            if chosen is None:
+                with ledger.alone():
+                    chosen = self._with_changes(call, variant_of, _mover_for(call, ledger), plans)
+        except BudgetError as error:
+            self._limit.note_outcome(ledger, is_refused=True)
+            raise BudgetError(str(error), error.smallest) from None
+        self._limit.note_outcome(ledger, is_refused=False)
+        self._chosen.add(chosen[1])
+        return chosen
 
-    def fit(self, call: BoundCall, problem: Problem, growth_bytes: int) -> Plan:
+    def fit(self, call: BoundCall, problem: Problem, growth_bytes: int, mover: Mover) -> Plan:
         """A plan that fits beside all else. `growth_bytes` is what its first run adds for good."""
-        self._space.unpin()
-        growth_bytes += _later_bytes(call, problem)
-        movable = sum(group.nbytes for group in self._movable(call))
-        gradients = sum(group.nbytes for group in self._movable(call, call.capture.trained))
+        ledger = mover.ledger
+        ledger.pins.clear()
+        later = Room(
+            limit_bytes=0,
+            held_bytes=0,
+            growth_bytes=growth_bytes + _later_bytes(call, problem),
+            movable_bytes=mover.own_bytes(),
+            gradient_bytes=mover.own_bytes(among=[call.inputs[at] for at in call.capture.trained]),
+            others_bytes=mover.other_bytes(),
+            spare_share=ledger.space.spare_share,
+            is_warm=self._is_warm,
+        )
 
         def measure() -> Room:
-            self._space.tidy()
-            room = self._measured()
-            return room._replace(growth_bytes=growth_bytes, movable_bytes=movable, gradient_bytes=gradients)
+            ledger.tidy()
+            now = ledger.room()
+            return later._replace(limit_bytes=now.limit_bytes, held_bytes=now.held_bytes)
 
         return plan_in_room(problem.plan, problem.options.budget, measure)
 
-    def _measured(self) -> Room:
-        return self._space.room(self.bytes)._replace(is_warm=self._is_warm)
+    def _as_before(
+        self, call: BoundCall, variant_of: Callable[[BoundCall], Variant], ledger: Ledger, plans: Plans
+    ) -> tuple[Variant, Executable] | None:
+        if unloaded_trained(call):
+            return None
+        found = plans.known_plan(call, variant := variant_of(call), ledger)
+        return (variant, found) if found and not self._lacking_bytes(found, ledger) else None
 
-    def _room(self) -> int:
-        return self._measured().free_bytes
+    def _with_changes(
+        self, call: BoundCall, variant_of: Callable[[BoundCall], Variant], mover: Mover, plans: Plans
+    ) -> tuple[Variant, Executable]:
+        ledger = mover.ledger
+        _load_trained(call, ledger)
+        while True:
+            variant = variant_of(call)
+            try:
+                executable = plans.executable(call, variant, mover)
+            except NoRoom as error:
+                if mover.take_next_step() or not error.smallest:  # without one, it is only advice to move
+                    continue
+                raise
+            if self._lacking_bytes(executable, ledger):
+                ledger.tidy()
+            if not (lacking := self._lacking_bytes(executable, ledger)):
+                return variant, executable
+            if not mover.take_next_step(lacking):
+                return variant, self._replanned(call, variant, executable, mover, plans)
 
-    def _room_after_tidying(self) -> int:
-        self._space.tidy()
-        return self._room()
-
-    def _has_room(self, executable: Executable) -> bool:
-        """An idle arena counts twice until it is released. That is cheap, and tidying is not."""
-        assert executable.streaming is not None
-        needed = executable.streaming.needed_bytes
-        if needed <= self._room():
-            return True
-        arena.release()
-        return needed <= self._room() or needed <= self._room_after_tidying()
+    def _lacking_bytes(self, executable: Executable, ledger: Ledger) -> int:
+        if executable.streaming is None or executable in self._outgrown:
+            return 0
+        return ledger.lacking_bytes(executable.streaming.needed_bytes, self._is_warm)
 
     def _replanned(
-        self,
-        call: BoundCall,
-        variant: Variant,
-        old: Executable,
-        executable_of: Callable[[BoundCall, Variant], Executable],
+        self, call: BoundCall, variant: Variant, old: Executable, mover: Mover, plans: Plans
     ) -> Executable:
-        """The process has grown since `old` was made. If no plan fits now, that is the user's doing."""
-        plans, call.entry.plans = call.entry.plans, {}
+        """The process has grown since `old` was made, by memory that lastuse cannot move."""
+        known, call.entry.plans = call.entry.plans, {}
         try:
-            return executable_of(call, variant)
+            return plans.executable(call, variant, mover)
         except BudgetError as error:
-            call.entry.plans = plans
+            call.entry.plans = known
             self._outgrown.add(old)
-            reason = str(error).partition("\n")[0]
-            warnings.warn(f"since this call was planned, {reason}", RuntimeWarning, stacklevel=2)
-            return executable_of(call, variant)
+            if not mover.ledger.has_warned:
+                mover.ledger.has_warned, reason = True, str(error).partition("\n")[0]
+                warnings.warn(
+                    "memory that lastuse cannot move, such as lists and NumPy arrays, has grown since this "
+                    f"call was planned, and now {reason}",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+            return plans.executable(call, variant, mover)
 
-    def _load_trained(self, call: BoundCall) -> None:
-        pending = unloaded_trained(call)
-        if not pending:
-            return
-        in_scratch = self._room_after_tidying() < _TRAINED_COPIES * sum(item.nbytes for item in pending)
-        large = [item for item in pending if in_scratch and item.nbytes >= spilling.LEAST_BYTES]
-        self._space.store(large)
-        for item in unloaded_trained(call):
-            item.load(in_scratch=False)
 
-    def _movable(self, call: BoundCall, among: Iterable[int] | None = None) -> list[spilling.Shared]:
-        """The model's tensors that are in the limited memory and could be fetched instead."""
-        positions = range(len(call.capture.passed), len(call.inputs)) if among is None else among
-        fetchable = set(streamable(call.capture))
-        tensors = (call.inputs[position] for position in positions if position in fetchable)
-        return spilling.movable(item for item in tensors if item.device == self._space.device)
+def _mover_for(call: BoundCall, ledger: Ledger) -> Mover:
+    first = len(call.capture.passed)
+    fetchable = [call.inputs[position] for position in streamable(call.capture) if position >= first]
+    return Mover(ledger, _tensors(call.inputs[first:]), fetchable)
 
-    def _spill(self, call: BoundCall) -> bool:
-        """Whether there was anything to move."""
-        movable = self._movable(call)
-        spilling.spill(movable)
-        return bool(movable)
+
+def _load_trained(call: BoundCall, ledger: Ledger) -> None:
+    """Weights that are still in a checkpoint go where their gradients and optimizer state will have room."""
+    pending = unloaded_trained(call)
+    if not pending:
+        return
+    ledger.tidy()
+    if ledger.room().free_bytes < _TRAINED_COPIES * sum(item.nbytes for item in pending):
+        large = [item for item in pending if item.nbytes >= scratch.LEAST_BYTES]
+        scratch.reserve(item.nbytes for item in large if item.is_cpu)
+        for item in large:
+            item.make_writable()
+    for item in unloaded_trained(call):
+        item.load(in_scratch=False)
 
 
 def untouched_bytes(call: BoundCall, stored: StoredInputs) -> int:
     """What the call's inputs add to the process once they are read, as weights that transformers maps do."""
     fetched = dict(stored.fetched)
-    held = (item for position, item in enumerate(call.inputs) if position not in fetched)
-    return spilling.absent_bytes(item for item in held if isinstance(item, Tensor))
+    return spilling.absent_bytes(_tensors(item for at, item in enumerate(call.inputs) if at not in fetched))
+
+
+def _tensors(items: Iterable[object]) -> list[Tensor]:
+    return [item for item in items if isinstance(item, Tensor)]
 
 
 def _later_bytes(call: BoundCall, problem: Problem) -> int:
@@ -174,7 +198,3 @@ def _later_bytes(call: BoundCall, problem: Problem) -> int:
     types = [var.type for var in arguments if isinstance(var.type, TensorType)]
     growth = sum(type_.bytes_at(problem.sizes) - type_.bytes_at(call.sizes) for type_ in types)
     return growth + sum(var.tensor.bytes_at({}) for var in problem.options.frozen or ())
-
-
-def limit_bytes(memory: int | str, space: Space | None = None) -> int:
-    return memory if isinstance(memory, int) else (space or HostSpace()).automatic_limit()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -11,8 +11,7 @@ from lastuse.errors import BudgetError
 from lastuse.ir.sizes import Size, Sizes, depends_on_data, evaluate, holds, is_symbol, is_symbolic, symbols_of
 from lastuse.ir.types import TensorType
 from lastuse.jit.executable import Executable
-from lastuse.jit.stored import StoredInputs
-from lastuse.jit.variants import Variant
+from lastuse.jit.streaming import StoredInputs
 
 _MOST_PLANS = 6
 _CREEP = 1.25  # a size that grows by less than this is expected to go on growing
@@ -26,10 +25,11 @@ _SMALL = 4 << 20
 class PlanKey(NamedTuple):
     """What tells apart the programs that are planned from one capture."""
 
-    variant: Variant
+    variant: Hashable  # a `Variant`
     for_ones: bool  # its padding masks hide nothing
     stored: StoredInputs = StoredInputs()
     copied: tuple[int, ...] = ()  # the positions of arguments with unexpected strides
+    limit_bytes: int | None = None  # the limit on memory that it is planned for
 
 
 class _Sized(NamedTuple):

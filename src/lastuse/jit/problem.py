@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import cast
 
 from lastuse.ir.nodes import Var
 from lastuse.ir.sizes import Sizes, holds
@@ -12,6 +13,7 @@ from lastuse.jit.planning import Request, plan_for
 from lastuse.jit.plans import PlanKey
 from lastuse.jit.settings import Settings
 from lastuse.jit.strides import with_copies
+from lastuse.jit.variants import Variant
 from lastuse.ops import native
 from lastuse.plan.plan import Plan
 from lastuse.plan.planner import Options
@@ -29,7 +31,7 @@ class Problem:
         self.sizes = {**sizes, **capture.symbols.bounds_at(sizes)}
         self.ones, self._settings = ones, settings
         context = context_of(call, self.sizes, ones, frozenset(dict(key.stored.fetched)))
-        function, self.context = key.variant.lower(call, context)
+        function, self.context = cast(Variant, key.variant).lower(call, context)
         self.function = with_copies(function, key.copied)
         pairs = zip(params, call.inputs, strict=True)
         self._trained = frozenset(var for var, item in pairs if getattr(item, "requires_grad", False))
@@ -41,7 +43,8 @@ class Problem:
             arena=settings.arena,
             native=native.available() if settings.is_native else None,
             frozen=tuple(params[position] for position in in_memory) if settings.freeze else None,
-            has_store=settings.memory is not None,
+            has_store=key.limit_bytes is not None,
+            is_optional=settings.unasked,
             stored=tuple((params[position], item) for position, item in key.stored.fetched),
         )
 
@@ -50,4 +53,4 @@ class Problem:
         request = Request(
             self.function, self.sizes, options, self.context, self.ones, self._trained, settings.measure
         )
-        return plan_for(request, runs_kernels=settings.memory is not None)
+        return plan_for(request, runs_kernels=options.has_store)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from lastuse.engines import check_engine
 from lastuse.errors import UsageError
+from lastuse.memory.limits import IN_FORCE, ModelLimit
 from lastuse.plan.planner import parse_budget
-from lastuse.support.units import parse_bytes
+from lastuse.support.units import parse_memory
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,26 @@ class Settings:
     memory: int | str | None = None  # bytes, "auto" or None
     train: bool = False
     whole: bool = False
+    unasked: bool = False  # planned by `lastuse exec`, so that what has no plan runs as Python, in silence
+    # All the dispatchers of one model share it, since `replace` hands it on.
+    limit: ModelLimit = field(default_factory=lambda: ModelLimit(None), compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if "limit" not in vars(self) or self.limit.memory != self.memory:
+            vars(self)["limit"] = ModelLimit(self.memory)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has a limit of its own."""
+        return {name: value for name, value in vars(self).items() if name != "limit"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
+
+    @property
+    def is_limited(self) -> bool:
+        """Whether a limit on memory is in force: its own, another model's or the process's."""
+        return self.memory is not None or (self.measure and bool(IN_FORCE))
 
     @property
     def meta_device(self) -> str:
@@ -50,17 +71,6 @@ class Settings:
         if not all(isinstance(path, str) for path in paths):
             raise UsageError(f"keep holds the paths of submodules, such as 'encoder.layer.0', not {keep!r}")
         return Settings(parse_budget(budget), keep=paths, memory=parse_memory(memory), **others)
-
-
-def parse_memory(memory: object) -> int | str | None:
-    if memory is None:
-        return None
-    if isinstance(memory, str) and memory.strip().lower() == "auto":
-        return "auto"
-    try:
-        return parse_bytes(memory, "limit on memory")
-    except UsageError as error:
-        raise UsageError(f'{error}; "auto" and None are limits too') from None
 
 
 def example_call(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -6,6 +6,7 @@ the call began and are still alive. That holds in the call's backward too.
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -16,10 +17,12 @@ import torch
 from lastuse.devices.cpu import arena
 from lastuse.errors import BudgetError
 from lastuse.ir.nodes import Block, Function
-from lastuse.jit.call import BoundCall, PreparedCall
+from lastuse.jit.call import BoundCall
 from lastuse.jit.dispatcher import Dispatcher
+from lastuse.jit.prepared import PreparedCall
 from lastuse.jit.settings import Settings
 from lastuse.jit.variants import Variant
+from lastuse.memory.ledger import ledger_for
 from lastuse.ops.table import TorchOperators
 from lastuse.plan.plan import Context, Plan
 from lastuse.plan.planner import Options, make_plan
@@ -52,7 +55,7 @@ class SharedBudget:
 
     def __init__(self, settings: Settings, expects_one: bool = False) -> None:
         self.budget, self._expects_one = settings.budget, expects_one
-        self._is_limited = settings.budget is not None or settings.memory is not None
+        self._is_limited = settings.budget is not None or settings.is_limited
         self.backwards = 0  # the parts so far that have one
         self.eager_parts: dict[str, None] = {}
         self._start = {on_gpu: _allocated_bytes(on_gpu) for on_gpu in (False, True)}
@@ -80,6 +83,7 @@ class SharedBudget:
         self, dispatcher: Dispatcher, call: BoundCall, variant: Variant, counted: int = 0
     ) -> PreparedCall:
         """`counted` are bytes that are alive already, but that the plan counts itself."""
+        ledger_for(call.inputs).eager_threads.add(threading.current_thread())
         on_gpu = any(getattr(item, "is_cuda", False) for item in call.inputs)
         held = max(_allocated_bytes(on_gpu) - self._start[on_gpu] - counted, 0)
         if isinstance(self.budget, int):

@@ -8,7 +8,7 @@ says that a call is the same as the one that it was made from; any other goes th
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -19,12 +19,10 @@ from lastuse.devices.cpu.arena import new_counters
 from lastuse.devices.settings import is_autocasting
 from lastuse.engines.driver import driver_library
 from lastuse.internals import count_function_modes
+from lastuse.jit.cache import CacheEntry
 from lastuse.jit.dropped import trainable_in
+from lastuse.jit.executable import Executable, StatsRecorder
 from lastuse.ops import registry
-
-if TYPE_CHECKING:
-    from lastuse.jit.cache import CacheEntry
-    from lastuse.jit.executable import Executable, StatsRecorder
 
 MISSED = object()
 _ONE_TENSOR = Tuple(tuple, (Leaf(0), Tuple(tuple, ())))  # a result, and no effects

@@ -3,32 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
 from weakref import WeakKeyDictionary
+
+from torch import Tensor
 
 from lastuse.analysis.aliases import Aliases
 from lastuse.capture.capture import Capture
 from lastuse.ir.fetching import Stored
 from lastuse.ir.types import TensorType
 from lastuse.jit.call import BoundCall
+from lastuse.jit.streaming import StoredInputs
+from lastuse.memory import access
+from lastuse.memory.tensor import StoredTensor
 from lastuse.ops.resolve import name_of
 from lastuse.ops.table import TorchOperators
-from lastuse.stores import StoredTensor, access
 
 _SMALL_BYTES = 64 << 10  # a vector up to this size costs more to fetch than to keep
 
 _streamable: WeakKeyDictionary[Capture, tuple[int, ...]] = WeakKeyDictionary()
-
-
-class StoredInputs(NamedTuple):
-    """Positions among a call's inputs."""
-
-    fetched: tuple[tuple[int, Stored], ...] = ()  # the program fetches these
-    loaded: tuple[int, ...] = ()  # stored tensors that have storage by now, which the program is given
-
-    @property
-    def positions(self) -> set[int]:
-        return {*(position for position, _ in self.fetched), *self.loaded}
 
 
 def stored_inputs(call: BoundCall) -> StoredInputs:
@@ -46,11 +38,14 @@ def stored_inputs(call: BoundCall) -> StoredInputs:
 
 
 def fetched_inputs(call: BoundCall) -> dict[int, Stored]:
-    """The inputs that lie in files and that the program can fetch, by position."""
-    found = {}
+    """The inputs that lie in a store and that the program can fetch, by position.
+
+    An ordinary argument that the net has caught is used where it is, or each such accident would cost a plan.
+    """
+    found, arguments = {}, len(call.capture.passed)
     for position in streamable(call.capture):
         item = call.inputs[position]
-        if not (recipe := access.recipe_of(item)):
+        if (position < arguments and type(item) is Tensor) or not (recipe := access.recipe_of(item)):
             continue
         if not item.is_cuda:
             found[position] = Stored(name_of(recipe.dtype), recipe.is_mappable)

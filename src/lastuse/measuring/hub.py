@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from lastuse.checkpoints.pretrained import from_pretrained, import_transformers, named_class
 from lastuse.errors import UsageError
 from lastuse.measuring.models import Request, Weights
-from lastuse.storage.pretrained import from_pretrained, import_transformers, named_class
 
 _SAMPLES_A_TOKEN = 320  # of raw audio
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from lastuse.errors import UsageError
+from lastuse.support.available import status_bytes
 
 # With these, glibc maps each large block by itself and touches it, so resident bytes follow allocated ones.
 ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": "65536", "MALLOC_PERTURB_": "1"}
@@ -26,12 +27,6 @@ def steady_malloc() -> None:
     library = ctypes.CDLL(None)
     library.mallopt(_MMAP_THRESHOLD, int(ENVIRONMENT["MALLOC_MMAP_THRESHOLD_"]))
     library.mallopt(_PERTURB, int(ENVIRONMENT["MALLOC_PERTURB_"]))
-
-
-def status_bytes(field: str) -> int:
-    """A line of this process's status, such as `VmRSS`, or its high-water mark `VmHWM`."""
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:"))
 
 
 def settle() -> int:

@@ -14,10 +14,10 @@ from lastuse.ir.nodes import Op
 from lastuse.ir.operators import HeapReason
 from lastuse.ir.sizes import Sizes, evaluate
 from lastuse.ir.types import itemsize
+from lastuse.memory import access
+from lastuse.memory.gradients import BLOCK_BYTES
+from lastuse.memory.recipes import WINDOW_BYTES
 from lastuse.ops import streamed
-from lastuse.stores import access
-from lastuse.stores.gradients import BLOCK_BYTES
-from lastuse.stores.recipes import WINDOW_BYTES
 
 HEAP_REASONS = {FETCH: HeapReason.FETCHED}
 _CALL_SECONDS, _ROW_SECONDS = 40e-6, 15e-6

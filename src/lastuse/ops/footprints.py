@@ -18,6 +18,7 @@ from lastuse.ir.nodes import Op, Var
 from lastuse.ir.operators import Facts, Footprint, HeapReason, ResultStorage, View
 from lastuse.ir.sizes import Sizes, symbols_of
 from lastuse.ir.types import TensorType
+from lastuse.memory.ledger import HOST_LEDGER
 from lastuse.ops import fetching
 from lastuse.ops.allowances import scratch_when_large, unknown_scratch
 from lastuse.ops.cost import tensor_bytes
@@ -28,8 +29,6 @@ from lastuse.ops.overwrite import SCATTERS
 from lastuse.ops.probe import OverLimit, probe
 from lastuse.ops.resolve import base_name
 from lastuse.ops.scratch import indexes_by_mask, scratch
-from lastuse.plan.process import MARGIN_BYTES
-from lastuse.stores import residency
 
 _ALWAYS_ALLOWED = 16 << 20  # to a probe, however small the budget
 _MINIATURE_SHARE = 4  # the tensors of a miniature take one such part of that, which leaves room for scratch
@@ -101,8 +100,8 @@ class SizedCall:
         """Without a budget a run takes what its probes take, unless it stays far below a bound on a size."""
         if budget is None:
             return _ALWAYS_ALLOWED if self._depends_on_data else sys.maxsize
-        if self._device.name == HOST_SPACE and (limit := residency.lowest_limit()) is not None:
-            budget = min(budget, limit - MARGIN_BYTES - residency.own_bytes())  # planning has taken some
+        if self._device.name == HOST_SPACE and HOST_LEDGER.limit_bytes is not None:
+            budget = min(budget, HOST_LEDGER.room().free_bytes)  # planning has taken some
         return max(budget, _ALWAYS_ALLOWED)
 
     def _room(self, limit: int) -> int:

@@ -16,7 +16,7 @@ from lastuse.ir.fetching import GROUPED_PRODUCT
 from lastuse.ir.nodes import Op
 from lastuse.ir.operators import Axis
 from lastuse.ir.sizes import Size
-from lastuse.stores import gradients
+from lastuse.memory import gradients
 
 GROUPED_MM, ADD_GROUPED_PRODUCT = "aten._grouped_mm.default", "lastuse.add_grouped_product"
 GROUPED = (GROUPED_MM, ADD_GROUPED_PRODUCT, GROUPED_PRODUCT)

@@ -11,8 +11,8 @@ from torch import Tensor
 from lastuse.devices.cuda.attention import attention, attention_backward
 from lastuse.devices.table import device_named
 from lastuse.ir.operators import LOGSUMEXP, MAX, MEAN, MIN
+from lastuse.memory import gradients
 from lastuse.ops import bits, fetching, grouped, native, online, recurrent, resample
-from lastuse.stores import gradients
 
 KERNELS: dict[str, Callable[..., Any]] = {
     name: function

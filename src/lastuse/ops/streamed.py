@@ -13,11 +13,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lastuse.errors import FormatError
+from lastuse.memory import access
+from lastuse.memory.mappings import outside_arena
+from lastuse.memory.recipes import WINDOW_BYTES, Extent, Geometry, Recipe
+from lastuse.memory.source import view_of
 from lastuse.ops import native
-from lastuse.stores import access
-from lastuse.stores.files import outside_arena
-from lastuse.stores.recipes import WINDOW_BYTES, Extent, Geometry, Recipe
-from lastuse.stores.source import view_of
 
 BLOCK_BYTES = 16 << 20  # the most of a weight that is in memory at once
 _FEW_ROWS = 6  # for which the kernel reads the file itself: see `cpp/from_file.h`
@@ -101,7 +102,8 @@ class _Product:
             self._multiply(made, input, self._copy(view), bias, adds)
             return
         is_few = 0 < input.numel() <= _FEW_ROWS * view.shape[1] and input.stride(-1) == 1
-        if self._natively and is_few and view.strides[1] == 1 and not adds and run.record.pinned is None:
+        is_unread = run.record.encoding.decode is None and not run.record.is_pinned
+        if self._natively and is_few and view.strides[1] == 1 and not adds and is_unread:
             _multiply_from_file(made, input, run, bias)
         else:
             self._multiply(made, input, run.window(view), bias, adds)
@@ -128,12 +130,12 @@ def _multiply_from_file(made: Tensor, input: Tensor, run: Extent, bias: Tensor |
     record, multiply = run.record, native.operator("lastuse.product_from_file_")._op
     record.uses += 1
     offset = record.offset + run.geometry.offset * record.dtype.itemsize
-    was_copy = record.file.is_copy
-    is_read = multiply(made, input, bias, record.file.descriptor, offset, _READABLE[record.dtype])
-    if record.file.is_copy != was_copy:
+    was_copy = record.store.is_copy
+    is_read = multiply(made, input, bias, record.store.descriptor, offset, _READABLE[record.dtype])
+    if record.store.is_copy != was_copy:
         _multiply_from_file(made, input, run, bias)
     elif not is_read:
-        raise record.file.unreadable()
+        raise FormatError(f"{record.store.name} has been cut short since it was opened, or cannot be read")
 
 
 def _blocks(

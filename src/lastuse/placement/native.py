@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import ctypes
 from enum import IntEnum
-from functools import cache
 from pathlib import Path
 
 import numpy as np
 
 from lastuse.placement.effort import Effort
 from lastuse.placement.problem import Integers, Problem
-from lastuse.support.build import BuildError, load_library, notice
+from lastuse.support.build import OptionalLibrary, load_library, notice, with_headers
 
-_SOURCES = Path(__file__).parent / "cpp"
 _OUT_OF_MEMORY = -1
 
 
@@ -26,7 +24,7 @@ class SearchStatus(IntEnum):
 
 
 def available() -> bool:
-    return _library() is not None
+    return library() is not None
 
 
 def fill_skyline(problem: Problem, order: Integers, effort: Effort) -> Integers | None:
@@ -54,7 +52,7 @@ def _call(
     offsets = np.zeros(len(problem), np.int64)
     column = np.ascontiguousarray(column, np.int64)
     shape = ctypes.c_size_t(len(problem)), ctypes.c_int64(problem.sections)
-    function = getattr(_library(), name)
+    function = getattr(library(), name)
     result = function(
         problem.table.ctypes, *shape, offsets.ctypes, ctypes.byref(effort), column.ctypes, *rest
     )
@@ -63,13 +61,12 @@ def _call(
     return result, offsets
 
 
-@cache
-def _library() -> ctypes.CDLL | None:
-    source = (_SOURCES / "library.cpp").read_text(encoding="utf-8")
-    headers = "".join(path.read_text(encoding="utf-8") for path in sorted(_SOURCES.glob("*.h")))
-    try:
-        # Fused multiply-adds would make the search take another path on another processor.
-        return load_library("placement", source, [f"-I{_SOURCES}", "-ffp-contract=off"], key=headers)
-    except BuildError as error:
-        notice(f"buffers are placed by heuristics alone, which may take more memory: {error}")
-        return None
+def _load() -> ctypes.CDLL:
+    """Fused multiply-adds would make the search take another path on another processor."""
+    source = with_headers(Path(__file__).parent / "cpp" / "library.cpp")
+    return load_library("placement", source, ["-ffp-contract=off"], compiler_bytes=140 << 20)
+
+
+library = OptionalLibrary(
+    _load, lambda why: notice(f"buffers are placed by heuristics alone, which may take more memory: {why}")
+)

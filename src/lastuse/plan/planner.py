@@ -29,7 +29,7 @@ from lastuse.plan.eager import EagerUse, Recording, eager_use
 from lastuse.plan.layout import Layout, in_arena, on_heap
 from lastuse.plan.no_fit import explain_no_fit
 from lastuse.plan.plan import Context, Plan
-from lastuse.plan.search import FOR_HALF, FOR_NO_BUDGET, FOR_THE_LEAST, Effort, Search, Solution
+from lastuse.plan.search import FOR_A_TRY, FOR_HALF, FOR_NO_BUDGET, FOR_THE_LEAST, Effort, Search, Solution
 from lastuse.plan.trace import trace
 from lastuse.plan.verifier import verify
 from lastuse.support.collector import collecting_rarely
@@ -41,7 +41,8 @@ _log = logging.getLogger(__name__)
 _UNNOTICED, _MINIMAL, _BEARABLE = (1.05, 0.0), (2.6, 2e-4), (8.0, 0.25)
 _MINIMAL_ON_GPU = (2.6, 0.04)  # a small model there is all launches, so no tile would be allowed
 _MODELLED_SHARE = 0.94  # of a plan's bytes, which measured scratch and packing add to
-_TRIES_FOR_HALF = 3
+_TRIES_FOR_HALF = _TRIES_FOR_A_FIT = 3
+_BETTER_THAN_NONE = (1.7, 0.01)  # about what scratch files make of a call that has no plan
 _ROUNDS = 2  # of a search for the least memory; the second knows the scratch that the first has measured
 _SMALL_ARENA = 16 << 20
 _NEGLIGIBLE = 1 / 32  # of the inputs' bytes
@@ -61,6 +62,7 @@ class Options:
     frozen: tuple[Var, ...] | None = None  # the inputs that may be folded and packed
     stored: tuple[tuple[Var, Stored], ...] = ()  # the inputs that live in files
     has_store: bool = False  # in which activations may wait
+    is_optional: bool = False  # the call can run without a plan, so only one that is soon found will do
 
 
 def parse_budget(budget: object) -> int | str | None:
@@ -157,6 +159,8 @@ class _Planner:
         if isinstance(budget, str):
             on_host = bounded_spaces(self._block.walk()) == {HOST_SPACE}
             return self._smallest(_MINIMAL if on_host else _MINIMAL_ON_GPU)
+        if self._options.is_optional:
+            return self._first_fit(budget)
         plan = self._within(budget) or self._last_resort(budget)
         if plan.peak_bytes > budget:
             raise BudgetError(
@@ -164,6 +168,22 @@ class _Planner:
                 plan.peak_bytes,
             )
         return plan
+
+    def _first_fit(self, budget: int) -> Plan:
+        """The first plan that a brief search finds. A refusal names what the call takes as it is written."""
+        limit, most_seconds = budget, self._seconds(_BETTER_THAN_NONE)
+        for _ in range(_TRIES_FOR_A_FIT):
+            with _timed("search"):
+                solution = self._search.fastest(limit, most_seconds, self._seconds(_UNNOTICED), FOR_A_TRY)
+            if solution is None:
+                break
+            plan, _ = self._realise(solution, budget)
+            if plan.peak_bytes <= budget:
+                return plan
+            limit = int(_MODELLED_SHARE * solution.peak * budget / plan.peak_bytes)
+        raise BudgetError(
+            "a brief search has found no plan that fits", max(self._eager.peak_bytes, 2 * budget)
+        )
 
     def _last_resort(self, budget: int) -> Plan:
         """A plan that fits in `budget`, or else the smallest, whose peak a refusal names.

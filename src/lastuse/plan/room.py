@@ -30,6 +30,7 @@ class Room(NamedTuple):
     growth_bytes: int = 0  # what the process has yet to gain outside the plan, such as an optimizer's state
     movable_bytes: int = 0  # of weights that could leave memory for a scratch file
     gradient_bytes: int = 0  # of the gradients of those
+    others_bytes: int = 0  # of other tensors that could
     spare_share: float = 0.0  # of the limit, for what grows with it
     is_warm: bool = False  # a plan has run, so most of what the margin is for is among the held bytes
 
@@ -67,7 +68,8 @@ def plan_in_room(
         raise NoRoom("the weights must leave memory")
     while True:
         plan, free = _within(make, budget, room, measure), room.free_bytes
-        if plan.slowdown > _SLOW and budget is None and room.movable_bytes * _WORTH_SPILLING > free:
+        movable = room.movable_bytes + room.others_bytes
+        if plan.slowdown > _SLOW and budget is None and movable * _WORTH_SPILLING > max(free, 0):
             raise NoRoom("the weights had better leave memory")
         room = measure()
         if plan.layout.peak_bytes <= room.free_bytes:

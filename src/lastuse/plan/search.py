@@ -52,6 +52,7 @@ class Effort:
 
 FOR_A_BUDGET = Effort(policy=300_000, limit=600_000, per_operation=150)
 FOR_THE_LEAST = Effort(policy=100_000, limit=200_000, per_operation=150, steps=7, total=1_050_000)
+FOR_A_TRY = Effort(policy=100_000, limit=100_000, per_operation=60, hopeless=250_000)
 FOR_HALF = Effort(policy=50_000, limit=100_000, per_operation=40, hopeless=250_000)
 FOR_NO_BUDGET = Effort(
     policy=30_000, limit=60_000, per_operation=20, steps=5, total=160_000, is_thorough=False

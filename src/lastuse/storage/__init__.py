@@ -1,1 +1,1 @@
-"""Compiled models as files. `docs/saving.md` describes the format."""
+"""The names under which pickles of loaded models look for their classes."""

@@ -6,6 +6,7 @@ import ctypes
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -14,12 +15,17 @@ import tempfile
 import threading
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
+from typing import Generic, TypeVar
 
 from lastuse.errors import Error
-from lastuse.support.progress import say
+from lastuse.support import available
+from lastuse.support.progress import say, waiting
+
+Library = TypeVar("Library")
 
 _FLAGS = ("-std=c++20", "-O2", "-shared", "-fPIC")
 # Python's own functions are found when a library is loaded, which macOS allows only if it is told.
@@ -27,16 +33,87 @@ _LINK_FLAGS = ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else 
 _RETRY_SECONDS = 24 * 3600
 _first_build = threading.Lock()  # taken for good by the one that is announced
 
+# With these GCC takes up to a third less memory, and half as much time again. The library is the same.
+_FRUGAL_FLAGS = ("--param", "ggc-min-expand=20", "--param", "ggc-min-heapsize=32768")
+_AMPLE_BYTES = 2 << 30  # with this much free and no limit, all compilers can run side by side
+_LEFT_BYTES = 16 << 20  # what a compiler leaves of the room
+_USUAL_COMPILER_BYTES = 160 << 20
+# What a compiler says if it was killed, or ran out of memory or disk. The next attempt may do better.
+_PASSING = re.compile(
+    "killed|terminated|out of memory|memory exhausted|cannot allocate|bad_alloc|no space left", re.IGNORECASE
+)
+_limit_bytes: int | None = None
+
 
 class BuildError(Error):
     """There is no compiler, or it failed."""
 
 
-def load_library(name: str, source: str, flags: Sequence[str] = (), key: str = "") -> ctypes.CDLL:
+class NoRoomToBuild(BuildError):
+    """The compiler would take the process over its limit, or the container over its size."""
+
+    def __init__(self, compiler_bytes: int) -> None:
+        super().__init__(
+            "there is too little memory to compile its C++ now; run `lastuse build` once where there is "
+            "more, as in a Dockerfile"
+        )
+        self.compiler_bytes = compiler_bytes
+
+
+class OptionalLibrary(Generic[Library]):
+    """A library that lastuse can do without. A call gives it, built and loaded if need be, or else None.
+
+    `on_failure` hears why there is none. Only a build that had no room is tried again, once it has.
+    """
+
+    def __init__(
+        self, load: Callable[[], Library], on_failure: Callable[[BuildError], None], is_wanted: bool = True
+    ) -> None:
+        self.loaded: Library | None = None
+        self.failure: BuildError | None = None
+        self._load, self._on_failure, self._lock = load, on_failure, threading.Lock()
+        self._is_wanted = is_wanted
+
+    @property
+    def is_due(self) -> bool:
+        """Whether a call would try to load it."""
+        if isinstance(self.failure, NoRoomToBuild):
+            return _has_room(self.failure.compiler_bytes)
+        return self._is_wanted and self.loaded is None and self.failure is None
+
+    def __call__(self) -> Library | None:
+        if self.is_due:
+            with self._lock:
+                if self.is_due:
+                    self._attempt()
+        return self.loaded
+
+    def _attempt(self) -> None:
+        try:
+            self.loaded, self.failure = self._load(), None
+        except BuildError as error:
+            error.__traceback__ = error.__cause__ = error.__context__ = None  # they hold the caller's frames
+            self.failure = error
+            self._on_failure(error)
+
+
+def share_limit(limit_bytes: int | None) -> None:
+    """From now on a compiler must fit under this limit together with the process, as a container counts."""
+    global _limit_bytes
+    _limit_bytes = limit_bytes
+
+
+def load_library(
+    name: str,
+    source: str,
+    flags: Sequence[str] = (),
+    key: str = "",
+    compiler_bytes: int = _USUAL_COMPILER_BYTES,
+) -> ctypes.CDLL:
     """Load the library built from `source`, building it if the cache lacks it.
 
-    `flags` follow the source on the command line. `key` names whatever else the build depends on.
-    `LASTUSE_CXXFLAGS` adds flags to every build, such as a sanitizer's.
+    `flags` follow the source on the command line. `key` names whatever else the build depends on, and
+    `compiler_bytes` is the memory that it takes. `LASTUSE_CXXFLAGS` adds flags to every build.
     """
     from filelock import FileLock
 
@@ -48,14 +125,24 @@ def load_library(name: str, source: str, flags: Sequence[str] = (), key: str = "
             compiler = _compiler()
             failure = path.with_suffix(f".{_fingerprint(compiler)}.failed")
             _raise_recent(failure)
-            _say_why()
-            with FileLock(path.with_suffix(".lock")):
+            one_at_a_time = nullcontext() if _room() is None else FileLock(path.with_name("compiler.lock"))
+            with waiting("compiling C++"), FileLock(path.with_suffix(".lock")), one_at_a_time:
                 _raise_recent(failure)  # of the process that had the lock
                 if not _is_whole(path):
-                    _build(compiler, source, flags, path, failure)
+                    _build(_within_room(compiler, compiler_bytes), source, flags, path, failure)
         return ctypes.CDLL(str(path))
     except OSError as error:
         raise BuildError(f"cannot build or load {path}: {error}") from error
+
+
+def with_headers(source: Path, seen: set[Path] | None = None) -> str:
+    """A file with its own headers written out, so that a change in any of them makes a new build."""
+    seen = set() if seen is None else seen
+    if source in seen:
+        return ""
+    seen.add(source)
+    text = source.read_text(encoding="utf-8").replace("#pragma once", "")
+    return re.sub(r'#include "(.+)"', lambda found: with_headers(source.with_name(found[1]), seen), text)
 
 
 @cache
@@ -104,6 +191,30 @@ def _compiler() -> list[str]:
     raise BuildError("no C++ compiler was found (install g++ or clang++, or set CXX)")
 
 
+def _room() -> int | None:
+    """The memory that a compiler may take, or None if that is ample."""
+    if sys.platform != "linux":
+        return None
+    free = available.free_bytes()
+    if _limit_bytes is not None:
+        return min(free, _limit_bytes - available.resident().anonymous) - _LEFT_BYTES
+    return free - _LEFT_BYTES if free < _AMPLE_BYTES else None
+
+
+def _has_room(compiler_bytes: int) -> bool:
+    return (room := _room()) is None or compiler_bytes <= room
+
+
+def _within_room(compiler: Sequence[str], compiler_bytes: int) -> Sequence[str]:
+    """The command of a compiler that fails rather than take more than the room, whatever it was to need."""
+    if (room := _room()) is None:
+        return compiler
+    if compiler_bytes > room:
+        raise NoRoomToBuild(compiler_bytes)
+    frugal = _FRUGAL_FLAGS if room < 2 * compiler_bytes else ()
+    return ["/bin/sh", "-c", f'ulimit -S -d {room >> 10}; exec "$@"', "sh", *compiler, *frugal]
+
+
 def _say_why() -> None:
     if _first_build.acquire(blocking=False):
         say(f"compiling its C++ into {cache_directory()}, which takes some seconds and is done once")
@@ -122,15 +233,18 @@ def _fingerprint(compiler: Sequence[str]) -> str:
 
 
 def _build(compiler: Sequence[str], source: str, flags: Sequence[str], path: Path, failure: Path) -> None:
+    _say_why()
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         code, library = Path(folder, "source.cpp"), Path(folder, "library.so")
         code.write_text(source, encoding="utf-8")
         command = [*compiler, *_FLAGS, str(code), "-o", str(library), *flags]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+        in_english = os.environ | {"LC_ALL": "C"}
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=in_english)
         if done.returncode or not library.exists():
             complaint = done.stderr.strip()[-2000:]
-            if done.returncode >= 0:  # and so not interrupted
-                failure.write_text(complaint, encoding="utf-8")
+            if not 0 <= done.returncode < 128 or _PASSING.search(complaint):  # a shell adds 128 to a signal
+                raise BuildError(f"the C++ compiler was stopped; `lastuse build` tries again: {complaint}")
+            failure.write_text(complaint, encoding="utf-8")
             raise BuildError(f"the C++ compiler failed: {complaint}")
         library.replace(path)
     path.with_suffix(".sha256").write_text(_digest(path))

@@ -14,17 +14,46 @@ _CLEAR_LINE = "\r\x1b[K"
 _terminal = threading.Lock()  # held by the one wait that is shown
 
 
+class _Stopwatch:
+    """The time for which at least one wait has been going on."""
+
+    def __init__(self) -> None:
+        self.seconds, self._waits, self._start, self._lock = 0.0, 0, 0.0, threading.Lock()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._waits:
+                self._start = time.monotonic()
+            self._waits += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._waits -= 1
+            if not self._waits:
+                self.seconds += time.monotonic() - self._start
+
+
+_stopwatch = _Stopwatch()
+
+
+def waited_seconds() -> float:
+    """What this process has spent on capturing, planning and building."""
+    return _stopwatch.seconds
+
+
 @contextmanager
 def waiting(activity: str) -> Iterator[None]:
     """Once the block has taken `QUIET_SECONDS`, a line counts its time, and is wiped when it ends."""
     if not (sys.stderr and sys.stderr.isatty()):
-        yield
+        with _stopwatch:
+            yield
         return
     done = threading.Event()
     counter = threading.Thread(target=_count, args=(activity, done), daemon=True)
     counter.start()
     try:
-        yield
+        with _stopwatch:
+            yield
     finally:
         done.set()
         counter.join()

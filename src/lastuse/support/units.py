@@ -29,6 +29,18 @@ def parse_bytes(size: object, what: str = "size") -> int:
     return int(Fraction(number) * base**power)
 
 
+def parse_memory(memory: object) -> int | str | None:
+    """A limit on memory: bytes, "auto" or None."""
+    if memory is None:
+        return None
+    if isinstance(memory, str) and memory.strip().lower() == "auto":
+        return "auto"
+    try:
+        return parse_bytes(memory, "limit on memory")
+    except UsageError as error:
+        raise UsageError(f'{error}; "auto" and None are limits too') from None
+
+
 def format_bytes(count: float) -> str:
     """`count` in the largest binary unit that leaves a whole part."""
     for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):

@@ -1,10 +1,17 @@
-"""Optimizers as Accelerate wraps them."""
+"""Optimizers as users give them: one or a list, perhaps wrapped by Accelerate."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from torch import optim
+
+
+def listed(optimizer: Any) -> list[Any]:
+    """What a user has given as `optimizer=`, which may be None."""
+    if isinstance(optimizer, list | tuple):
+        return list(optimizer)
+    return [] if optimizer is None else [optimizer]
 
 
 def innermost(optimizer: Any) -> Any:

@@ -10,7 +10,7 @@ import torch.distributed as distributed
 from torch import Tensor, nn
 
 from lastuse.errors import UsageError
-from lastuse.stores.gradients import in_memory_order
+from lastuse.memory.gradients import in_memory_order
 
 MOST_BUCKET_BYTES = 25 << 20
 

@@ -13,14 +13,16 @@ from lastuse.ir.nodes import Block, Function, Op, Source, Var
 from lastuse.ir.types import HOST, TensorType, dense_strides, tensor
 from lastuse.jit.call import BoundCall
 from lastuse.jit.context import tensor_bytes
+from lastuse.memory import scratch
+from lastuse.memory.access import is_in_scratch, is_in_use
+from lastuse.memory.gradients import zeros_for
+from lastuse.memory.ledger import HOST_LEDGER
+from lastuse.memory.overlap import overlapping
 from lastuse.passes.gradients import add_to_grad
 from lastuse.plan.plan import Context, Plan
-from lastuse.stores import residency, scratch
-from lastuse.stores.access import is_in_scratch, is_in_use
-from lastuse.stores.gradients import zeros_for
-from lastuse.stores.overlap import overlapping
 from lastuse.support.units import format_bytes
 from lastuse.updates.updater import Updater
+from lastuse.updates.updaters import Updaters
 
 _LARGE_SHARE = 12  # a gradient of more than one such part of the limit goes to a scratch file
 
@@ -34,11 +36,11 @@ class Training:
 
     scratch: tuple[tuple[int, int], ...]  # each that the optimizer updates, with the bytes that this takes
     early: frozenset[int]  # those that are updated as their gradients become final
-    updater: Updater | None = field(compare=False)
+    updater: Updaters | None = field(compare=False)
     needs_all: str = field(compare=False)  # the option, if any, that needs all gradients at once
 
     @staticmethod
-    def of(call: BoundCall, updater: Updater | None, final: bool, needs_all: str) -> Training:
+    def of(call: BoundCall, updater: Updaters | None, final: bool, needs_all: str) -> Training:
         """A call that is not `final` only accumulates."""
         trained, groups = _trained(call), updater.groups() if updater else {}
         updated = [rank for rank, item in enumerate(trained) if id(item) in groups]
@@ -48,7 +50,7 @@ class Training:
             else ()
         )
         early: frozenset[int] = frozenset()
-        if updater and updater.is_separable and final and not needs_all:
+        if updater and updater.may_update_early and final and not needs_all:
             # Backward may still read a parameter through another input that shares its memory.
             shared = overlapping(call.inputs, call.capture.trained)
             batched = updater.worth_waiting([trained[rank] for rank in updated])
@@ -73,11 +75,13 @@ class Training:
     def host(self, call: BoundCall, plan: Plan) -> object:
         trained = _trained(call)
         early = self.early if _frees_gradients(plan) else ()
-        groups = self.updater.groups() if self.updater else {}
-        return _Host(trained, self.updater, {rank: groups[id(trained[rank])] for rank in early})
+        owners, groups = (self.updater.owners(), self.updater.groups()) if self.updater else ({}, {})
+        return _Host(
+            trained, {rank: (owners[id(trained[rank])], groups[id(trained[rank])]) for rank in early}
+        )
 
     def _with_optimizer(
-        self, context: Context, updater: Updater, parameters: list[Tensor], stored: set[int]
+        self, context: Context, updater: Updaters, parameters: list[Tensor], stored: set[int]
     ) -> Context:
         in_memory = [item for rank, item in enumerate(parameters) if rank not in stored]
         in_scratch = [parameters[rank] for rank, _ in self.scratch if rank in stored]
@@ -97,7 +101,7 @@ class Training:
             assumptions=assumptions,
             notes=notes,
             recording=recording,
-            growth_bytes=updater.state_bytes(updater.without_state(in_memory)),
+            growth_bytes=updater.missing_state_bytes(in_memory),
             spilled_bytes=tensor_bytes(in_scratch) + updater.state_bytes(in_scratch),
         )
 
@@ -128,11 +132,10 @@ class Training:
 
 @dataclass
 class _Host:
-    """What `lastuse.gradient`, `stored_gradient` and `update` call. Without a group, an update waits."""
+    """What `lastuse.gradient`, `stored_gradient` and `update` call. An update that is not `early` waits."""
 
     parameters: list[Tensor]
-    updater: Updater | None
-    groups: dict[int, dict[str, Any]]  # by rank
+    early: dict[int, tuple[Updater, dict[str, Any]]]  # by rank: the parameter's optimizer, and its group
 
     def gradient(self, index: int, stored: bool = False) -> Tensor:
         parameter = self.parameters[index]
@@ -141,11 +144,12 @@ class _Host:
         return parameter.grad
 
     def update(self, index: int) -> None:
-        if self.updater and (group := self.groups.get(index)):
-            self.updater.update(self.parameters[index], group)
+        if index in self.early:
+            updater, group = self.early[index]
+            updater.update(self.parameters[index], group)
 
 
-def _make_room(waiting: list[Tensor], updater: Updater | None) -> None:
+def _make_room(waiting: list[Tensor], updater: Updaters | None) -> None:
     """Too little disk must show before a step changes anything."""
     state = updater.move_state() if updater else []
     gradients = (item.nbytes for item in waiting if item.grad is None and item.is_cpu and is_in_scratch(item))
@@ -154,7 +158,7 @@ def _make_room(waiting: list[Tensor], updater: Updater | None) -> None:
 
 def _is_too_large(parameter: Tensor) -> bool:
     """Whether its gradient had better not be in memory, even for a moment."""
-    limit = residency.lowest_limit()
+    limit = HOST_LEDGER.limit_bytes
     return limit is not None and parameter.nbytes * _LARGE_SHARE > limit and is_in_scratch(parameter)
 
 

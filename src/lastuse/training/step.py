@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from numbers import Real
@@ -21,16 +22,17 @@ from lastuse.compiled.parts import Failures, NotCaptured, refuse_communication
 from lastuse.devices.cpu import arena
 from lastuse.errors import BudgetError, CaptureError, LossError, UnsupportedCall, UsageError
 from lastuse.internals import no_autocast
-from lastuse.jit.call import BoundCall, PreparedCall
+from lastuse.jit.call import BoundCall
 from lastuse.jit.dispatcher import Dispatcher
 from lastuse.jit.dropped import check_step
+from lastuse.jit.prepared import PreparedCall
 from lastuse.jit.settings import Settings, example_call
+from lastuse.memory.gradients import clip_gradients
 from lastuse.plan.plan import Plan
-from lastuse.stores.gradients import clip_gradients
-from lastuse.training.optimizers import innermost, is_accumulating
+from lastuse.training.optimizers import innermost, is_accumulating, listed
 from lastuse.training.parallel import MOST_BUCKET_BYTES, Replicas
 from lastuse.training.program import Training
-from lastuse.updates.updater import Updater
+from lastuse.updates.updaters import Updaters
 
 
 def train_step(
@@ -39,7 +41,7 @@ def train_step(
     kwargs: Any = None,
     *,
     loss: Any = None,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
     budget: int | str | None = None,
     dynamic: bool | None = None,
     clip_grad_norm: float | None = None,
@@ -79,7 +81,7 @@ def scalar_of(value: Any, needs_gradient: bool = True) -> Tensor:
     return loss
 
 
-def _check(model: Any, loss: Any, optimizer: Any, clip: Any) -> None:
+def _check(model: Any, loss: Any, clip: Any) -> None:
     if is_exported(model):
         raise UsageError(
             "an ExportedProgram has lost any custom backward; give train_step the original module"
@@ -96,18 +98,23 @@ def _check(model: Any, loss: Any, optimizer: Any, clip: Any) -> None:
         raise UsageError(
             f"loss must be a function, loss(model, *args, **kwargs), not a {type(loss).__name__}"
         )
-    if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
-        raise UsageError(f"optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}")
+    if clip is not None and (isinstance(clip, bool) or not isinstance(clip, Real) or not float(clip) > 0):
+        raise UsageError(f"clip_grad_norm must be a positive number, not {clip!r}")
+
+
+def _check_optimizer(optimizer: Any) -> None:
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise UsageError(
+            f"optimizer must be a torch.optim.Optimizer or a list of them, not a {type(optimizer).__name__}"
+        )
     if getattr(optimizer, "scaler", None) is not None:
         raise UsageError(
             "this optimizer has a gradient scaler, but a planned step does not scale its loss; keep "
             "accelerator.backward() in a loop of your own, and use lastuse.apply(model, train=True)"
         )
-    closure = optimizer and inspect.signature(type(innermost(optimizer)).step).parameters.get("closure")
+    closure = inspect.signature(type(innermost(optimizer)).step).parameters.get("closure")
     if closure and closure.default is closure.empty:
         raise UsageError(f"{type(optimizer).__name__} needs a closure, which a planned step cannot give it")
-    if clip is not None and (isinstance(clip, bool) or not isinstance(clip, Real) or not float(clip) > 0):
-        raise UsageError(f"clip_grad_norm must be a positive number, not {clip!r}")
 
 
 class TrainStep:
@@ -119,18 +126,21 @@ class TrainStep:
     def __init__(
         self, model: Any, loss: Any, optimizer: Any, settings: Settings, clip: Any, group: Any
     ) -> None:
-        _check(model := unwrapped(model), loss, optimizer, clip)
+        _check(model := unwrapped(model), loss, clip)
+        optimizers = listed(optimizer)
+        for item in optimizers:
+            _check_optimizer(item)
         self.grad_norm: Tensor | None = None
-        self._model, self._clip, self._optimizer = model, clip, optimizer
+        self._model, self._clip, self._optimizers = model, clip, optimizers
         self._replicas = None if group is None else Replicas(model, group)
-        self._updater = optimizer and Updater(innermost(optimizer), settings.budget)
+        self._updater = Updaters(list(map(innermost, optimizers)), settings.budget) if optimizers else None
         names = parameter_names(model) if loss is None else parameter_names(loss)[1:]
         criterion = default_loss if loss is None else loss
         call = partial(_call_loss, criterion, model)
         self._dispatcher = Dispatcher(
             Target(call, (model, loss), scalar_of, names, settings.meta_device), settings
         )
-        self._failures = Failures(model, settings.whole)
+        self._failures = Failures(model, settings)
         self._as_loop = PlannedCall(partial(criterion, model), Group(replace(settings, train=True)), ())
         self._as_loop.forwards = Forwards(model, self._as_loop.group)
         self._as_loop.group.recorder = self._dispatcher.recorder
@@ -139,7 +149,7 @@ class TrainStep:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """One whole step. Returns what the loss returned, detached."""
-        if is_accumulating(self._optimizer):
+        if any(map(is_accumulating, self._optimizers)):
             return self.accumulate(*args, **kwargs)
         value = self._run(args, kwargs, final=True)
         if self._replicas:
@@ -147,7 +157,8 @@ class TrainStep:
         if self._clip is not None:
             self.grad_norm = clip_gradients(self._parameters(), self._clip)
         if self._updater:
-            check_step(self._updater.optimizer)
+            for optimizer in self._updater.optimizers:
+                check_step(optimizer)
             self._updater.finish()
             self._warn_of_leftovers()
         return value
@@ -174,7 +185,7 @@ class TrainStep:
 
     def _parameters(self) -> list[Tensor]:
         """The model's, and those outside it that the optimizer trains."""
-        groups = self._updater.optimizer.param_groups if self._updater else []
+        groups = [group for item in self._optimizers for group in innermost(item).param_groups]
         found = (*self._model.parameters(), *(item for group in groups for item in group["params"]))
         return list({id(item): item for item in found}.values())
 
@@ -222,7 +233,8 @@ class TrainStep:
         state = (at for at in call.capture.trained if at >= len(call.capture.passed))
         self._reached = [(call.capture.block.params[at].name, call.inputs[at]) for at in state]
         if self._updater and final:  # the program may update, and free the gradients, as it goes
-            check_step(self._updater.optimizer, [item for _, item in self._reached])
+            for optimizer in self._updater.optimizers:
+                check_step(optimizer, [item for _, item in self._reached])
         return prepared.run()
 
     def _run_as_loop(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

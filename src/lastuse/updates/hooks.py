@@ -4,21 +4,51 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
-from weakref import WeakSet
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from torch import Tensor, optim
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lastuse.devices.cpu import arena
-from lastuse.stores import scratch
-from lastuse.stores.access import is_in_scratch, is_in_use
+from lastuse.internals import step_hooks
+from lastuse.memory import scratch
+from lastuse.memory.access import is_in_scratch, is_in_use
 from lastuse.updates.updater import Updater
 
-_sliced: WeakSet[optim.Optimizer] = WeakSet()
+_sliced: WeakKeyDictionary[optim.Optimizer, _HookIds] = WeakKeyDictionary()
 
 
-class SlicedSteps:
+class _HookIds(NamedTuple):
+    before: int
+    after: int
+
+
+def slice_steps(updater: Updater) -> None:
+    """From now on the optimizer's own `step()` updates by slices, unless it already does."""
+    optimizer = updater.optimizer
+    if optimizer not in _sliced:
+        _keep_hooks_innermost()
+        steps = _SlicedSteps(updater)
+        before = optimizer.register_step_pre_hook(steps.before)
+        _sliced[optimizer] = _HookIds(before.id, optimizer.register_step_post_hook(steps.restore).id)
+        _move_inwards(optimizer)
+
+
+@cache
+def _keep_hooks_innermost() -> None:
+    register_optimizer_step_pre_hook(_move_inwards)
+
+
+def _move_inwards(optimizer: optim.Optimizer, *_: Any) -> None:
+    """The user's hooks must run before the update and after it, whenever they were registered."""
+    if ids := _sliced.get(optimizer):
+        before, after = step_hooks(optimizer)
+        before.move_to_end(ids.before)
+        after.move_to_end(ids.after, last=False)
+
+
+class _SlicedSteps:
     """The hooks of one optimizer.
 
     They run only if the real step does, and so after a scaler has unscaled the gradients or skipped it. That
@@ -28,11 +58,8 @@ class SlicedSteps:
     def __init__(self, updater: Updater) -> None:
         self._updater = updater
         self._hidden: list[tuple[Tensor, Tensor]] = []
-        updater.optimizer.register_step_pre_hook(self._before)
-        updater.optimizer.register_step_post_hook(self._restore)
-        _sliced.add(updater.optimizer)
 
-    def _before(self, optimizer: optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def before(self, optimizer: optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A closure makes the gradients, so the update follows it."""
         if not self._updater.is_separable:
             return None
@@ -56,7 +83,7 @@ class SlicedSteps:
             self._hidden += [(item, item.grad) for item in group["params"] if item.grad is not None]
             self._updater.update_group(group)
 
-    def _restore(self, *_: Any) -> None:
+    def restore(self, *_: Any) -> None:
         while self._hidden:
             parameter, gradient = self._hidden.pop()
             parameter.grad = gradient
@@ -65,6 +92,7 @@ class SlicedSteps:
 @cache
 def slice_stored_steps() -> None:
     """From now on, an optimizer of weights that live in a scratch file keeps its state there too."""
+    _keep_hooks_innermost()  # not later, while torch is going through its hooks
     register_optimizer_step_pre_hook(_adopt)
 
 
@@ -73,4 +101,4 @@ def _adopt(optimizer: optim.Optimizer, *_: Any) -> None:
     if is_in_use() and optimizer not in _sliced:
         parameters = (item for group in optimizer.param_groups for item in group["params"])
         if any(map(is_in_scratch, parameters)):
-            SlicedSteps(Updater(optimizer, None))
+            slice_steps(Updater(optimizer, None))

@@ -17,11 +17,14 @@ from torch.optim import optimizer as base
 
 from lastuse.devices.table import device_named
 from lastuse.differentiable.deferred import before_step
+from lastuse.internals import step_hooks
 from lastuse.ir.devices import is_host
 from lastuse.jit.context import tensor_bytes
-from lastuse.stores import StoredTensor, link, offloading, scratch, spilling
-from lastuse.stores.access import allocate_like, is_in_scratch, ordinary
-from lastuse.stores.gradients import in_memory_order
+from lastuse.memory import link, offloading, scratch, spilling
+from lastuse.memory.access import allocate_like, is_in_scratch, ordinary
+from lastuse.memory.gradients import in_memory_order
+from lastuse.memory.ledger import HOST_LEDGER
+from lastuse.memory.tensor import StoredTensor
 
 _ELEMENTWISE = (
     optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Adagrad,
@@ -42,6 +45,7 @@ class Updater:
     def __init__(self, optimizer: optim.Optimizer, budget: int | str | None) -> None:
         self.optimizer = optimizer
         self._budget = budget
+        self._kind = _kind_of(type(optimizer))
 
     @contextlib.contextmanager
     def slicing_by_model(self) -> Iterator[bool]:
@@ -66,22 +70,34 @@ class Updater:
 
     @property
     def is_separable(self) -> bool:
-        """The user's hooks, and a subclass's own `step`, may look at all gradients together."""
-        optimizer = self.optimizer
+        """Whether its step is torch's own, which works on each parameter by itself."""
+        patched = "step" in vars(self.optimizer) and not hasattr(self.optimizer.step, "_wrapped_by_lr_sched")
+        return self._kind in _BY_PARAMETER and not patched
+
+    @property
+    def is_hooked(self) -> bool:
+        """The user's hooks may look at all gradients together, so no update may come before the step."""
         hooks = (
-            optimizer._optimizer_step_pre_hooks,
-            optimizer._optimizer_step_post_hooks,
+            *step_hooks(self.optimizer),
             base._global_optimizer_pre_hooks,
             base._global_optimizer_post_hooks,
         )
         modules = [getattr(hook, "__module__", None) or "" for group in hooks for hook in group.values()]
-        is_hooked = not all(name.startswith("lastuse.") for name in modules)
-        patched = "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
-        return type(optimizer) in _BY_PARAMETER and not patched and not is_hooked
+        return not all(name.startswith("lastuse.") for name in modules)
 
     def scratch_bytes(self, parameters: list[Tensor]) -> list[int]:
-        """What each parameter's update holds, with any others that are updated beside it."""
+        """What each parameter's update holds, with any others that are updated beside it.
+
+        A step that lastuse does not know needs no room in the plan if the net is there to catch it.
+        """
         groups, is_separable = self.groups(), self.is_separable
+        if (
+            not is_separable
+            and self._budget is None
+            and HOST_LEDGER.has_net
+            and all(item.is_cpu for item in parameters)
+        ):
+            return [0] * len(parameters)
         batched = sum(item.numel() for item in parameters if self._is_batched(item))
         together = (
             0
@@ -130,7 +146,7 @@ class Updater:
             or parameter.numel() > self._slice(parameter)
         ):
             return False
-        return type(self.optimizer) in _ELEMENTWISE and self.is_separable
+        return self._kind in _ELEMENTWISE and self.is_separable
 
     def eager_bytes(self, parameters: list[Tensor]) -> int:
         """The temporaries of the optimizer's own `step`: two like the largest parameter, or one for each."""
@@ -138,7 +154,7 @@ class Updater:
         updated = [item for item in parameters if id(item) in groups]
         together = tensor_bytes(item for item in updated if _goes_together(item, groups[id(item)]))
         largest = max((item.nbytes for item in updated), default=0)
-        if type(self.optimizer) is optim.SGD:
+        if self._kind is optim.SGD:
             return max(largest, together) if any(group["weight_decay"] for group in groups.values()) else 0
         return 0 if all(group.get("fused") for group in groups.values()) else max(2 * largest, together)
 
@@ -151,7 +167,7 @@ class Updater:
                 self.optimizer.state.get(parameter),
                 (id(groups[id(parameter)]), parameter.shape, parameter.dtype),
             )
-            if not state and key not in copies and type(self.optimizer) in _BY_PARAMETER:
+            if not state and key not in copies and self._kind in _BY_PARAMETER:
                 copies[key] = tensor_bytes(self._first_state(parameter, groups[id(parameter)]).values())
             total += tensor_bytes(state.values()) if state else copies.get(key, 0)
         return total
@@ -185,7 +201,7 @@ class Updater:
 
     def _is_sliced(self, parameter: Tensor) -> bool:
         large = parameter.numel() > self._slice(parameter) and in_memory_order(parameter).is_contiguous()
-        return large and type(self.optimizer) in _ELEMENTWISE and self.is_separable
+        return large and self._kind in _ELEMENTWISE and self.is_separable
 
     def update(self, parameter: Tensor, group: dict[str, Any]) -> None:
         """Change the parameter by its gradient, and free that."""
@@ -279,11 +295,8 @@ class Updater:
                 del states[parameter]
             parameter.grad = None
 
-    def finish(self) -> None:
-        """Update what still has a gradient. The real `step` runs last, so that schedulers see it."""
-        if self.is_separable:
-            for group in self.optimizer.param_groups:
-                self.update_group(group)
+    def step(self) -> None:
+        """The optimizer's real step."""
         restrained = [group for group in self.optimizer.param_groups if self._is_restrained(group)]
         try:
             for group in restrained:
@@ -292,12 +305,24 @@ class Updater:
         finally:
             for group in restrained:
                 group["foreach"] = None
-        self.optimizer.zero_grad()
 
     def _is_restrained(self, group: dict[str, Any]) -> bool:
         """Under a budget, the real `step` goes one parameter at a time, unless the user has chosen how."""
         is_default = group.get("foreach", False) is None and not group.get("fused")
         return is_default and self._budget is not None
+
+
+def _kind_of(cls: type) -> type:
+    """The optimizer of torch's that a class is, if it adds to that but changes none of its methods."""
+    known = next((item for item in cls.__mro__ if item in _BY_PARAMETER), cls)
+    names = (name for name, _ in inspect.getmembers(known, inspect.isroutine) if not name.startswith("__"))
+    is_same = all(_function(cls, name) is _function(known, name) for name in names)
+    return known if is_same else cls
+
+
+def _function(cls: type, name: str) -> Any:
+    """Torch wraps each class's `step` when the first such optimizer is made."""
+    return inspect.unwrap(inspect.getattr_static(cls, name), stop=lambda item: not hasattr(item, "hooked"))
 
 
 def _goes_together(parameter: Tensor, group: dict[str, Any]) -> bool:

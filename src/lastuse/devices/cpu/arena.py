@@ -1,26 +1,25 @@
-"""The Python side of the arena in `allocator.cpp`."""
+"""The Python side of the arena in `allocator/allocator.cpp`."""
 
 from __future__ import annotations
 
 import ctypes
 import gc
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from lastuse.ir.devices import HOST_SPACE
 from lastuse.ir.runner import Runner
 from lastuse.plan.layout import Layout
-from lastuse.support.build import BuildError, load_library, notice
+from lastuse.support.build import BuildError, OptionalLibrary, load_library, notice, with_headers
 
 _Counters = ctypes.c_int64 * 4
-_installing = threading.Lock()
+_MAPPED_FROM = 8 << 20  # the peak from which a plan without an arena keeps its tensors out of `malloc`
 
 
 @dataclass(frozen=True)
@@ -36,53 +35,47 @@ class Stats:
         return count
 
 
-def _library() -> ctypes.PyDLL | None:
-    with _installing:
-        return _install()
-
-
-@cache
-def _install() -> ctypes.PyDLL | None:
+def _install() -> ctypes.PyDLL:
     home = Path(torch.__file__).parent
-    flags = [f"-I{home / 'include'}", f"-L{home / 'lib'}", f"-Wl,-rpath,{home / 'lib'}", "-lc10"]
-    source = Path(__file__).with_name("allocator.cpp").read_text(encoding="utf-8")
-    try:
-        # These calls are short, so they keep the GIL.
-        library = ctypes.PyDLL(load_library("allocator", source, flags, key=torch.__version__)._name)
-    except BuildError as error:
-        notice(f"running without the arena: {error}")
-        return None
+    flags = [f"-I{home / 'include'}", f"-L{home / 'lib'}", f"-Wl,-rpath,{home / 'lib'}", "-lc10", "-pthread"]
+    source = with_headers(Path(__file__).parent / "allocator" / "allocator.cpp")
+    # These calls are short, so they keep the GIL.
+    library = ctypes.PyDLL(load_library("allocator", source, flags, torch.__version__, 170 << 20)._name)
     pointer, number = ctypes.c_void_p, ctypes.c_int64
-    library.lastuse_layout_new.argtypes = [pointer, number] * 3
+    library.lastuse_layout_new.argtypes = [pointer, number, pointer, number, pointer, number, ctypes.c_bool]
     library.lastuse_layout_new.restype = pointer
     library.lastuse_mapped_bytes.restype = library.lastuse_allocated_bytes.restype = number
     library.lastuse_record_end.restype = ctypes.POINTER(number)
     if not library.lastuse_install():
-        notice("running without the arena: another library has replaced torch's CPU allocator")
-        return None
+        raise BuildError("another library has replaced torch's CPU allocator")
     return library
+
+
+allocator = OptionalLibrary(
+    _install, lambda why: notice(f"running without the arena, and a limit bounds only planned calls: {why}")
+)
 
 
 def is_available() -> bool:
     """Builds and installs the allocator on first use."""
-    return _library() is not None
+    return allocator() is not None
 
 
 def release() -> None:
     """Give the idle arenas back to the system."""
-    if _install.cache_info().currsize and (library := _library()):
+    if library := allocator.loaded:
         library.lastuse_release()
 
 
 def mapped_bytes() -> int:
     """The bytes of all arenas: idle, in use, or kept by a tensor that outlived its call."""
-    library = _library()
+    library = allocator()
     return int(library.lastuse_mapped_bytes()) if library else 0
 
 
 def allocated_bytes() -> int:
     """The bytes of the tensors that this thread has made since it first asked, and that are still alive."""
-    library = _library()
+    library = allocator()
     return int(library.lastuse_allocated_bytes()) if library else 0
 
 
@@ -93,7 +86,7 @@ def record(
 
     An allocation that would take the call over `limit_bytes` raises `torch.OutOfMemoryError`.
     """
-    library, count = _library(), ctypes.c_int64()
+    library, count = allocator(), ctypes.c_int64()
     assert library is not None
     collecting = gc.isenabled()
     gc.disable()
@@ -119,7 +112,7 @@ class Arena:
 
     def __init__(self, layout: Layout, first: int = 0) -> None:
         """`first` is the layout's number for the program's instruction 0."""
-        self._library = _library()
+        self._library = allocator()
         if self._library is None:
             return
         instructions, slots = [], list[tuple[int, int, int]]()
@@ -127,7 +120,9 @@ class Arena:
             instructions.append((len(slots), -1 if planned is None else len(planned)))
             slots += [(slot.block, slot.offset, slot.size) for slot in planned or ()]
         blocks = [(size,) for size in layout.block_sizes]
-        address = self._library.lastuse_layout_new(*_array(instructions), *_array(slots), *_array(blocks))
+        maps_heap = bool(layout.no_arena) and layout.peaks[HOST_SPACE] >= _MAPPED_FROM
+        arrays = (*_array(instructions), *_array(slots), *_array(blocks))
+        address = self._library.lastuse_layout_new(*arrays, maps_heap)
         self._layout = ctypes.c_void_p(address)
         weakref.finalize(self, self._library.lastuse_layout_delete, self._layout).atexit = False
 

@@ -8,85 +8,53 @@ from __future__ import annotations
 
 import ctypes
 import os
-import re
 import sysconfig
-import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import wraps
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from lastuse.devices.cpu import arena
 from lastuse.placement import native as placement
-from lastuse.support.build import BuildError, load_library, notice
-from lastuse.support.progress import waiting
-
-Library = TypeVar("Library")
+from lastuse.support.build import BuildError, Library, OptionalLibrary, load_library, notice, with_headers
 
 # Read before any loader runs: while one thread fills `sysconfig`, the others find it empty.
 _PYTHON_ABI = sysconfig.get_config_var("SOABI")
 
-_loaders: list[Callable[[], Any]] = []
-_loaded: dict[Callable[[], Any], Any] = {}
-_lock = threading.Lock()
+_extensions: list[Extension[Any]] = []
 
 
-def extension(load: Callable[[], Library]) -> Callable[[], Library | None]:
-    """Decorates the function that loads a library. It then runs once, and a failed build gives None."""
-    _loaders.append(load)
+class Extension(OptionalLibrary[Library]):
+    """Decorates the function that loads a library. A call then gives the library, or None."""
 
-    @wraps(load)
-    def library() -> Library | None:
-        with _lock:
-            if load not in _loaded:
-                _load_all()
-            found: Library | None = _loaded[load]
-            return found
+    def __init__(self, load: Callable[[], Library]) -> None:
+        super().__init__(load, _tell_of)
+        _extensions.append(self)
 
-    return library
-
-
-def if_loaded(library: Callable[[], Library | None]) -> Library | None:
-    """An `extension`, for a use that is not worth a build."""
-    return _loaded.get(library.__wrapped__)  # type: ignore[attr-defined]
+    def __call__(self) -> Library | None:
+        if self.is_due and os.environ.get("LASTUSE_NATIVE") != "0":
+            _load_all()
+        return self.loaded if self.loaded and arena.is_available() else None
 
 
 def _load_all() -> None:
-    """The compilers run side by side, also those for the libraries that a first plan needs next."""
-    pending = [load for load in _loaders if load not in _loaded]
-    with waiting("compiling C++"), ThreadPoolExecutor() as pool:
-        pool.submit(_attempt, lambda: arena.is_available() and placement.available())
-        _loaded.update(zip(pending, pool.map(_attempt, pending), strict=True))
+    """The compilers run side by side where there is room, also those that a first plan needs next."""
+    with ThreadPoolExecutor() as pool:
+        pool.submit(lambda: arena.is_available() and placement.available())
+        list(pool.map(OptionalLibrary.__call__, _extensions))
 
 
-def _attempt(load: Callable[[], Library]) -> Library | None:
+def _tell_of(failure: BuildError) -> None:
     """A missing arena gives its own notice, and nothing else is of use without it."""
-    if os.environ.get("LASTUSE_NATIVE") == "0":
-        return None
-    try:
-        library = load()
-    except BuildError as error:
-        if arena.is_available():
-            notice(f"running generated Python instead of native code: {error}")
-        return None
-    return library if arena.is_available() else None
+    if arena.is_available():
+        notice(f"running without some of its native code, which is slower: {failure}")
 
 
-def load_against_torch(source: Path, flags: Sequence[str]) -> ctypes.CDLL:
+def load_against_torch(source: Path, flags: Sequence[str], compiler_bytes: int) -> ctypes.CDLL:
     home = Path(torch.__file__).parent
     paths = [f"-I{home / 'include'}", f"-L{home / 'lib'}", f"-Wl,-rpath,{home / 'lib'}"]
     key = f"{torch.__version__} {_PYTHON_ABI}"
     flags = [*paths, *flags, "-DNDEBUG", "-ltorch_cpu", "-lc10"]
-    return load_library(source.stem, _with_headers(source, set()), flags, key)
-
-
-def _with_headers(source: Path, seen: set[Path]) -> str:
-    """A file with its own headers written out, so that a change in any of them makes a new build."""
-    if source in seen:
-        return ""
-    seen.add(source)
-    text = source.read_text(encoding="utf-8").replace("#pragma once", "")
-    return re.sub(r'#include "(.+)"', lambda found: _with_headers(source.with_name(found[1]), seen), text)
+    return load_library(source.stem, with_headers(source), flags, key, compiler_bytes)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lastuse.devices.cpu.extensions import extension, load_against_torch
+from lastuse.devices.cpu.extensions import Extension, load_against_torch
 from lastuse.support.build import BuildError
 
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
@@ -39,14 +39,15 @@ class Kernels(NamedTuple):
     definitions: torch.library.Library
 
 
-@extension
+@Extension
 def kernel_library() -> Kernels:
     """Loading it registers `torch.ops.lastuse_native`. Other CPUs than x86 get the portable form."""
     return load_kernels("lastuse_native", VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ()))
 
 
 def build_kernels(vector_flags: Sequence[str]) -> ctypes.CDLL:
-    return load_against_torch(Path(__file__).parent / "cpp" / "kernels.cpp", [*vector_flags, *_FLAGS])
+    source = Path(__file__).parent / "cpp" / "kernels.cpp"
+    return load_against_torch(source, [*vector_flags, *_FLAGS], compiler_bytes=280 << 20)
 
 
 def load_kernels(namespace: str, vector_flags: Sequence[str]) -> Kernels:

@@ -6,12 +6,11 @@ import ctypes
 import re
 import weakref
 from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
 
 import torch
 
-from lastuse.support.build import BuildError, load_library
+from lastuse.support.build import OptionalLibrary, load_library
 
 
 def memory_range(tensor: torch.Tensor) -> tuple[int, int]:
@@ -31,7 +30,7 @@ class MemoryWatch:
     """The checksums of tensors on the CPU. It may be asked only while they are where they were."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        library = _library()
+        library = writes_library()
         assert library is not None
         self._check, self._watch = library.lastuse_is_unchanged, ctypes.c_void_p(library.lastuse_new_watch())
         weakref.finalize(self, library.lastuse_delete_watch, self._watch).atexit = False
@@ -43,7 +42,7 @@ class MemoryWatch:
 
     @staticmethod
     def can_watch(tensors: Sequence[torch.Tensor]) -> bool:
-        return all(tensor.is_cpu for tensor in tensors) and _library() is not None
+        return all(tensor.is_cpu for tensor in tensors) and writes_library() is not None
 
     @property
     def addresses(self) -> tuple[int | None, int | None]:
@@ -54,16 +53,14 @@ class MemoryWatch:
         return bool(self._check(self._watch))
 
 
-@cache
-def _library() -> ctypes.CDLL | None:
-    try:
-        library = load_library(
-            "writes", Path(__file__).with_suffix(".cpp").read_text(encoding="utf-8"), ["-pthread"]
-        )
-    except BuildError:
-        return None
+def _load() -> ctypes.CDLL:
+    source = Path(__file__).with_suffix(".cpp").read_text(encoding="utf-8")
+    library = load_library("writes", source, ["-pthread"], compiler_bytes=96 << 20)
     library.lastuse_new_watch.restype = ctypes.c_void_p
     library.lastuse_add_range.argtypes = ctypes.c_void_p, ctypes.c_uint64, ctypes.c_uint64, ctypes.c_bool
     library.lastuse_add_range.restype = ctypes.c_uint64
     library.lastuse_is_unchanged.restype = ctypes.c_bool
     return library
+
+
+writes_library = OptionalLibrary(_load, lambda why: None)  # without it, weights are summed in torch

@@ -1,0 +1,1 @@
+"""Opening published weights: their formats, and the models that they go into."""

@@ -1,0 +1,207 @@
+"""`lastuse.from_pretrained`.
+
+transformers does the loading, from a state_dict of stored tensors. Its own tables rename, fuse and transpose
+them, which on stored tensors only makes recipes.
+"""
+
+from __future__ import annotations
+
+import copy
+import json
+import os
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lastuse.checkpoints.reading import read_checkpoint
+from lastuse.errors import FormatError, UsageError
+
+_HUB_DEFAULTS = {
+    "cache_dir": None, "force_download": False, "local_files_only": False, "proxies": None,
+    "revision": "main", "subfolder": "", "token": None,
+}  # fmt: skip
+_READ_EVERYTHING = ("device_map", "quantization_config", "gguf_file", "tp_plan", "distributed_config")
+_SHOWN = 3
+
+
+def from_pretrained(name_or_folder: str | os.PathLike[str], cls: Any = None, **options: Any) -> Any:
+    """A transformers model whose weights are still in their files. See `docs/memory.md`."""
+    transformers, name = import_transformers(), os.fspath(name_or_folder)
+    for option in _READ_EVERYTHING:
+        if options.get(option) is not None:
+            raise UsageError(f"{option}= would read all weights; give lastuse.apply memory= instead")
+    hub = {option: options.pop(option, default) for option, default in _HUB_DEFAULTS.items()}
+    code = {option: options.pop(option, None) for option in ("trust_remote_code", "code_revision")}
+    device, variant = options.pop("device", "cpu"), options.pop("variant", None)
+    use_safetensors = options.pop("use_safetensors", None)
+    older_dtype = options.pop("torch_dtype", None)
+    dtype = options.pop("dtype", None) or older_dtype or "auto"
+    config, generation = options.pop("config", None) or name, options.pop("generation_config", None)
+    if transformers.utils.find_adapter_config_file(name, **hub):
+        raise UsageError(f"{name} has an adapter; load its base model, and give that to peft's PeftModel")
+    if not isinstance(config, transformers.PreTrainedConfig):
+        reader = getattr(cls, "config_class", None) or transformers.AutoConfig
+        options |= code if reader is transformers.AutoConfig else {}
+        config, options = reader.from_pretrained(config, return_unused_kwargs=True, **hub, **options)
+        options.pop("name_or_path", None)
+    if getattr(config, "quantization_config", None):
+        raise UsageError(f"{name} is quantized; load it with transformers, and give lastuse.apply memory=")
+    is_trusted = bool(code["trust_remote_code"])
+    cls, config = _resolved(cls or named_class(config, is_trusted), config, name, hub, **code)
+    saved, listed_dtype = _checkpoint(name, _weights_names(config, variant, use_safetensors), config, hub)
+    if dtype == "auto" and config.dtype is None:
+        dtype = listed_dtype or "auto"
+    model = built_from(saved, cls, name, is_strict=False, config=config, dtype=dtype, **options)
+    model.name_or_path = model.config.name_or_path = name
+    if model.can_generate():
+        model.adjust_generation_fn(generation, False, None, name, **hub, trust_remote_code=is_trusted)
+    return model.to(device)
+
+
+def import_transformers() -> Any:
+    try:
+        import transformers
+    except ImportError:
+        raise UsageError("this needs transformers: install lastuse with its extra `hf`") from None
+    return transformers
+
+
+def named_class(config: Any, is_trusted: bool = False) -> Any:
+    """A class in the checkpoint's own code is reached through the `AutoModel…` class that is mapped to it."""
+    transformers, names = import_transformers(), config.architectures or []
+    if is_trusted or not type(config).__module__.startswith("transformers."):
+        mapped = getattr(config, "auto_map", {}).items()
+        names = [auto for auto, path in mapped if path.rpartition(".")[2] in names] + names
+    named = (getattr(transformers, name, None) for name in names)
+    return next(filter(None, named), transformers.AutoModel)
+
+
+def _resolved(cls: Any, config: Any, name: str, hub: Mapping[str, Any], **code: Any) -> tuple[Any, Any]:
+    """The model's own class, and its configuration. An `AutoModel…` class may choose a part of both."""
+    if isinstance(cls, type) and issubclass(cls, import_transformers().PreTrainedModel):
+        return cls, config
+    if not hasattr(cls, "from_config"):
+        raise UsageError(f"cls must be a model class of transformers, or an AutoModel… class, not {cls!r}")
+    if remote := _remote_class(cls, config, name, hub, **code):
+        return remote, config
+    with torch.device("meta"):
+        chosen = cls.from_config(copy.deepcopy(config), trust_remote_code=False)
+    return type(chosen), config if isinstance(config, type(chosen.config)) else config.get_text_config()
+
+
+def _remote_class(
+    auto: Any,
+    config: Any,
+    name: str,
+    hub: Mapping[str, Any],
+    trust_remote_code: bool | None,
+    code_revision: str | None,
+) -> Any:
+    """The class in the checkpoint's own code, if that is to run. `from_config` would fetch it from `main`."""
+    from transformers import dynamic_module_utils as modules
+    from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
+
+    reference = getattr(config, "auto_map", {}).get(auto.__name__)
+    if reference is None:
+        return None
+    known = auto._model_mapping.get(type(config), None)
+    if isinstance(known, type) and not known.__module__.startswith(
+        ("transformers.", "transformers_modules.")
+    ):
+        return None  # the user has registered a class
+    upstream = reference.rpartition("--")[0] or None
+    if not modules.resolve_trust_remote_code(
+        trust_remote_code, name, bool(known), True, upstream_repo=upstream
+    ):
+        return None
+    found = modules.get_class_from_dynamic_module(reference, name, code_revision=code_revision, **hub)
+    if not known:
+        auto.register(type(config), found, exist_ok=True)
+    found.register_for_auto_class(auto_class=auto)
+    return add_generation_mixin_to_remote_model(found)
+
+
+def _weights_names(config: Any, variant: str | None, use_safetensors: bool | None) -> list[str]:
+    """What the weights or their index may be called, the best first."""
+    if named := getattr(config, "transformers_weights", None):
+        return [named]
+    utils, files = import_transformers().utils, []
+    if use_safetensors is not False:
+        files += [utils.SAFE_WEIGHTS_NAME, utils.SAFE_WEIGHTS_INDEX_NAME]
+    if not use_safetensors:
+        files += [utils.WEIGHTS_NAME, utils.WEIGHTS_INDEX_NAME]
+    return [f".{variant}.".join(file.rsplit(".", 1)) if variant else file for file in files]
+
+
+def _checkpoint(
+    name: str, files: Sequence[str], config: Any, hub: Mapping[str, Any]
+) -> tuple[dict[str, Tensor], str | None]:
+    """The tensors, and the dtype that an index of shards may give."""
+
+    def find(file: str) -> Path | None:
+        utils = import_transformers().utils
+        found = utils.cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
+        return Path(found) if found else None
+
+    path = next(filter(None, map(find, files)), None)
+    if path is None:
+        raise FormatError(f"{name} has no weights: none of {', '.join(files)}")
+    saved = read_checkpoint(path, lambda shard: find(shard) or path.parent / shard)
+    for extra in filter(None, map(find, getattr(config, "extra_files", ()))):
+        saved |= read_checkpoint(extra)
+    index = json.loads(path.read_bytes()) if path.suffix == ".json" else {}
+    tensors = {key: item for key, item in saved.items() if isinstance(item, Tensor)}
+    return tensors, (index.get("metadata") or {}).get("dtype")
+
+
+def built_from(saved: Mapping[str, Tensor], cls: Any, name: str, is_strict: bool, **options: Any) -> Any:
+    """transformers would fill a missing weight at random. That is allowed only for another class's head.
+
+    `is_strict` allows none, nor a key that is left over in a part that the model has.
+    """
+    may_mismatch = options.pop("ignore_mismatched_sizes", False)
+    wants_report = options.pop("output_loading_info", False)
+    if wants_report:
+        raise UsageError("output_loading_info= is not taken: a missing or misshapen weight is an error")
+    with torch.inference_mode(False):
+        try:
+            model, report = cls.from_pretrained(
+                None,
+                state_dict=dict(saved),
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                **options,
+            )
+        except RuntimeError as error:
+            raise FormatError(f"the weights of {name} do not fit a {cls.__name__}: {error}") from error
+    for key, in_file, in_model in () if may_mismatch else sorted(report["mismatched_keys"]):
+        raise FormatError(f"{key} has the shape {list(in_file)} in {name}, but {list(in_model)} in the model")
+    missing = set(report["missing_keys"])
+    if not is_strict and type(model).__name__ not in (options["config"].architectures or ()):
+        missing -= _new_heads(model, missing)
+    if missing:
+        raise FormatError(f"{name} lacks {listed(sorted(missing))}")
+    parts = tuple(f"{part}." for holder in (model, model.base_model) for part, _ in holder.named_children())
+    keys = ((key, key.removeprefix(f"{model.base_model_prefix}.")) for key in report["unexpected_keys"])
+    if is_strict and (unexpected := sorted(key for key, inner in keys if inner.startswith(parts))):
+        raise FormatError(f"the model has no place for {listed(unexpected)} of {name}")
+    return model
+
+
+def _new_heads(model: Any, missing: set[str]) -> set[str]:
+    """The missing keys beside the base model, and in a part of it, such as a pooler, that is all new."""
+    prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
+    found = {key for key in missing if not key.startswith(prefix)}
+    for name, part in model.base_model.named_children():
+        keys = {f"{prefix}{name}.{key}" for key in part.state_dict()}
+        if keys <= missing and next(part.children(), None) is not None:
+            found |= keys
+    return found
+
+
+def listed(names: Collection[str]) -> str:
+    shown = ", ".join(list(names)[:_SHOWN])
+    return shown if len(names) <= _SHOWN else f"{shown} and {len(names) - _SHOWN} more"

@@ -1,0 +1,36 @@
+"""`lastuse build`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lastuse.errors import UsageError
+
+
+def build() -> None:
+    """Build all of lastuse's C++ now, as a Dockerfile would, so that no job has to."""
+    import warnings
+
+    from lastuse.devices.cpu.arena import allocator
+    from lastuse.devices.cpu.kernels import kernel_library
+    from lastuse.devices.cpu.writes import writes_library
+    from lastuse.engines.driver import driver_library
+    from lastuse.memory.leases import leases_library
+    from lastuse.placement import native as placement
+    from lastuse.support.build import OptionalLibrary, cache_directory
+
+    libraries: dict[str, OptionalLibrary[Any]] = {
+        "kernels": kernel_library,
+        "driver": driver_library,
+        "allocator": allocator,
+        "placement": placement.library,
+        "writes": writes_library,
+        "leases": leases_library,
+    }
+    with warnings.catch_warnings(action="ignore"):  # each failure is an error here
+        built = [name for name, library in libraries.items() if library()]
+    failures = {name: library.failure for name, library in libraries.items() if library.failure}
+    if failures:
+        reasons = dict.fromkeys(map(str, failures.values()))
+        raise UsageError(f"cannot build the {', '.join(failures)}: {'; '.join(reasons)}")
+    print(f"Built in {cache_directory()}: {', '.join(built)}")

@@ -1,0 +1,106 @@
+"""Reading a tensor that lives in a store: a checkpoint, a scratch file or, for a GPU, the host's memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lastuse.memory import offloading, scratch
+from lastuse.memory.offloaded import rows_of
+from lastuse.memory.pins import Pinnable
+from lastuse.memory.recipes import Geometry, Recipe
+from lastuse.memory.source import sources
+from lastuse.memory.tensor import StoredTensor
+
+
+def is_in_use() -> bool:
+    """Whether any tensor is stored. Until one is, no call pays for looking."""
+    return bool(sources) or scratch.is_in_use()
+
+
+def ordinary(tensor: Tensor) -> Tensor:
+    """The tensor behind a stored one that has been loaded. Any other stays as it is."""
+    if type(tensor) is StoredTensor and tensor._source.recipe is None:
+        return tensor.load()
+    return tensor
+
+
+def recipe_of(tensor: Tensor) -> Recipe | None:
+    """That of the tensor's storage; None for one in memory."""
+    if type(tensor) is StoredTensor:
+        source = tensor._source
+        return source.recipe if source.loaded is None else recipe_of(source.loaded)
+    recipe = scratch.recipe_of(tensor)
+    return recipe if recipe is not None and recipe.dtype == tensor.dtype else None
+
+
+def pins_of(tensor: Tensor) -> Sequence[Pinnable]:
+    """What keeps a stored tensor in its device's memory between calls."""
+    if source := offloading.source_of(tensor):
+        return (source,)
+    return recipe.records if (recipe := recipe_of(tensor)) else ()
+
+
+def is_in_scratch(tensor: Tensor) -> bool:
+    """Whether it lives in a store that can be written."""
+    return (recipe := recipe_of(tensor)) is not None and recipe.is_writable
+
+
+def allocate_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Zeros in the store of its device."""
+    return scratch.allocate_like(tensor, dtype) if tensor.is_cpu else offloading.zeros_like(tensor, dtype)
+
+
+def copy_of(tensor: Tensor) -> Tensor:
+    """A copy in the store of its device."""
+    if (view := Geometry.of(tensor)).span != view.numel or not view.numel:
+        return tensor.clone()  # it has gaps after all, or nothing to store
+    return scratch.copy_of(tensor) if tensor.is_cpu else offloading.copy_of(tensor)
+
+
+def fetch(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    if source := offloading.source_of(weight):
+        return source.fetch(Geometry.of(weight), must_copy=False)
+    recipe = recipe_of(weight)
+    if recipe is None or recipe.dtype != dtype:
+        return read(weight, dtype)
+    run = recipe.run_of(view := Geometry.of(weight))
+    return read(weight, dtype) if run is None else run.window(view)
+
+
+def read(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """A view that had to be copied, as a reshape may, is in memory by now."""
+    if source := offloading.source_of(weight):
+        return source.fetch(Geometry.of(weight), must_copy=True)
+    recipe = recipe_of(weight)
+    if recipe is None:
+        return ordinary(weight).to(dtype, copy=True)
+    return recipe.read(Geometry.of(weight), dtype)
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    """A copy that lives where the tensor does."""
+    return copy_of(ordinary(tensor)) if tensor.is_cpu and is_in_scratch(tensor) else tensor.clone()
+
+
+def read_rows(weight: Tensor, indices: Tensor, dtype: torch.dtype, wraps: bool) -> Tensor:
+    """Each distinct row is read once, and by itself: touching a mapped byte brings in many pages."""
+    if source := offloading.source_of(weight):
+        return source.read_rows(Geometry.of(weight), indices, wraps)
+    if not weight.is_cpu:
+        return rows_of(ordinary(weight), indices, wraps)
+    recipe, view, rows = recipe_of(weight), Geometry.of(weight), len(weight)
+    made = torch.empty((*indices.shape, *weight.shape[1:]), dtype=dtype, device="cpu")
+    targets, first_seen = made.view(indices.numel(), view.numel // max(rows, 1)), dict[int, int]()
+    for position, index in enumerate(indices.numpy().ravel().tolist()):
+        if not (-rows if wraps else 0) <= index < rows:
+            raise IndexError(f"index {index} is out of range for a table of {rows} rows")
+        if (earlier := first_seen.setdefault(index, position)) != position:
+            targets[position] = targets[earlier]
+        elif recipe is None:
+            targets[position].view(weight.shape[1:]).copy_(weight[index])
+        else:
+            recipe.read_into(targets[position], view.row(index % rows))
+    return made

@@ -1,0 +1,191 @@
+"""A checkpoint or a saved file as a store, and the windows through which parts of it come into memory.
+
+A window is a private mapping of just the bytes that are wanted, and it is unmapped when its tensor dies. So
+it adds no more to the resident set than its own size, and nothing that is done to it reaches the file.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import mmap
+import os
+import threading
+import weakref
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lastuse.errors import FormatError, UsageError
+from lastuse.memory import net
+from lastuse.memory.leases import Lease
+from lastuse.memory.mappings import Mapping, bytes_of, can_map, outside_arena
+
+_STEP_BYTES = 256 << 10
+
+
+class File:
+    """An open file, as a `Store` that is only read. It outlasts its name, also if that is given to another.
+
+    Before it is overwritten, `overwriting.py` moves its descriptor and its mappings to a copy.
+    """
+
+    is_writable = False
+
+    def __init__(self, descriptor: int, name: str) -> None:
+        self.descriptor, self.name = descriptor, name
+        self.folder = Path(name).absolute().parent
+        self.lease: Lease | None = None
+        self.windows: dict[int, weakref.ref[_Window]] = {}  # by their addresses
+        self._is_copy = ctypes.c_int()  # the lease's thread sets it too
+        self._lock = threading.RLock()  # of the stamp, and of the descriptor's position
+        self._closer = weakref.finalize(self, _close, descriptor, None)
+        self._closer.atexit = False
+        self._stamp = self._read_stamp()
+
+    @staticmethod
+    def open(path: Path) -> File:
+        if path.exists() and not path.is_file():
+            raise UsageError(f"cannot read {path}: it is not a file")
+        try:
+            return File(os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0)), str(path))
+        except OSError as error:
+            raise UsageError(f"cannot read {path}: {error.strerror}") from None
+
+    @property
+    def alias(self) -> str:
+        """A path by which a library opens this very file. On Windows an open file keeps its name."""
+        path = f"/dev/fd/{self.descriptor}"
+        return path if os.path.exists(path) else self.name
+
+    @property
+    def size(self) -> int:
+        return self._stamp[0]
+
+    @property
+    def is_copy(self) -> bool:
+        """A read during which this became true may have met the writer, and must be made again."""
+        return bool(self._is_copy)
+
+    def take_lease(self, folder: Path) -> bool:
+        """Whether it got one. A copy would go to `folder`."""
+        self.lease = Lease.take(self.descriptor, folder, self._is_copy)
+        self._closer.detach()
+        self._closer = weakref.finalize(self, _close, self.descriptor, self.lease)
+        self._closer.atexit = False
+        return self.lease is not None
+
+    def move_to(self, copy: int) -> None:
+        """From now on read another descriptor's file, which has the same bytes."""
+        with self._lock:
+            if self.lease is not None:
+                self.lease.end()
+            os.dup2(copy, self.descriptor, inheritable=False)
+            self._stamp, self._is_copy.value = self._read_stamp(), True
+        for reference in self.windows.copy().values():
+            if (window := reference()) is not None:
+                window.replace_file(self.descriptor)
+
+    def read(self, offset: int, length: int) -> bytes:
+        """Fewer bytes only at the end of the file."""
+        room = memoryview(bytearray(max(min(length, self.size - offset), 0)))
+        self.read_into(room, offset)
+        return bytes(room)
+
+    def read_into(self, room: memoryview, offset: int) -> None:
+        while room:
+            was_copy = self.is_copy
+            count = self._read_some(room, offset)
+            if self.is_copy == was_copy:
+                if not count:
+                    raise self.unreadable()
+                room, offset = room[count:], offset + count
+
+    def _read_some(self, room: memoryview, offset: int) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self.descriptor, [room], offset)
+        with self._lock:
+            os.lseek(self.descriptor, offset, os.SEEK_SET)
+            data = os.read(self.descriptor, min(len(room), _STEP_BYTES))
+        room[: len(data)] = data
+        return len(data)
+
+    def window(self, offset: int, length: int) -> Tensor:
+        if can_map():
+            return torch.from_numpy(np.asarray(_Window(self, offset, length)))
+        self.read_into(bytes_of(made := outside_arena((length,), torch.uint8)), offset)
+        return made
+
+    def write(self, offset: int, data: memoryview) -> None:
+        raise UsageError(f"{self.name} is a checkpoint, which lastuse never writes")
+
+    def grow(self, length: int) -> None:
+        raise UsageError(f"{self.name} is a checkpoint, which lastuse never writes")
+
+    def pin(self, offset: int, length: int) -> Tensor | None:
+        """The sweeper may drop its pages when the process nears its limit."""
+        if not can_map():
+            return None
+        net.watch(pages := np.asarray(_Window(self, offset, length)))
+        return torch.from_numpy(pages)
+
+    def unpin(self) -> None:
+        """A pin is unmapped with its tensor."""
+
+    def digest(self, *ranges: tuple[int, int]) -> bytes:
+        """The SHA-256 of some ranges of bytes, each from its start up to its end."""
+        digest, room = hashlib.sha256(), memoryview(bytearray(_STEP_BYTES))
+        for start, end in ranges:
+            for offset in range(start, end, _STEP_BYTES):
+                self.read_into(part := room[: end - offset], offset)
+                digest.update(part)
+        return digest.digest()
+
+    def is_unchanged(self) -> bool:
+        if self._read_stamp() == self._stamp:
+            return True
+        with self._lock:  # another thread may be moving it
+            return self._read_stamp() == self._stamp
+
+    def check_unchanged(self) -> None:
+        if not self.is_unchanged():
+            raise FormatError(
+                f"{self.name} has been overwritten since the model's weights were mapped from it; "
+                "load the model again"
+            )
+
+    def unreadable(self) -> FormatError:
+        return FormatError(f"{self.name} has been cut short since it was opened, or cannot be read")
+
+    def _read_stamp(self) -> tuple[int, int]:
+        status = os.fstat(self.descriptor)
+        return status.st_size, status.st_mtime_ns
+
+
+def _close(descriptor: int, lease: Lease | None) -> None:
+    """A lease is known by its descriptor, so it ends before that can become another file's."""
+    if lease is not None:
+        lease.end()
+    os.close(descriptor)
+
+
+class _Window(Mapping):
+    """A private mapping of part of a file, which follows that to its copy."""
+
+    def __init__(self, file: File, offset: int, length: int) -> None:
+        self._file, was_copy = file, file.is_copy
+        super().__init__(file.descriptor, offset, length, mmap.MAP_PRIVATE)
+        file.windows[self.address] = weakref.ref(self)
+        if file.lease is not None:
+            file.lease.add_window(self.address, self.length, self.offset)
+        if file.is_copy != was_copy:
+            self.replace_file(file.descriptor)
+
+    def __del__(self) -> None:
+        if self.address:
+            self._file.windows.pop(self.address, None)
+            if self._file.lease is not None:
+                self._file.lease.remove_window(self.address)
+        super().__del__()

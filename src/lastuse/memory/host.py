@@ -1,0 +1,47 @@
+"""The host's memory as the store of a GPU's tensor."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from lastuse.memory.encodings import Encoding
+from lastuse.memory.mappings import bytes_of
+from lastuse.memory.records import Record
+
+
+class HostMemory:
+    """A `Store` over one vector in the host's memory."""
+
+    name, is_writable = "the host's memory", True
+    descriptor, is_copy = None, False
+
+    def __init__(self, vector: Tensor) -> None:
+        self._bytes = vector.view(torch.uint8)
+
+    def read_into(self, room: memoryview, offset: int) -> None:
+        room[:] = bytes_of(self.window(offset, len(room)))
+
+    def window(self, offset: int, length: int) -> Tensor:
+        return self._bytes[offset : offset + length]
+
+    def write(self, offset: int, data: memoryview) -> None:
+        bytes_of(self.window(offset, len(data)))[:] = data
+
+    def grow(self, length: int) -> None:
+        """The vector that it was made from grows with it."""
+        if (before := len(self._bytes)) < length:
+            self._bytes.resize_(length)[before:] = 0
+
+    def pin(self, offset: int, length: int) -> Tensor:
+        return self.window(offset, length)
+
+    def unpin(self) -> None:
+        """It has nowhere else to be."""
+
+    def check_unchanged(self) -> None:
+        """Only this process changes it."""
+
+
+def record_of(vector: Tensor) -> Record:
+    return Record(HostMemory(vector), 0, Encoding.plain(vector.dtype), len(vector), pinned=vector)

@@ -1,0 +1,150 @@
+"""The ledger: the one owner of a device's memory, shared by all models and threads of the process.
+
+It knows the limit, measures what the process holds, keeps the pins, and gives out the rest as reservations.
+A call reserves its plan's bytes, and waits until they are free. `room.py` moves tensors out to make more.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, nn
+
+from lastuse.memory import net
+from lastuse.memory.net import EVERYTHING
+from lastuse.memory.pins import Pinnable, Pins
+from lastuse.memory.spaces import GpuSpace, HostSpace, Space
+from lastuse.memory.turns import Claim, Turns
+from lastuse.plan.process import room_for_pins
+from lastuse.plan.room import Room
+
+_AMPLE = 4  # a tensor is kept in memory while the limit leaves this many times its size free
+
+
+class Ledger:
+    """The accounts of one device."""
+
+    def __init__(self, space: Space) -> None:
+        self.space = space
+        self.limit_bytes: int | None = None  # the smallest in force; `limits.py` sets it
+        self.has_warned = False  # of memory that is not torch's, under this limit
+        self.pins, self.turns = Pins(), Turns(lambda needed: not self.lacking_bytes(needed))
+        self.models: WeakSet[nn.Module] = WeakSet()  # those that are compiled or applied
+        self.eager_threads: WeakSet[threading.Thread] = WeakSet()  # those that use weights between plans
+
+    @property
+    def has_net(self) -> bool:
+        """Whether code that has no plan is bounded too."""
+        return self.limit_bytes is not None and self is HOST_LEDGER and net.is_loaded()
+
+    def set_limit(self, limit_bytes: int | None) -> None:
+        self.has_warned &= limit_bytes == self.limit_bytes
+        self.limit_bytes = limit_bytes
+        self.enforce()
+
+    def enforce(self) -> None:
+        with self.pins.lock:  # so that no thread has the last word with older figures
+            self.space.enforce(self.limit_bytes, self.turns.reserved_bytes)
+
+    def held_bytes(self) -> int:
+        """What the device holds besides pins, measured now."""
+        return self.space.held_bytes(self.pins.bytes)
+
+    def room(self, is_warm: bool = False) -> Room:
+        limit = EVERYTHING if self.limit_bytes is None else self.limit_bytes
+        return Room(limit, self.held_bytes(), spare_share=self.space.spare_share, is_warm=is_warm)
+
+    def lacking_bytes(self, needed_bytes: int, is_warm: bool = True) -> int:
+        """How far a need is from fitting. An idle arena counts twice, so it is released if that matters."""
+        if needed_bytes <= self.room(is_warm).free_bytes:
+            return 0
+        self.space.release_idle()
+        return max(needed_bytes - self.room(is_warm).free_bytes, 0)
+
+    def is_short_of(self, needed_bytes: int) -> bool:
+        """Whether a tensor of this size, which is to last, had better go to the store."""
+        if (limit := self.limit_bytes) is None:
+            return False
+        return self.held_bytes() + self.pins.bytes + _AMPLE * needed_bytes > limit - limit // _AMPLE
+
+    def tidy(self, thoroughly: bool = False) -> None:
+        self.space.tidy(self.pins.bytes, thoroughly)
+        self.enforce()
+
+    def alone(self) -> AbstractContextManager[None]:
+        """Wait until no call is running, and keep others waiting meanwhile: to plan, or to move weights."""
+        return self.turns.taken(Claim(exclusive=True))
+
+    @contextmanager
+    def reserve(self, claim: Claim, make_room: Callable[[int], object]) -> Iterator[None]:
+        """Wait for a claim's bytes, and hold them. Pins give way, and fill what is left.
+
+        Where they are lacking even with nothing else running, `make_room` hears by how much. The call then
+        goes ahead in any case, and the net catches what does not fit.
+        """
+        if self.limit_bytes is None:
+            self.pins.keep(claim.pins, EVERYTHING)
+            yield
+            return
+        try:
+            with self.turns.taken(claim):
+                if self.turns.running == (claim,):
+                    self._clear_room(claim.needed_bytes, make_room)
+                self._pin(claim.pins)
+                self.enforce()
+                yield
+        finally:
+            self.enforce()
+
+    def _clear_room(self, needed_bytes: int, make_room: Callable[[int], object]) -> None:
+        self.space.put_away(self.pins.bytes)
+        if self.lacking_bytes(needed_bytes):
+            self.tidy()
+            if lacking := self.lacking_bytes(needed_bytes):
+                make_room(lacking)
+                self.space.put_away(self.pins.bytes)
+
+    def _pin(self, wanted: Sequence[Pinnable]) -> None:
+        """The pins that running calls have stay first, since they would be fetched again at once."""
+        with self.pins.lock:
+            limit = self.limit_bytes
+            others = (claim for claim in self.turns.running if claim.pins is not wanted)
+            in_use = [item for claim in others for item in claim.pins if item.is_pinned]
+            held = self.held_bytes() + self.space.spare_bytes(limit) + self.turns.reserved_bytes
+            self.pins.keep((*in_use, *wanted), room_for_pins(limit, held))
+
+
+HOST_LEDGER = Ledger(HostSpace())
+_ledgers = {HOST_LEDGER.space.device: HOST_LEDGER}
+
+
+def ledger_of(device: torch.device) -> Ledger:
+    """Any device but a CUDA one counts as the host."""
+    if device.type != "cuda":
+        return HOST_LEDGER
+    return _ledgers.get(device) or _ledgers.setdefault(device, Ledger(GpuSpace(device)))
+
+
+def ledger_for(items: Iterable[Any]) -> Ledger:
+    """That of the first GPU that holds one of these, and else the host's."""
+    return next(
+        (ledger_of(item.device) for item in items if isinstance(item, Tensor) and item.is_cuda), HOST_LEDGER
+    )
+
+
+def _after_fork() -> None:
+    """The other threads are gone, with whatever they had reserved or locked."""
+    for ledger in _ledgers.values():
+        ledger.pins.lock = threading.RLock()
+        ledger.turns.keep_this_thread()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_after_fork)

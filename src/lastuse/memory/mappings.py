@@ -1,0 +1,73 @@
+"""Parts of files mapped into memory, and the bytes of tensors as the operating system's calls take them."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+from collections.abc import Sequence
+from functools import cache
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_FAILED = ctypes.c_void_p(-1).value
+_MAP_FIXED = 0x10  # which Python does not name
+
+
+class Mapping:
+    """Mapped pages that NumPy can see. Python's own `mmap` would keep a descriptor open for each.
+
+    No page is read until it is touched, and all are unmapped when the last array over them dies.
+    """
+
+    def __init__(self, descriptor: int, offset: int, length: int, sharing: int) -> None:
+        skipped = offset % mmap.PAGESIZE
+        self.address, self.offset, self.length = 0, offset - skipped, skipped + length
+        self._unmap = libc().munmap
+        self.address = self._map(descriptor, sharing)
+        start = self.address + skipped
+        self.__array_interface__ = {"data": (start, False), "shape": (length,), "typestr": "|u1"}
+
+    def replace_file(self, descriptor: int) -> None:
+        """Map another file privately at the same address."""
+        self._map(descriptor, mmap.MAP_PRIVATE | _MAP_FIXED)
+
+    def _map(self, descriptor: int, flags: int) -> int:
+        access = mmap.PROT_READ | mmap.PROT_WRITE
+        address: int = libc().mmap(self.address, self.length, access, flags, descriptor, self.offset)
+        if address == _FAILED:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return address
+
+    def __del__(self) -> None:
+        if self.address:
+            self._unmap(self.address, self.length)
+
+
+def can_map() -> bool:
+    """Windows has no private mappings, and there each window is a copy."""
+    return hasattr(mmap, "MAP_PRIVATE")
+
+
+def outside_arena(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """An empty tensor that does not come from torch's allocator, and so takes no planned slot."""
+    return torch.from_numpy(np.empty(prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(shape)
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    """The memory of a contiguous tensor, valid while the caller holds that."""
+    return tensor.detach().view(-1).view(torch.uint8).numpy().data
+
+
+@cache
+def libc() -> Any:
+    library, size, number = ctypes.CDLL(None, use_errno=True), ctypes.c_size_t, ctypes.c_int
+    library.mmap.restype = ctypes.c_void_p
+    library.mmap.argtypes = [ctypes.c_void_p, size, number, number, number, ctypes.c_int64]
+    library.munmap.argtypes = [ctypes.c_void_p, size]
+    library.madvise.argtypes = [ctypes.c_void_p, size, number]
+    return library

@@ -1,0 +1,143 @@
+"""The Python side of the net, which gives a large tensor a scratch file where it does not fit in memory.
+
+The net and its sweeper are in `devices/cpu/allocator/`. Without that library, all of this does nothing.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import sys
+import weakref
+from collections.abc import Iterable
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lastuse.devices.cpu.arena import allocator
+
+EVERYTHING = 1 << 62
+
+
+class Found(NamedTuple):
+    """A mapping of a scratch file. No other mapping of this process has had its serial number."""
+
+    serial: int
+    descriptor: int
+
+
+class _Watched(NamedTuple):
+    """A mapping that Python has made. Pinned weights have no descriptor, which is written -1."""
+
+    address: int
+    length: int
+    descriptor: int
+
+
+_watched: weakref.WeakValueDictionary[_Watched, np.ndarray[Any, Any]] = weakref.WeakValueDictionary()
+_folder = [b"", b""]
+_has_files = [ctypes.c_bool()]  # the library's own variable, once that is loaded
+
+
+def is_loaded() -> bool:
+    return _library() is not None
+
+
+def has_files() -> bool:
+    """Whether it has ever made a scratch file."""
+    return bool(_has_files[0])
+
+
+def set_folder(folder: str, refusal: str) -> None:
+    """With a `refusal`, a tensor that needs a scratch file raises that."""
+    _folder[:] = os.fsencode(folder), os.fsencode(refusal)
+    if library := _library():
+        library.lastuse_set_folder(*_folder)
+
+
+def set_limit(limit_bytes: int | None, libraries_bytes: int, kept_free_bytes: int, sweep_above: int) -> None:
+    """Anonymous memory may take the limit less the libraries. Outside plans it also leaves some free."""
+    if library := _library():
+        limit = 0 if limit_bytes is None else min(max(limit_bytes, 1), EVERYTHING)
+        library.lastuse_set_limit(limit, libraries_bytes, kept_free_bytes, sweep_above)
+
+
+def watch(pages: np.ndarray[Any, Any], descriptor: int = -1) -> None:
+    """Let the sweeper drop the pages of a mapping whose values are all in its file.
+
+    With a `descriptor` it is a whole scratch file, which is then also kept apart from a forked child.
+    """
+    skipped = pages.ctypes.data % mmap.PAGESIZE
+    mapping = _Watched(pages.ctypes.data - skipped, skipped + len(pages), descriptor)
+    library = _library()
+    weakref.finalize(pages, _forget, mapping.address).atexit = False
+    _watched[mapping] = pages
+    if library:
+        library.lastuse_add_mapping(*mapping)
+
+
+def find(address: int) -> Found | None:
+    """The mapping of a scratch file that starts at an address. From now on `put_away` leaves it alone."""
+    library, descriptor = _library(), ctypes.c_int()
+    serial = library.lastuse_find_scratch(address, ctypes.byref(descriptor)) if library else 0
+    return Found(serial, descriptor.value) if serial else None
+
+
+def put_away() -> None:
+    """Drop the pages of the scratch files that `find` has not given, and unmap freed tensors."""
+    if library := _library():
+        library.lastuse_put_away()
+
+
+def promised_bytes() -> int:
+    """What the resident set has yet to gain from tensors that have been made but not written."""
+    return library.lastuse_promised_bytes() if (library := _library()) else 0
+
+
+def movable_bytes(addresses: Iterable[int], among: bool = True) -> int:
+    """The bytes that `evict` can move: of the storages at `addresses`, or if not `among` of all others."""
+    return library.lastuse_movable_bytes(*_sorted(addresses), among) if (library := _library()) else 0
+
+
+def evict(addresses: Iterable[int], among: bool = True, wanted_bytes: int = EVERYTHING) -> int:
+    """Move such storages to scratch files, the oldest first, and return the bytes that have moved.
+
+    Only a large tensor that was made under a limit can. It keeps its address, whoever holds it.
+    """
+    return library.lastuse_evict(*_sorted(addresses), among, wanted_bytes) if (library := _library()) else 0
+
+
+def _sorted(addresses: Iterable[int]) -> tuple[Any, int]:
+    listed = sorted(addresses)
+    return (ctypes.c_size_t * len(listed))(*listed), len(listed)
+
+
+def _forget(address: int) -> None:
+    """Called just before the mapping goes."""
+    if sys.platform == "linux" and allocator.loaded:
+        allocator.loaded.lastuse_remove_mapping(ctypes.c_void_p(address))
+
+
+def _library() -> Any:
+    return _prepared() if sys.platform == "linux" and allocator.loaded else None
+
+
+@cache
+def _prepared() -> Any:
+    """What was said before the library was built is told to it now."""
+    library: Any = allocator.loaded
+    pointer, number = ctypes.c_void_p, ctypes.c_int64
+    library.lastuse_set_limit.argtypes = [number] * 4
+    library.lastuse_add_mapping.argtypes = [pointer, ctypes.c_size_t, ctypes.c_int]
+    library.lastuse_find_scratch.argtypes = [pointer, pointer]
+    library.lastuse_movable_bytes.argtypes = [pointer, number, ctypes.c_bool]
+    library.lastuse_evict.argtypes = [pointer, number, ctypes.c_bool, number]
+    for name in ("find_scratch", "promised_bytes", "movable_bytes", "evict"):
+        getattr(library, f"lastuse_{name}").restype = number
+    _has_files[0] = ctypes.c_bool.in_dll(library, "lastuse_has_files")
+    library.lastuse_set_folder(*_folder)
+    for mapping, _alive in list(_watched.items()):
+        library.lastuse_add_mapping(*mapping)
+    return library

@@ -1,0 +1,76 @@
+"""Move a GPU's tensors to the host, in place, and work on those that are there."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lastuse.internals import is_only_holder, swap_bodies
+from lastuse.memory.offloaded import OffloadedSource
+from lastuse.memory.recipes import Geometry
+from lastuse.memory.tensor import StoredTensor
+
+
+def source_of(tensor: Any) -> OffloadedSource | None:
+    """For a GPU's tensor that is not on its device."""
+    source = tensor._source if type(tensor) is StoredTensor else None
+    return source if isinstance(source, OffloadedSource) and source.recipe is not None else None
+
+
+def is_on_host(tensor: Any) -> bool:
+    """Whether it is a GPU's tensor in the host's memory, where it can be written."""
+    return (source := source_of(tensor)) is not None and source.on_host is not None
+
+
+def zeros_like(tensor: Tensor, dtype: torch.dtype | None = None) -> StoredTensor:
+    with torch.inference_mode(False):
+        vector = torch.zeros(tensor.numel(), dtype=dtype or tensor.dtype, device="cpu")
+    strides = torch.empty_like(tensor, device="meta").stride()
+    return StoredTensor(
+        OffloadedSource.holding(vector, tensor.device), Geometry(0, tuple(tensor.shape), strides)
+    )
+
+
+def copy_of(tensor: Tensor) -> StoredTensor:
+    made = zeros_like(tensor)
+    source = source_of(made)
+    assert source is not None
+    source.write(Geometry.of(made), tensor)
+    return made
+
+
+def can_move(tensor: Tensor) -> bool:
+    """It gets a new body, which whatever holds the old one in C++, or hooks into it, would not follow."""
+    return tensor.is_leaf and is_only_holder(tensor)
+
+
+def move(tensors: Sequence[Tensor]) -> None:
+    """All the tensors that have one storage on a GPU. Each stays the object that it was."""
+    first = tensors[0]
+    with torch.inference_mode(False), torch.no_grad():
+        whole = torch.empty(0, dtype=first.dtype, device=first.device).set_(first.untyped_storage())
+        source = copy_of(whole)._source
+    for tensor in tensors:
+        gradient = tensor.grad
+        with torch.inference_mode(tensor.is_inference()):
+            new = StoredTensor(source, Geometry.of(tensor)).requires_grad_(tensor.requires_grad)
+        vars(tensor).update(vars(new), _is_param=isinstance(tensor, nn.Parameter))
+        swap_bodies(tensor, new)
+        if gradient is not None:
+            tensor.grad = (
+                copy_of(gradient) if type(gradient) is Tensor and not gradient.is_sparse else gradient
+            )
+
+
+@contextmanager
+def on_device(items: Sequence[Any]) -> Iterator[list[Any]]:
+    """Ordinary tensors in place of those that wait on the host, which get what is written to them."""
+    with ExitStack() as stack:
+        yield [
+            stack.enter_context(source.writing(Geometry.of(item))) if (source := source_of(item)) else item
+            for item in items
+        ]

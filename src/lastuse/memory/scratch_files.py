@@ -1,0 +1,194 @@
+"""Scratch files, and the folder that they are in.
+
+Each tensor has a file of its own, without a name. So only this process can open it, and the kernel frees it
+when the last process that maps it has let go. Its blocks are taken at once, so that no write can fail later.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import shutil
+import tempfile
+import weakref
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import platformdirs
+import torch
+from torch import Tensor
+
+from lastuse.errors import UsageError
+from lastuse.memory import net
+from lastuse.memory.mappings import Mapping, libc
+from lastuse.support.units import format_bytes
+
+_IN_MEMORY = {0x01021994: "tmpfs", 0x858458F6: "ramfs"}  # by the numbers that `statfs` gives
+_LOWEST_DESCRIPTOR = 1024  # lower ones are left to the program, since `select` takes no others
+_MOST_DESCRIPTORS = 1 << 17  # more than a process can have mappings
+
+
+class ScratchFile:
+    """A `Store` with one storage in it, whose memory is a shared mapping of the whole file.
+
+    After a fork the descriptor may come to stand for a copy of the file: see `allocator/mappings.h`.
+    """
+
+    name, is_writable, is_copy = "a scratch file", True, False
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor, self.address, self._length = descriptor, 0, 0
+        self._holder: weakref.ref[Any] | None = None  # of the memory: a `Mapping`, or a storage of the net's
+        self._serial: int | None = None  # of a mapping that the net has made
+
+    @staticmethod
+    def create(length: int) -> ScratchFile:
+        import fcntl
+
+        try:
+            with tempfile.TemporaryFile(dir=usable_folder()) as unnamed:
+                try:
+                    descriptor = fcntl.fcntl(unnamed, fcntl.F_DUPFD_CLOEXEC, _LOWEST_DESCRIPTOR)
+                except OSError:
+                    descriptor = os.dup(unnamed.fileno())
+        except OSError as error:
+            raise unusable(error.strerror) from None
+        file = ScratchFile(descriptor)
+        weakref.finalize(file, os.close, descriptor).atexit = False
+        file.grow(length)
+        return file
+
+    @staticmethod
+    def of_net(storage: torch.UntypedStorage) -> ScratchFile | None:
+        """The file that the net has given a storage, if any. The net also closes it."""
+        if (found := net.find(storage.data_ptr())) is None:
+            return None
+        file = ScratchFile(found.descriptor)
+        file.address, file._length = storage.data_ptr(), storage.nbytes()
+        file._holder, file._serial = weakref.ref(storage), found.serial
+        return file
+
+    def map(self, length: int) -> np.ndarray[Any, Any]:
+        """The storage's memory."""
+        mapping = Mapping(self.descriptor, 0, length, mmap.MAP_SHARED)
+        self.address, self._length, self._holder = mapping.address, length, weakref.ref(mapping)
+        net.watch(pages := np.asarray(mapping), self.descriptor)
+        return pages
+
+    def is_mapped(self) -> bool:
+        """Whether the memory at its address is still this file's. A storage can be freed, or resized."""
+        if self._holder is None or self._holder() is None:
+            return False
+        if not net.is_loaded():
+            return True
+        return (found := net.find(self.address)) is not None and self._serial in (None, found.serial)
+
+    def drop_pages(self) -> None:
+        """Take it out of the resident set."""
+        _held = self._holder and self._holder()  # once unmapped, the address is another's
+        if self.is_mapped():
+            libc().madvise(self.address, self._length, mmap.MADV_DONTNEED)
+
+    def read_into(self, room: memoryview, offset: int) -> None:
+        while room:
+            if not (count := os.preadv(self.descriptor, [room], offset)):
+                raise EOFError(f"a read goes past the end of {self.name}")
+            room, offset = room[count:], offset + count
+
+    def window(self, offset: int, length: int) -> Tensor:
+        return torch.from_numpy(np.asarray(Mapping(self.descriptor, offset, length, mmap.MAP_PRIVATE)))
+
+    def write(self, offset: int, data: memoryview) -> None:
+        while data:
+            count = os.pwrite(self.descriptor, data, offset)
+            data, offset = data[count:], offset + count
+
+    def grow(self, length: int) -> None:
+        check_disk(length - os.fstat(self.descriptor).st_size)
+        try:
+            os.posix_fallocate(self.descriptor, 0, length)
+        except OSError as error:
+            raise unusable(f"they need {format_bytes(length)} more of the disk ({error.strerror})") from None
+
+    def pin(self, offset: int, length: int) -> Tensor | None:
+        """The storage's own mapping serves, so that reads and writes share one set of pages."""
+        if not self.is_mapped():
+            return None
+        pages = (ctypes.c_char * length).from_address(self.address + offset)
+        return torch.frombuffer(pages, dtype=torch.uint8)
+
+    def unpin(self) -> None:
+        self.drop_pages()
+
+    def check_unchanged(self) -> None:
+        """It changes all the time, and by this process alone."""
+
+    def copy(self) -> ScratchFile:
+        made, done = ScratchFile.create(self._length), 0
+        while done < self._length:
+            done += os.sendfile(made.descriptor, self.descriptor, done, self._length - done)
+        return made
+
+    def leave_to_parent(self, copy: ScratchFile | None) -> None:
+        """In a forked child. Without the net it maps a `copy`, and with none may not read the parent's."""
+        mapping, self._holder = self._holder() if self._holder else None, None
+        if mapping is None or net.is_loaded():
+            return
+        if copy is None:
+            libc().mprotect(ctypes.c_void_p(self.address), ctypes.c_size_t(self._length), 0)
+        else:
+            mapping.replace_file(copy.descriptor)
+
+
+def usable_folder() -> Path:
+    """The folder for scratch files, made if need be. The net hears of it, and may then open many files."""
+    folder = _folder()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise unusable(error.strerror) from None
+    status = (ctypes.c_long * 32)()
+    if libc().statfs(os.fsencode(folder), status) == 0 and (kind := _IN_MEMORY.get(status[0] & 0xFFFFFFFF)):
+        raise unusable(f"it is on {kind}, which is memory")
+    _allow_many_files()
+    net.set_folder(str(folder), "")
+    return folder
+
+
+def prepare_net() -> None:
+    """Tell the net where its files go. A folder that is of no use is an error only once one is needed."""
+    try:
+        usable_folder()
+    except UsageError as error:
+        net.set_folder("", str(error))
+
+
+def check_disk(needed_bytes: int) -> None:
+    """Asking first spares other programs a disk that is full for a moment."""
+    if needed_bytes > (free := shutil.disk_usage(usable_folder()).free):
+        needed = format_bytes(needed_bytes)
+        raise unusable(f"they need {needed} more of the disk, which has {format_bytes(free)} free")
+
+
+def unusable(reason: object) -> UsageError:
+    return UsageError(
+        f"cannot keep scratch files in {_folder()}: {reason}; set LASTUSE_SPILL_DIR to a folder on disk"
+    )
+
+
+def _folder() -> Path:
+    """`LASTUSE_SPILL_DIR`, or else the user's cache folder: the one for temporary files is often memory."""
+    return Path(os.environ.get("LASTUSE_SPILL_DIR") or platformdirs.user_cache_dir("lastuse")).absolute()
+
+
+@cache
+def _allow_many_files() -> None:
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_DESCRIPTORS)), hard))

@@ -1,0 +1,159 @@
+"""The two kinds of memory that a ledger keeps: the process's resident set, and what torch holds of a GPU."""
+
+from __future__ import annotations
+
+import gc
+from pathlib import Path
+from typing import Protocol
+
+import torch
+
+from lastuse.devices.cpu import arena
+from lastuse.memory import link, net, scratch, scratch_files
+from lastuse.memory.mappings import libc
+from lastuse.plan.process import MARGIN_BYTES
+from lastuse.support import available, build, kernel_caches
+
+_MMAP_THRESHOLD, _TRIM_THRESHOLD = -3, -1  # the numbers of `mallopt`'s options
+_LARGE_BLOCK = 1 << 20
+_STRAY_BYTES = 4 << 20  # of scratch files' pages, which are not worth a walk over all of them
+_PAGES_SHARE = 16  # of a limit, the net leaves one part in this many for the pages of scratch files
+
+
+class Space(Protocol):
+    """One device's memory."""
+
+    device: torch.device
+    spare_share: float  # of a limit, which no plan gets
+
+    def held_bytes(self, pinned_bytes: int) -> int:
+        """Without the pins, which give way to any plan."""
+
+    def spare_bytes(self, limit_bytes: int | None) -> int:
+        """What is set aside for moving tensors in and out."""
+
+    def automatic_limit(self) -> int: ...
+
+    def prepare(self, limit_bytes: int) -> None:
+        """Get ready for a new limit."""
+
+    def enforce(self, limit_bytes: int | None, reserved_bytes: int) -> None:
+        """Keep code that has no plan inside the limit, and out of what running calls have reserved."""
+
+    def release_idle(self) -> None:
+        """Give back what is kept for the next call. That is quick."""
+
+    def put_away(self, pinned_bytes: int) -> None:
+        """Take out what earlier code has touched of the store. No call is running."""
+
+    def tidy(self, pinned_bytes: int, thoroughly: bool) -> None:
+        """Give back all that is held and not in use. `thoroughly` may take some tenths of a second."""
+
+
+class HostSpace:
+    """The resident set, with scratch files as its store."""
+
+    device = torch.device("cpu")
+    spare_share = 0.0
+
+    def __init__(self) -> None:
+        self._libraries_bytes = 0  # the pages of files that lastuse cannot drop, as far as they are known
+
+    def held_bytes(self, pinned_bytes: int) -> int:
+        """A pin's pages come in only as they are touched, so the libraries count as they were last seen."""
+        now = _resident()
+        in_files = max(now.in_files - pinned_bytes, min(self._libraries_bytes, now.in_files))
+        return now.anonymous + in_files + net.promised_bytes()
+
+    def spare_bytes(self, limit_bytes: int | None) -> int:
+        return 0
+
+    def automatic_limit(self) -> int:
+        """A tenth of what is free is left for the page cache, which a container pays for too."""
+        held, free = available.resident().anonymous, available.free_bytes()
+        return held + (free - free // 10) // available.local_ranks()
+
+    def prepare(self, limit_bytes: int) -> None:
+        available.resident()  # refuses a system that cannot say
+        if hasattr(libc(), "mallopt"):  # otherwise glibc keeps freed blocks of up to 32 MiB
+            libc().mallopt(_MMAP_THRESHOLD, _LARGE_BLOCK)
+            libc().mallopt(_TRIM_THRESHOLD, 4 * _LARGE_BLOCK)
+        kernel_caches.bound(limit_bytes)
+        scratch_files.prepare_net()
+
+    def enforce(self, limit_bytes: int | None, reserved_bytes: int) -> None:
+        """A plan has been given its room. Other code is swept early, since the sweeper may be late."""
+        build.share_limit(limit_bytes)
+        if limit_bytes is None:
+            scratch.cancel_reservations()
+            return net.set_limit(None, 0, 0, 0)
+        kept_free = MARGIN_BYTES + limit_bytes // _PAGES_SHARE + reserved_bytes
+        sweep_above = limit_bytes if reserved_bytes else (sum(available.resident()) + limit_bytes) // 2
+        return net.set_limit(limit_bytes, self._libraries_bytes, kept_free, sweep_above)
+
+    def release_idle(self) -> None:
+        arena.release()
+
+    def put_away(self, pinned_bytes: int) -> None:
+        net.put_away()
+        if _resident().in_files - pinned_bytes - self._libraries_bytes > _STRAY_BYTES:
+            self._put_all_away(pinned_bytes)
+
+    def tidy(self, pinned_bytes: int, thoroughly: bool) -> None:
+        arena.release()
+        if thoroughly:
+            kernel_caches.empty(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so")
+        gc.collect(2 if thoroughly else 1)  # the oldest generation has all that was imported
+        if hasattr(libc(), "malloc_trim"):
+            libc().malloc_trim(0)
+        self._put_all_away(pinned_bytes)
+
+    def _put_all_away(self, pinned_bytes: int) -> None:
+        net.put_away()
+        scratch.put_all_away()
+        least = self._libraries_bytes if pinned_bytes else 0
+        self._libraries_bytes = max(_resident().in_files - pinned_bytes, least)
+
+
+def _resident() -> available.Resident:
+    """Where the system does not say which pages are files', as gVisor does not, any may be a pin's."""
+    now = available.resident()
+    return now if now.in_files else available.Resident(0, now.anonymous)
+
+
+class GpuSpace:
+    """What torch has allocated on one GPU, with the host's memory as its store."""
+
+    spare_share = 2 / link.SHARE  # for the ring, and as much for gaps in torch's cache
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def held_bytes(self, pinned_bytes: int) -> int:
+        return torch.cuda.memory_allocated(self.device) - pinned_bytes - link.held_bytes(self.device)
+
+    def spare_bytes(self, limit_bytes: int | None) -> int:
+        return (
+            link.capacity_bytes(self.device) if limit_bytes is None else int(limit_bytes * self.spare_share)
+        )
+
+    def automatic_limit(self) -> int:
+        """A twentieth of what is free is left for the kernels and the libraries that CUDA loads later."""
+        free = torch.cuda.mem_get_info(self.device)[0]
+        return torch.cuda.memory_reserved(self.device) + free - free // 20
+
+    def prepare(self, limit_bytes: int) -> None:
+        link.suit(self.device, limit_bytes)
+
+    def enforce(self, limit_bytes: int | None, reserved_bytes: int) -> None:
+        """There is no net under a GPU's allocator, so only planned calls are bounded."""
+
+    def release_idle(self) -> None:
+        """Torch's cache does not count as held."""
+
+    def put_away(self, pinned_bytes: int) -> None:
+        """What code uploads dies with its tensor."""
+
+    def tidy(self, pinned_bytes: int, thoroughly: bool) -> None:
+        gc.collect(2 if thoroughly else 1)
+        torch.cuda.empty_cache()

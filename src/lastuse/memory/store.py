@@ -1,0 +1,44 @@
+"""A store: a place outside the limited memory where the bytes of tensors wait."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from torch import Tensor
+
+
+class Store(Protocol):
+    """A checkpoint (`files.py`), a scratch file (`scratch.py`), or for a GPU the host's memory (`host.py`).
+
+    Offsets and lengths are in bytes, and a window or a pin is a vector of them.
+    """
+
+    name: str
+    is_writable: bool
+
+    @property
+    def descriptor(self) -> int | None:
+        """Of its file, by which a kernel or a thread can read it without Python. None if it is no file."""
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether it has moved to a copy of its file. A read by `descriptor` that saw it move is void."""
+
+    def read_into(self, room: memoryview, offset: int) -> None: ...
+
+    def window(self, offset: int, length: int) -> Tensor:
+        """Bytes to be read and not written, which take memory only while the tensor lives."""
+
+    def write(self, offset: int, data: memoryview) -> None:
+        """For a store that is writable."""
+
+    def grow(self, length: int) -> None:
+        """Take the space for `length` bytes in all, of which the new ones are zeros. Likewise."""
+
+    def pin(self, offset: int, length: int) -> Tensor | None:
+        """A window that is to stay in memory until `unpin`. None if there can be none."""
+
+    def unpin(self) -> None: ...
+
+    def check_unchanged(self) -> None:
+        """Raises `FormatError` if another program has changed it."""

@@ -1,0 +1,1 @@
+"""Compiled models as files. `docs/saving.md` describes the format."""
