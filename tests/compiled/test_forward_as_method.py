@@ -57,6 +57,29 @@ def test_a_model_whose_methods_are_wrapped_stays_planned(change):
         assert_same(model(x), reference(x))
 
 
+class Branching(nn.Sequential):
+    def forward(self, x):
+        return x if x.isnan().any() else super().forward(x)
+
+
+@pytest.mark.runs_as_python
+@pytest.mark.filterwarnings("ignore:lastuse cannot capture")
+@pytest.mark.parametrize("change", [rebind, wrap])
+def test_a_model_may_wrap_its_own_methods_at_its_first_call(change):
+    def wrap_all(model, args):
+        if not args[0].isnan().any():
+            hooks.pop(model).remove()
+            for module in model.modules():
+                change(module)
+
+    model, reference, x = Branching(*build()).eval(), Branching(*build()), torch.randn(4, 8)
+    hooks = {each: each.register_forward_pre_hook(wrap_all) for each in (model, reference)}
+    fast = lastuse.compile(model)
+    for _ in range(4):
+        assert_same(fast(x), reference(x), 1e-6)
+    assert_same(model(x), reference(x))
+
+
 def test_a_model_with_a_wrapper_can_be_copied():
     model, x = build(), torch.randn(4, 8)
     lastuse.apply(model)

@@ -276,13 +276,15 @@ class PlannedForward(PlannedCall):
     def _serves(self) -> bool:
         return self.group.is_active
 
+    def renewed(self) -> PlannedForward:
+        """Itself, or a new one if the module has another `forward` by now. That may well call this one."""
+        if _own_forward(self.model) is self.original:
+            return self
+        return type(self)(self.model, self.group, self.keep)
+
     def install(self) -> None:
         found = vars(self.model).get("forward")
         self.covered = found if isinstance(found, PlannedForward) and found is not self else None
-        if (original := _own_forward(self.model)) is not self.original:
-            self.original = original
-            vars(self).pop("dispatcher", None)
-            vars(self).pop("differentiator", None)
         method = self.__wrapped__  # the class has these names too, so `__getattr__` is not asked for them
         vars(self).update(__doc__=method.__doc__, __annotations__=getattr(method, "__annotations__", {}))
         vars(self.model)["forward"] = self
@@ -378,9 +380,9 @@ class Forwards:
     def _install(self) -> None:
         if self.group.applied or self.group.users:
             return
-        model = self.root.model
+        self.root, model = self.root.renewed(), self.root.model
         self._parts = {
-            id(part): self._parts.get(id(part)) or _PlannedPart(part, self.group, ())
+            id(part): (self._parts.get(id(part)) or _PlannedPart(part, self.group, ())).renewed()
             for part in model.modules()
             if part is not model and has_python_forward(part)
         }
