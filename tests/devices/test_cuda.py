@@ -108,6 +108,18 @@ def test_an_upload_stays_asynchronous():
 
 
 @counts
+def test_backward_waits_once_to_compare_all_weights():
+    model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(6))).cuda()
+    fast, x = lastuse.compile(model, train=True), torch.randn(4, 16, device="cuda")
+    fast(x).sum().backward()
+    assert added("syncs", lambda: fast(x).sum().backward()) == 1
+    total = fast(x).sum()
+    model[3].weight.data.mul_(2)
+    with pytest.raises(lastuse.UsageError, match=r"3\.weight has been overwritten"):
+        total.backward()
+
+
+@counts
 def test_a_mask_is_looked_at_only_where_eager_looks():
     def attend(x, mask):
         allowed = mask.bool()[:, None, None] & torch.ones(16, 16, dtype=torch.bool, device="cuda").tril()

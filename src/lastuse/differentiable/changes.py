@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import ctypes
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from functools import reduce
 
 import numpy as np
 import torch
@@ -43,6 +44,10 @@ class Fingerprint:
 
     def matches(self, tensor: Tensor) -> bool:
         """Whether the tensor has the same values, wherever it lives by now."""
+        return bool(self.compare(tensor))
+
+    def compare(self, tensor: Tensor) -> bool | Tensor:
+        """The same answer, but left on a GPU if it is made there."""
         if _form(tensor) != self._form:
             return False
         expected = self._checksum
@@ -51,7 +56,17 @@ class Fingerprint:
                 return True
             earlier = StoredTensor(Source(self._recipe, tensor.dtype), self._geometry)
             expected = _checksum(earlier, tensor.device)
-        return bool(_checksum(tensor, tensor.device) == expected)
+        return _checksum(tensor, tensor.device) == expected
+
+
+def mismatches(answers: Mapping[int, bool | Tensor]) -> list[int]:
+    """The keys for which `Fingerprint.compare` says no. It waits for each GPU once."""
+    found = dict(answers)
+    waiting = {key: item for key, item in answers.items() if isinstance(item, Tensor)}
+    for device in {item.device for item in waiting.values()}:
+        there = {key: item for key, item in waiting.items() if item.device == device}
+        found.update(zip(there, torch.stack(list(there.values())).tolist(), strict=True))
+    return [key for key, is_same in found.items() if not is_same]
 
 
 def _form(tensor: Tensor) -> tuple[object, ...]:
@@ -71,7 +86,7 @@ def _checksum(tensor: Tensor, device: torch.device) -> int | Tensor:
         pieces = [tensor] if tensor.is_contiguous() else _without_gaps(in_memory_order(tensor.detach()))
     if device.type == "cpu":
         return _column_sums(pieces)
-    return sum(_sum_of_words(piece.to(device)) for piece in pieces)
+    return reduce(torch.add, (_sum_of_words(piece.to(device)) for piece in pieces))
 
 
 def _read_in_pieces(ordered: Tensor) -> Iterator[Tensor]:

@@ -57,6 +57,7 @@ class Outline:
         if any(self.is_visible(var) for facts in aliases.facts[start:] for var in facts.writes):
             raise CaptureError("a hook or a custom function changes a buffer or a result during backward")
         self.forward_reads = positions_read(block.params, self.forward.ops, aliases)
+        self.reads = positions_read(block.params, block.ops, aliases)
         self.sources = sources_of({at: self.results[at] for at in seeds}, self.forward, aliases)
         self.intermediates = set[int]().union(*self.sources.values())  # seeds from which others are made
         self.recipes: dict[int, Recipe] = {

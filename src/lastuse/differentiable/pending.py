@@ -22,7 +22,7 @@ from torch.utils.checkpoint import get_device_states, set_device_states
 
 from lastuse.analysis.aliases import Aliases
 from lastuse.devices.cpu import arena
-from lastuse.differentiable.changes import Fingerprint, version_of
+from lastuse.differentiable.changes import Fingerprint, mismatches, version_of
 from lastuse.differentiable.choice import Chooser
 from lastuse.differentiable.deferred import DeferredTensor, Ingredients
 from lastuse.differentiable.gradients import Totals
@@ -91,7 +91,7 @@ class Pending:
         results = [self._result(position, supply) for position in range(len(outline.results))]
         self._before = {at: next(supply) for at in outline.written}
         self._versions = _versions(inputs, set(range(len(inputs))) - self._before.keys())
-        self._fingerprints = {at: Fingerprint(inputs[at]) for at in self._versions}
+        self._fingerprints = {at: Fingerprint(inputs[at]) for at in outline.reads if at in self._versions}
         made = (item for item in results if type(item) is Tensor)
         self._result_bytes = sum(item.nbytes for item in made)
         if self._variant.order is Order.AHEAD:
@@ -189,7 +189,7 @@ class Pending:
     def _overwritten(self, positions: Iterable[int]) -> list[int]:
         """The inputs that have other values than at the call, although their versions may be the same."""
         checked = sorted(self._fingerprints.keys() & set(positions))
-        return [at for at in checked if not self._fingerprints[at].matches(self.call.inputs[at])]
+        return mismatches({at: self._fingerprints[at].compare(self.call.inputs[at]) for at in checked})
 
     def _replay(self, seeds: tuple[int, ...], totals: Totals, incoming: list[Tensor]) -> Plan:
         inputs = list(self.call.inputs)
