@@ -189,6 +189,22 @@ def test_a_warning_has_real_values():
     )
 
 
+@pytest.mark.runs_as_python
+def test_a_warning_follows_its_filter():
+    model, x = hooked(lambda x: warnings.warn("old", FutureWarning, stacklevel=2)), torch.ones(2)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default", FutureWarning)
+        assert not call_all(model).plan.eager_parts
+        assert len(caught) == 1
+        warnings.simplefilter("error", FutureWarning)
+        with pytest.raises((FutureWarning, lastuse.CaptureError), match="old"):
+            model(x)
+        warnings.simplefilter("always", FutureWarning)
+        for _ in range(3):
+            model(x)
+    assert [str(item.message) for item in caught if item.category is FutureWarning] == ["old"] * 4
+
+
 def test_text_that_is_built_in_memory_is_no_write():
     def scaled(x):
         text = io.StringIO()

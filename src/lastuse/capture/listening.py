@@ -12,6 +12,7 @@ import signal
 import sys
 import threading
 import types
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -25,6 +26,7 @@ from lastuse.capture.attributes import Attributes, Key
 from lastuse.capture.containers import namespace_of
 from lastuse.capture.disguises import disguising_type
 from lastuse.capture.links import is_carrier, mentions
+from lastuse.capture.locks import LOCK_METHODS, HeldLocks
 from lastuse.capture.lru_caches import LruCache
 from lastuse.capture.outside import (
     HANDING_OVER,
@@ -43,8 +45,10 @@ from lastuse.capture.writes import (
     Writes,
     is_handled,
     is_in_memory,
+    is_repeated,
     native_write,
     python_write,
+    strict_filters,
     withdraw_warning,
 )
 from lastuse.errors import CaptureError
@@ -56,6 +60,7 @@ _LAYERS = ("torch.nn.", "torch.backends.mha")  # the parts of torch whose global
 _GETS_VARIABLE = os.environ.__getitem__.__code__
 _WHOLE_STATE = ("__dict__", "__reduce_ex__", "__reduce__", "__getstate__")
 _GETS_LEVEL = logging.Logger.getEffectiveLevel.__code__
+_MOST_STOPS = 100  # of one run, so that a loop which catches everything and tries again comes to an end
 
 
 class _Stop(BaseException):
@@ -97,6 +102,33 @@ def _profiling(hook: Callable[..., None] | None) -> Iterator[None]:
             outer.enable()
 
 
+def _heard_frame() -> FrameType | None:
+    """The frame whose event the profiling hook is handling, if it is running."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not Listener._hear.__code__:
+        frame = frame.f_back
+    return frame and frame.f_back
+
+
+def _profile_again(frame: FrameType, hook: Callable[..., None]) -> None:
+    """Python drops a profiling hook that raises. This puts it back before any `finally` or `except` runs.
+
+    A tracing function does that, which Python calls as the exception reaches `frame` or its caller.
+    """
+    tracer = sys.gettrace()
+    earlier = [(item, item.f_trace) for item in (frame, frame.f_back) if item is not None]
+
+    def resume(*event: Any) -> None:
+        for item, function in earlier:
+            item.f_trace = function
+        sys.settrace(tracer)
+        sys.setprofile(hook)
+
+    for item, _ in earlier:
+        item.f_trace = resume
+    sys.settrace(resume)
+
+
 class Listener:
     """The hooks of one run, and what they have found out. A later run that only checks it is not heard.
 
@@ -122,6 +154,8 @@ class Listener:
         self._entered: dict[int, tuple[CodeType, dict[str, Any]]] = {}
         self._asking_types: dict[int, dict[str, Any]] = {}  # the globals of code that calls `type`
         self._loans = ExitStack()
+        self._locks = HeldLocks()
+        self._stops = 0
         self._has_heard = False
 
     @contextmanager
@@ -152,16 +186,24 @@ class Listener:
         try:
             with self._filling, _profiling(self._hear):
                 yield
-        except _Stop as stop:
-            assert self._refusal is not None
-            raise self._refusal.with_traceback(stop.__traceback__) from None
+        except BaseException as error:
+            self._locks.release()
+            if self._refusal is None or not isinstance(error, _Stop):
+                raise
+            raise self._refusal.with_traceback(error.__traceback__) from None
         finally:
             self._thread = self._aside = self._misses = self._filled = None
         if self._refusal:
             raise self._refusal
 
     def refuse(self, refusal: CaptureError) -> NoReturn:
+        """Stop the run. What it does on its way out is heard too, and stopped in turn if it writes."""
         self._refusal = self._refusal or refusal
+        self._stops += 1
+        if self._aside is None or self._is_reporting:  # the end of such an aside may go unheard
+            self._thread, self._aside, self._is_reporting = threading.get_ident(), None, False
+        if self._stops < _MOST_STOPS and (frame := _heard_frame()) is not None:
+            _profile_again(frame, self._hear)
         raise _Stop
 
     def _hear(self, frame: FrameType, event: str, arg: Any) -> None:
@@ -184,8 +226,14 @@ class Listener:
                 self._hear_write(frame, what, arg.__self__)
             if id(arg) in NATIVE_QUESTIONS:
                 self._hear_question(frame, arg)
+            elif arg.__name__ in LOCK_METHODS:
+                self._locks.hear_native(frame, arg)
+            elif arg is warnings.warn and origin_of(frame) is not Origin.MACHINERY:
+                self._report(self.reads.answer, "the filters of warnings", strict_filters)
             elif reason := refusal_of(frame, arg):
                 self.refuse(CaptureError(reason))
+        elif event == "return" and frame.f_code.co_name in LOCK_METHODS:
+            self._locks.hear_return(frame, arg)
 
     def _hear_question(self, asker: FrameType, ask: Callable[[], Any]) -> None:
         if origin_of(asker) is Origin.USER:
@@ -198,11 +246,13 @@ class Listener:
             self.refuse(Writes(what))
 
     def _hear_report(self, frame: FrameType) -> None:
-        """A record that is dropped needs only a guard. So does a warning, which Python gives once."""
+        """A record that is dropped needs only a guard. So does a warning that Python gives once."""
         code = frame.f_code
         if code is RECORDS_WARNING:
             if withdraw_warning(frame):
                 self.refuse(Writes("warns of a tensor's value"))
+            if origin_of(client(frame)) is Origin.USER and is_repeated(frame):
+                self.refuse(Writes('warns under the filter "always"'))
         elif code is ASKS_LEVEL:
             logger, level = frame.f_locals["self"], frame.f_locals["level"]
             self.reads.answer(

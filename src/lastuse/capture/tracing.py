@@ -123,6 +123,7 @@ class Tracer:
 
     def run(self, function: Callable[[Tracer], list[Any]]) -> Traced:
         recorder = self._environment.recorder = self.recorder
+        default_dtype = torch.get_default_dtype()
         try:
             with _quiet(), symbolic_config.patch(backed_size_oblivious=True), recorder.inference.mode:  # type: ignore[attr-defined]
                 with DisableTorchFunction():
@@ -135,6 +136,7 @@ class Tracer:
                     self._check_inputs()
                     return self._finish(recorder.argument(recorder.swapped(results, [])))
         except Exception as error:
+            torch.set_default_dtype(default_dtype)  # the model may have been stopped before it put that back
             raise Failure(
                 *(recorder.failure or (error, failing_line(error))), self._compiling.was_asked
             ) from error

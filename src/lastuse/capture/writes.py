@@ -19,6 +19,7 @@ import socket
 import sys
 import traceback
 import warnings
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -104,12 +105,34 @@ def is_handled(logger: logging.Logger, level: int) -> bool:
 
 def withdraw_warning(frame: FrameType) -> bool:
     """Whether the warning that `frame` is about to record lacks a value. It then counts as not given."""
-    given = frame.f_locals
-    text = str(given["message"])
-    if UnknownText.TEXT not in text:
+    key = _warning_key(frame)
+    if UnknownText.TEXT not in key[0]:
         return False
-    caller = frame.f_back
-    while caller is not None:
-        caller.f_globals.get("__warningregistry__", {}).pop((text, given["category"], given["lineno"]), None)
-        caller = caller.f_back
+    for registry in _registries(frame):
+        registry.pop(key, None)
     return True
+
+
+def is_repeated(frame: FrameType) -> bool:
+    """Whether Python would give that warning again. It has noted any other as given by now."""
+    key = _warning_key(frame)
+    return not any(key in registry for registry in _registries(frame))
+
+
+def strict_filters() -> str:
+    """The filters that could repeat a warning or make it an error, with those that come before them."""
+    filters = warnings.filters
+    strict = [at for at, item in enumerate(filters) if item[0] in ("error", "always", "all")]
+    return repr(filters[: strict[-1] + 1]) if strict else ""
+
+
+def _warning_key(frame: FrameType) -> tuple[str, type, int]:
+    given = frame.f_locals
+    return str(given["message"]), given["category"], given["lineno"]
+
+
+def _registries(frame: FrameType) -> Iterator[dict[Any, Any]]:
+    """Where Python may have noted a warning, whatever its `stacklevel`."""
+    for caller, _ in traceback.walk_stack(frame):
+        yield caller.f_globals.get("__warningregistry__", {})
+    yield vars(sys).get("__warningregistry__", {})
