@@ -47,6 +47,7 @@ class Settings(dict):
 
 ODDS = [argparse.Namespace(a=1), np.arange(3), np.float64(1), nn.Linear(1, 1), torch.eye(2).to_sparse(), {1}]
 FORMS = {
+    "tuple": lambda state: (state, {"state": {}}, 3),
     "training": lambda state: {"model": state, "optimizer": {"state": {0: {"step": torch.ones(1)}}}},
     "objects": lambda state: {"state_dict": state, "odds": [*ODDS, collections.deque([1]), b"x", print]},
     "own dict": lambda state: Settings(net=collections.defaultdict(list, state)),

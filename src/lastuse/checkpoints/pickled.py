@@ -88,7 +88,7 @@ def is_pickled(file: File) -> bool:
 
 
 def read_pickled(file: File) -> dict[Any, Any]:
-    """The dict that was saved, with stored tensors in it."""
+    """The dict that was saved, with stored tensors in it. The keys of a tuple or a list are its positions."""
     try:
         with io.BufferedReader(_Stream(file)) as stream:
             read = _read_archive if file.read(0, len(_ZIP_MAGIC)) == _ZIP_MAGIC else _read_old_format
@@ -102,6 +102,8 @@ def read_pickled(file: File) -> dict[Any, Any]:
     if isinstance(saved, Unknown) and not saved.entries:
         raise FormatError(f"{file.name} holds more than tensors, a {saved.origin}; save its state_dict")
     found = saved.entries if isinstance(saved, Unknown) else saved
+    if isinstance(found, list | tuple) and any(isinstance(item, dict) for item in found):
+        return {str(at): item for at, item in enumerate(found)}
     if not isinstance(found, dict):
         raise FormatError(f"{file.name} is not a state_dict: it has no tensors under names")
     return found
