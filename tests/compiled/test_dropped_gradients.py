@@ -111,3 +111,22 @@ def test_an_evaluation_between_steps_is_left_alone(is_planned):
             optimizer.step()
             optimizer.zero_grad()
         assert not fast(x)[0].equal(before)
+
+
+def test_parts_that_are_trained_in_turn_are_left_alone_until_they_get_nothing():
+    trunk, heads, x = nn.Linear(8, 8), nn.ModuleList(nn.Linear(8, 1) for _ in range(4)), torch.randn(4, 8)
+    optimizer = torch.optim.Adam([*trunk.parameters(), *heads.parameters()])
+    evaluate = lastuse.compile(lambda x: [head(trunk(x)) for head in heads])
+
+    def train(head):
+        optimizer.zero_grad()
+        head(trunk(x)).sum().backward()
+        optimizer.step()
+
+    for _ in range(3):
+        for head in heads:
+            train(head)
+        evaluate(x)
+    train(heads[0])
+    evaluate(x)
+    assert_refused(lambda: train(heads[0]), trunk, heads)

@@ -2,7 +2,7 @@
 
 Such a call, made with gradients on, may be an evaluation or may be meant to train. Which it was shows at the
 next step of an optimizer that holds its parameters: a model that is trained some other way has gradients by
-then, at least on most of them.
+then, at least on most of them. One whose parts are trained in turn has them at some later step.
 """
 
 from __future__ import annotations
@@ -40,6 +40,8 @@ class Trainable:
 # For each set of tensors that a call has read, the `id` of those that no step has come to since.
 _dropped: dict[frozenset[int], tuple[Trainable, frozenset[int]]] = {}
 _of_captures: weakref.WeakKeyDictionary[Capture, Trainable] = weakref.WeakKeyDictionary()
+# The `id` of the parameters that a step was allowed to skip, until a later step finds a gradient on them.
+_excused: weakref.WeakKeyDictionary[optim.Optimizer, set[int]] = weakref.WeakKeyDictionary()
 
 
 def trainable_in(capture: Capture) -> Trainable:
@@ -54,22 +56,27 @@ def trainable_in(capture: Capture) -> Trainable:
 
 def check_step(optimizer: optim.Optimizer, trained: Collection[Tensor] = ()) -> None:
     """Raise if the step would skip what a call was to train. The `trained` are about to get gradients."""
-    if not _dropped:
+    if not _dropped and not _excused:
         return
     held = {id(item): item for group in optimizer.param_groups for item in group["params"]}
     coming = set(map(id, trained))
+    excused = {at for at in _excused.get(optimizer, ()) if at in held and held[at].grad is None} - coming
+    new = set[int]()
     for key, (trainable, waiting) in list(_dropped.items()):
         named = [
             (name, held[at])
             for at, (name, tensor) in trainable.tensors.items()
             if at in waiting and at in held and tensor() is held[at] and held[at].requires_grad
         ]
-        missing = [name for name, item in named if item.grad is None and id(item) not in coming]
+        missing = [(name, item) for name, item in named if item.grad is None and id(item) not in coming]
+        if len(named) - len(missing) > 1:  # more than a tied weight has a gradient
+            new |= {id(item) for _, item in missing if optimizer.state.get(item)} - excused
+            missing = [(name, item) for name, item in missing if id(item) not in new]
         # `zero_grad(set_to_none=False)` leaves zeros. So does a loss of zero, but then on the others too.
         is_zeroed = not _any_gradient((item for _, item in named), coming)
         if named and (2 * len(missing) >= len(named) or (is_zeroed and _any_gradient(held.values(), coming))):
             raise UsageError(
-                f"the optimizer holds {(missing or [named[0][0]])[0]}, but its model ran under lastuse "
+                f"the optimizer holds {(missing or named)[0][0]}, but its model ran under lastuse "
                 "without train=True, so it got no gradient; pass train=True to train it. If it is meant to "
                 "stay as it is, use requires_grad_(False) or call it under torch.no_grad()"
             )
@@ -77,6 +84,10 @@ def check_step(optimizer: optim.Optimizer, trained: Collection[Tensor] = ()) -> 
             _dropped[key] = trainable, left
         else:
             _dropped.pop(key, None)
+    if excused or new:
+        _excused[optimizer] = excused | new
+    else:
+        _excused.pop(optimizer, None)
 
 
 def _any_gradient(parameters: Iterable[Tensor], coming: set[int]) -> bool:
