@@ -266,6 +266,17 @@ def is_tracing() -> bool:
     return _C._is_tracing() or any(_C._get_dispatch_mode(key) is not None for key in modes)
 
 
+def is_observed() -> bool:
+    """Whether a compiler, a tracer or a dispatch mode such as a counter of FLOPs wants each operator."""
+    return torch.compiler.is_compiling() or _C._is_tracing() or _C._len_torch_dispatch_stack() > 0
+
+
+def free_after_fork(lock: Any) -> None:
+    """In a forked child, free an `RLock` that another thread of the parent was holding."""
+    if not lock._is_owned():
+        lock._at_fork_reinit()
+
+
 def never_compiled(function: _Function) -> _Function:
     """Keep `torch.compile` out of this function and its callees, without importing the compiler."""
     set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))

@@ -43,6 +43,22 @@ status = dict(line.split(":") for line in open("/proc/self/status"))
 is_planned = "Planned" in type(model.forward).__name__
 print(status["RssAnon"].split()[0], int(is_planned), torch.get_num_threads(), file=sys.stderr)
 """
+TOOLS = """
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+class Unhashable(nn.Linear):
+    __hash__ = None
+model, x = nn.Sequential(nn.Linear(4, 4), nn.ReLU()), torch.ones(2, 4)
+y = model(x)
+print("Planned" in type(model.forward).__name__)
+print(torch.jit.trace(model, x)(x).allclose(y))
+print(torch.compile(model, backend="eager", fullgraph=True)(x).allclose(y))
+with FlopCounterMode(display=False) as counter:
+    model(x)
+print(counter.get_total_flops())
+print(Unhashable(4, 4)(x).shape == nn.Sequential(Unhashable(4, 4))(x).shape)
+"""
 
 
 def run(folder, *words, memory=None, **options):
@@ -103,3 +119,9 @@ def test_an_unchanged_script_trains_inside_the_limit_with_its_own_results(tmp_pa
     anonymous, is_planned, threads = map(int, LAST_LINE.sub("", limited.stderr).split())
     assert anonymous < 400 << 10 < int(alone.stderr.split()[0]) and (is_planned, threads) == (1, 1)
     assert b"lastuse" not in (tmp_path / "head.pt").read_bytes()
+
+
+def test_torchs_own_tools_see_the_model_as_it_is_written(tmp_path):
+    (tmp_path / "job.py").write_text(TOOLS)
+    done = run(tmp_path, "job.py", memory="2GiB")
+    assert (done.returncode, done.stdout.split()) == (0, ["True", "True", "True", "64", "True"]), done.stderr

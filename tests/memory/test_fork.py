@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from threading import Event, Thread
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from watching_support import pauses_of
 
 import lastuse
+from lastuse.capture.capture import LOCK
 from lastuse.devices.cpu import arena
 from lastuse.memory import access, scratch
 
@@ -75,6 +77,13 @@ def test_the_parent_sees_none_of_the_childs_writes(sevens):
     assert in_child(write) and holds(sevens[0], 7)
 
 
+def test_a_file_can_be_read_into_a_tensor_after_a_fork(sevens):
+    source = scratch.allocate(COUNT, torch.uint8).fill_(3)
+    record = scratch.recipe_of(source).records[0]
+    assert in_child(lambda: holds(sevens[0], 7), lambda: record.read_into(sevens[0], 0))
+    assert holds(sevens[0], 3)
+
+
 class Augmented(Dataset):
     def __init__(self, rows):
         self.rows = rows
@@ -127,3 +136,20 @@ ctypes.string_at(8)
         [sys.executable, *options, "-c", script], capture_output=True, text=True, timeout=100
     )
     assert done.returncode == -signal.SIGSEGV and ("Segmentation fault" in done.stderr) == bool(options)
+
+
+def test_a_child_can_capture_although_another_thread_was_compiling():
+    model, x, is_held, is_forked = lastuse.compile(torch.neg), torch.ones(2), Event(), Event()
+
+    def compile_slowly():
+        with LOCK:
+            is_held.set(), is_forked.wait()
+
+    def call():
+        signal.signal(signal.SIGALRM, signal.SIG_DFL), signal.alarm(30)
+        return model(x).tolist() == [-1, -1]
+
+    (thread := Thread(target=compile_slowly)).start()
+    is_held.wait()
+    assert in_child(call, is_forked.set)
+    thread.join()

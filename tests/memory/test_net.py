@@ -3,11 +3,13 @@
 import resource
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
 import torch
 from memory_support import MIB, held_bytes, on_linux
+from watching_support import pauses_of
 
 import lastuse
 from lastuse.memory import net, scratch
@@ -102,3 +104,28 @@ def test_a_folder_that_is_memory_is_an_error_only_once_a_file_is_needed(monkeypa
         assert torch.ones(MIB).all()
         with pytest.raises(torch.OutOfMemoryError, match="/dev/shm: it is on tmpfs"):
             torch.ones(32 * MIB)
+
+
+def test_an_address_is_forgotten_with_its_mapping_even_if_no_finalizer_runs(monkeypatch):
+    """As at exit, or after Ctrl-C. The sweeper would drop the pages of whatever came to that address."""
+    with with_room(100 * MIB):
+        tensor = scratch.allocate(MIB, torch.uint8)
+        address = tensor.data_ptr()
+        assert net.find(address)
+        with monkeypatch.context() as patch:
+            patch.setattr(weakref.finalize, "_shutdown", True)
+            del tensor
+        assert net.find(address) is None
+
+
+def test_it_warns_once_where_no_model_is_called_and_arrays_pass_the_limit(capfd):
+    script = """
+        import time, numpy
+        lastuse.limit(limit := held() + 50 * MIB)
+        tensor = torch.ones(limit, dtype=torch.uint8)
+        time.sleep(0.2), print("arrays", file=sys.stderr, flush=True)
+        arrays = [(numpy.ones(limit, numpy.uint8), time.sleep(0.3)) for _ in range(2)]
+    """
+    pauses_of(script)
+    before, after = capfd.readouterr().err.split("arrays\n")
+    assert "warning" not in before and after.count("over its limit") == 1

@@ -29,6 +29,7 @@ from lastuse.compiled.parts import EagerParts, Failures, NotCaptured, refuse_com
 from lastuse.differentiable.call import call_with_gradients, prepare_with_gradients
 from lastuse.differentiable.rerun import is_rerunning
 from lastuse.errors import UsageError
+from lastuse.internals import is_observed
 from lastuse.jit.dispatcher import Dispatcher
 from lastuse.jit.dropped import Trainable
 from lastuse.jit.executable import StatsRecorder
@@ -269,7 +270,7 @@ class PlannedForward(PlannedCall):
         return self.__wrapped__(*args, **kwargs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._serves():
+        if not (self.group.settings.unasked and is_observed()) and self._serves():
             return super().__call__(*args, **kwargs)
         return (self.covered or self.eager)(*args, **kwargs)
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import os
 import threading
+from collections.abc import Hashable
 from typing import Any
 from weakref import WeakSet
 
 import torch
 from torch import nn
 
-from lastuse.internals import is_tracing
+from lastuse.internals import is_observed
 
 _seen: WeakSet[nn.Module] = WeakSet()  # those that have been planned, or that never will be
 _called_once: WeakSet[nn.Module] = WeakSet()
@@ -29,7 +30,12 @@ def plan_called_modules() -> None:
     def planning_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or calls.is_inside_module:
             return call(module, *args, **kwargs)
-        if module not in _seen and os.getpid() == process and not is_tracing():
+        if (
+            isinstance(module, Hashable)
+            and module not in _seen
+            and os.getpid() == process
+            and not is_observed()
+        ):
             _plan(module)
         calls.is_inside_module = True
         try:
@@ -40,6 +46,15 @@ def plan_called_modules() -> None:
     nn.Module.__call__ = planning_call  # type: ignore[method-assign]
 
 
+def _is_hashable(module: nn.Module) -> bool:
+    """Torch can call a module with a part that is not, such as a dataclass, but cannot list its weights."""
+    try:
+        list(module.modules())
+    except TypeError:
+        return False
+    return True
+
+
 def _plan(module: nn.Module) -> None:
     """A module without tensors waits for its second call: many are made for one, as `nn.Softmax(1)(x)` is."""
     from lastuse.capture.capture import LOCK, is_capturing
@@ -48,7 +63,7 @@ def _plan(module: nn.Module) -> None:
     from lastuse.differentiable.rerun import is_rerunning
     from lastuse.jit.settings import Settings
 
-    if is_capturing() or is_rerunning():
+    if is_capturing() or is_rerunning() or not _is_hashable(module):
         return
     if not [*module.parameters(), *module.buffers()] and module not in _called_once:
         _called_once.add(module)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -13,7 +15,7 @@ from lastuse.capture.capture import LOCK, Capture, Target
 from lastuse.capture.trees import Flattened
 from lastuse.devices.cpu import arena
 from lastuse.errors import LossError, UnsupportedCall, UsageError
-from lastuse.internals import no_autocast
+from lastuse.internals import free_after_fork, no_autocast
 from lastuse.ir.sizes import Sizes
 from lastuse.jit.cache import CacheEntry, CaptureCache
 from lastuse.jit.call import BoundCall
@@ -35,6 +37,9 @@ from lastuse.memory.ledger import Ledger
 from lastuse.memory.limits import IN_FORCE
 from lastuse.memory.room import Mover
 from lastuse.plan.plan import Plan
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=lambda: free_after_fork(LOCK))
 
 
 class Served(NamedTuple):

@@ -21,7 +21,7 @@ from torch import Tensor
 from lastuse.errors import FormatError, UsageError
 from lastuse.memory import net
 from lastuse.memory.leases import Lease
-from lastuse.memory.mappings import Mapping, bytes_of, can_map, outside_arena
+from lastuse.memory.mappings import Mapping, bytes_of, can_map, outside_arena, read_some
 
 _STEP_BYTES = 256 << 10
 
@@ -105,7 +105,7 @@ class File:
 
     def _read_some(self, room: memoryview, offset: int) -> int:
         if hasattr(os, "preadv"):
-            return os.preadv(self.descriptor, [room], offset)
+            return read_some(self.descriptor, room, offset)
         with self._lock:
             os.lseek(self.descriptor, offset, os.SEEK_SET)
             data = os.read(self.descriptor, min(len(room), _STEP_BYTES))
@@ -128,8 +128,8 @@ class File:
         """The sweeper may drop its pages when the process nears its limit."""
         if not can_map():
             return None
-        net.watch(pages := np.asarray(_Window(self, offset, length)))
-        return torch.from_numpy(pages)
+        net.watch(window := _Window(self, offset, length))
+        return torch.from_numpy(np.asarray(window))
 
     def unpin(self) -> None:
         """A pin is unmapped with its tensor."""

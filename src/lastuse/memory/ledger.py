@@ -50,8 +50,9 @@ class Ledger:
         self.enforce()
 
     def enforce(self) -> None:
+        """Where there are models, it is their calls that warn of memory that is not torch's."""
         with self.pins.lock:  # so that no thread has the last word with older figures
-            self.space.enforce(self.limit_bytes, self.turns.reserved_bytes)
+            self.space.enforce(self.limit_bytes, self.turns.reserved_bytes, warns=not self.models)
 
     def held_bytes(self) -> int:
         """What the device holds besides pins, measured now."""

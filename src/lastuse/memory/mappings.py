@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from math import prod
 from typing import Any
@@ -23,6 +24,8 @@ class Mapping:
 
     No page is read until it is touched, and all are unmapped when the last array over them dies.
     """
+
+    before_unmapping: Callable[[int], object] | None = None  # given the address; if it raises, the pages stay
 
     def __init__(self, descriptor: int, offset: int, length: int, sharing: int) -> None:
         skipped = offset % mmap.PAGESIZE
@@ -44,6 +47,8 @@ class Mapping:
         return address
 
     def __del__(self) -> None:
+        if self.before_unmapping:
+            self.before_unmapping(self.address)
         if self.address:
             self._unmap(self.address, self.length)
 
@@ -61,6 +66,20 @@ def outside_arena(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 def bytes_of(tensor: Tensor) -> memoryview:
     """The memory of a contiguous tensor, valid while the caller holds that."""
     return tensor.detach().view(-1).view(torch.uint8).numpy().data
+
+
+def read_some(descriptor: int, room: memoryview, offset: int) -> int:
+    """Read from a file into a tensor's memory, and return the number of bytes.
+
+    That memory is read-only while it moves, and after a fork. A system call then fails, but a write mends it.
+    """
+    while True:
+        try:
+            return os.preadv(descriptor, [room], offset)
+        except OSError as error:
+            if error.errno != errno.EFAULT:
+                raise
+            room[0] = 0
 
 
 @cache

@@ -6,7 +6,6 @@ The net and its sweeper are in `devices/cpu/allocator/`. Without that library, a
 from __future__ import annotations
 
 import ctypes
-import mmap
 import os
 import sys
 import weakref
@@ -14,9 +13,8 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from lastuse.devices.cpu.arena import allocator
+from lastuse.memory.mappings import Mapping
 
 EVERYTHING = 1 << 62
 
@@ -28,15 +26,7 @@ class Found(NamedTuple):
     descriptor: int
 
 
-class _Watched(NamedTuple):
-    """A mapping that Python has made. Pinned weights have no descriptor, which is written -1."""
-
-    address: int
-    length: int
-    descriptor: int
-
-
-_watched: weakref.WeakValueDictionary[_Watched, np.ndarray[Any, Any]] = weakref.WeakValueDictionary()
+_watched: weakref.WeakKeyDictionary[Mapping, int] = weakref.WeakKeyDictionary()  # with their descriptors
 _folder = [b"", b""]
 _has_files = [ctypes.c_bool()]  # the library's own variable, once that is loaded
 
@@ -57,25 +47,32 @@ def set_folder(folder: str, refusal: str) -> None:
         library.lastuse_set_folder(*_folder)
 
 
-def set_limit(limit_bytes: int | None, libraries_bytes: int, kept_free_bytes: int, sweep_above: int) -> None:
-    """Anonymous memory may take the limit less the libraries. Outside plans it also leaves some free."""
+def set_limit(
+    limit_bytes: int | None, libraries_bytes: int, kept_free_bytes: int, sweep_above: int, warns: bool
+) -> None:
+    """Anonymous memory may take the limit less the libraries. Outside plans it also leaves some free.
+
+    If it `warns`, the sweeper writes one line to standard error when other memory has passed the limit.
+    """
     if library := _library():
         limit = 0 if limit_bytes is None else min(max(limit_bytes, 1), EVERYTHING)
-        library.lastuse_set_limit(limit, libraries_bytes, kept_free_bytes, sweep_above)
+        library.lastuse_set_limit(limit, libraries_bytes, kept_free_bytes, sweep_above, warns)
 
 
-def watch(pages: np.ndarray[Any, Any], descriptor: int = -1) -> None:
+def watch(mapping: Mapping, descriptor: int = -1) -> None:
     """Let the sweeper drop the pages of a mapping whose values are all in its file.
 
     With a `descriptor` it is a whole scratch file, which is then also kept apart from a forked child.
     """
-    skipped = pages.ctypes.data % mmap.PAGESIZE
-    mapping = _Watched(pages.ctypes.data - skipped, skipped + len(pages), descriptor)
-    library = _library()
-    weakref.finalize(pages, _forget, mapping.address).atexit = False
-    _watched[mapping] = pages
-    if library:
-        library.lastuse_add_mapping(*mapping)
+    _watched[mapping] = descriptor
+    if library := _library():
+        _add(library, mapping, descriptor)
+
+
+def drop_pages(address: int) -> None:
+    """Drop those of the mapping that starts at an address, if at that moment it is of a scratch file."""
+    if library := _library():
+        library.lastuse_drop_pages(address)
 
 
 def find(address: int) -> Found | None:
@@ -114,10 +111,10 @@ def _sorted(addresses: Iterable[int]) -> tuple[Any, int]:
     return (ctypes.c_size_t * len(listed))(*listed), len(listed)
 
 
-def _forget(address: int) -> None:
-    """Called just before the mapping goes."""
-    if sys.platform == "linux" and allocator.loaded:
-        allocator.loaded.lastuse_remove_mapping(ctypes.c_void_p(address))
+def _add(library: Any, mapping: Mapping, descriptor: int) -> None:
+    """A finalizer would not do to remove it: those are skipped at exit, and Ctrl-C can cut one short."""
+    mapping.before_unmapping = library.lastuse_remove_mapping
+    library.lastuse_add_mapping(mapping.address, mapping.length, descriptor)
 
 
 def _library() -> Any:
@@ -129,8 +126,9 @@ def _prepared() -> Any:
     """What was said before the library was built is told to it now."""
     library: Any = allocator.loaded
     pointer, number = ctypes.c_void_p, ctypes.c_int64
-    library.lastuse_set_limit.argtypes = [number] * 4
+    library.lastuse_set_limit.argtypes = [number, number, number, number, ctypes.c_bool]
     library.lastuse_add_mapping.argtypes = [pointer, ctypes.c_size_t, ctypes.c_int]
+    library.lastuse_remove_mapping.argtypes = library.lastuse_drop_pages.argtypes = [pointer]
     library.lastuse_find_scratch.argtypes = [pointer, pointer]
     library.lastuse_movable_bytes.argtypes = [pointer, number, ctypes.c_bool]
     library.lastuse_evict.argtypes = [pointer, number, ctypes.c_bool, number]
@@ -138,6 +136,6 @@ def _prepared() -> Any:
         getattr(library, f"lastuse_{name}").restype = number
     _has_files[0] = ctypes.c_bool.in_dll(library, "lastuse_has_files")
     library.lastuse_set_folder(*_folder)
-    for mapping, _alive in list(_watched.items()):
-        library.lastuse_add_mapping(*mapping)
+    for mapping, descriptor in list(_watched.items()):
+        _add(library, mapping, descriptor)
     return library

@@ -24,7 +24,7 @@ from torch import Tensor
 
 from lastuse.errors import UsageError
 from lastuse.memory import net
-from lastuse.memory.mappings import Mapping, libc
+from lastuse.memory.mappings import Mapping, libc, read_some
 from lastuse.support.units import format_bytes
 
 _IN_MEMORY = {0x01021994: "tmpfs", 0x858458F6: "ramfs"}  # by the numbers that `statfs` gives
@@ -76,8 +76,8 @@ class ScratchFile:
         """The storage's memory."""
         mapping = Mapping(self.descriptor, 0, length, mmap.MAP_SHARED)
         self.address, self._length, self._holder = mapping.address, length, weakref.ref(mapping)
-        net.watch(pages := np.asarray(mapping), self.descriptor)
-        return pages
+        net.watch(mapping, self.descriptor)
+        return np.asarray(mapping)
 
     def is_mapped(self) -> bool:
         """Whether the memory at its address is still this file's. A storage can be freed, or resized."""
@@ -89,13 +89,14 @@ class ScratchFile:
 
     def drop_pages(self) -> None:
         """Take it out of the resident set."""
-        _held = self._holder and self._holder()  # once unmapped, the address is another's
-        if self.is_mapped():
-            libc().madvise(self.address, self._length, mmap.MADV_DONTNEED)
+        if net.is_loaded():
+            net.drop_pages(self.address)
+        elif self._holder and (mapping := self._holder()):
+            libc().madvise(mapping.address, mapping.length, mmap.MADV_DONTNEED)
 
     def read_into(self, room: memoryview, offset: int) -> None:
         while room:
-            if not (count := os.preadv(self.descriptor, [room], offset)):
+            if not (count := read_some(self.descriptor, room, offset)):
                 raise EOFError(f"a read goes past the end of {self.name}")
             room, offset = room[count:], offset + count
 

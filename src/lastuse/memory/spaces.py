@@ -37,7 +37,7 @@ class Space(Protocol):
     def prepare(self, limit_bytes: int) -> None:
         """Get ready for a new limit."""
 
-    def enforce(self, limit_bytes: int | None, reserved_bytes: int) -> None:
+    def enforce(self, limit_bytes: int | None, reserved_bytes: int, warns: bool) -> None:
         """Keep code that has no plan inside the limit, and out of what running calls have reserved."""
 
     def release_idle(self) -> None:
@@ -81,15 +81,15 @@ class HostSpace:
         kernel_caches.bound(limit_bytes)
         scratch_files.prepare_net()
 
-    def enforce(self, limit_bytes: int | None, reserved_bytes: int) -> None:
+    def enforce(self, limit_bytes: int | None, reserved_bytes: int, warns: bool) -> None:
         """A plan has been given its room. Other code is swept early, since the sweeper may be late."""
         build.share_limit(limit_bytes)
         if limit_bytes is None:
             scratch.cancel_reservations()
-            return net.set_limit(None, 0, 0, 0)
+            return net.set_limit(None, 0, 0, 0, warns)
         kept_free = MARGIN_BYTES + limit_bytes // _PAGES_SHARE + reserved_bytes
         sweep_above = limit_bytes if reserved_bytes else (sum(available.resident()) + limit_bytes) // 2
-        return net.set_limit(limit_bytes, self._libraries_bytes, kept_free, sweep_above)
+        return net.set_limit(limit_bytes, self._libraries_bytes, kept_free, sweep_above, warns)
 
     def release_idle(self) -> None:
         arena.release()
@@ -145,7 +145,7 @@ class GpuSpace:
     def prepare(self, limit_bytes: int) -> None:
         link.suit(self.device, limit_bytes)
 
-    def enforce(self, limit_bytes: int | None, reserved_bytes: int) -> None:
+    def enforce(self, limit_bytes: int | None, reserved_bytes: int, warns: bool) -> None:
         """There is no net under a GPU's allocator, so only planned calls are bounded."""
 
     def release_idle(self) -> None:

@@ -66,8 +66,10 @@ void after_fork_in_child() {
 
 extern "C" {
 
-void lastuse_set_limit(int64_t limit, int64_t libraries, int64_t kept_free, int64_t sweep_above) {
+void lastuse_set_limit(int64_t limit, int64_t libraries, int64_t kept_free, int64_t sweep_above, bool warns) {
   Guard guard(mappings.lock);
+  if (limit != net.limits.limit) was_inside = measure().anonymous <= limit;
+  net.limits.warns = warns;
   net.limits.limit = limit, net.limits.libraries = libraries;
   net.limits.kept_free = kept_free, net.limits.sweep_above = sweep_above;
   net.unmeasured = kMeasuredEvery;
@@ -101,6 +103,13 @@ int64_t lastuse_find_scratch(char* address, int* descriptor) {
   found->second.is_record = true;
   if (descriptor) *descriptor = found->second.descriptor;
   return found->second.serial;
+}
+
+// It looks and drops in one step: another thread may free the tensor, or a write may thaw it into memory.
+void lastuse_drop_pages(char* address) {
+  Guard guard(mappings.lock);
+  const auto found = mappings.all.find(address);
+  if (found != mappings.all.end() && found->second.is_in_scratch()) drop_pages(address, found->second.length);
 }
 
 // Unmaps spare memory, and drops the pages of the scratch files that Python does not know of.

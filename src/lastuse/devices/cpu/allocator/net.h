@@ -26,6 +26,7 @@ struct Limits {
   std::atomic<int64_t> libraries = 0;    // the pages of files that lastuse cannot drop
   std::atomic<int64_t> kept_free = 0;    // what code outside plans must leave of the limit
   std::atomic<int64_t> sweep_above = 0;  // a resident set that plans and pins may have
+  std::atomic<bool> warns = false;       // of a process that outgrows the limit
 };
 
 struct Resident {

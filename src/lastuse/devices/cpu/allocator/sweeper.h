@@ -21,7 +21,19 @@ constexpr int64_t kLastBytes = 4 << 20;   // of the limit, at which tensors begi
 // A system call fails if it writes to a tensor that is moving. Those that one is filling are new.
 constexpr auto kSettled = std::chrono::seconds(1);
 
-bool is_sweeping = false;
+bool is_sweeping = false, has_warned = false;
+bool was_inside = false;  // when the limit was set
+
+// Says so once if the process would be over its limit even with every tensor moved.
+void warn_if_outgrown(int64_t limit) {
+  if (has_warned || !was_inside || !net.limits.warns) return;
+  int64_t held = measure().anonymous;
+  for (auto& [address, mapping] : mappings.all)
+    if (mapping.backing == Backing::kMemory) held -= mapping.length;
+  if ((has_warned = held > limit))
+    dprintf(STDERR_FILENO, "lastuse: warning: memory that lastuse cannot move, such as lists and NumPy arrays, "
+                           "has taken the process over its limit of %.1f MiB\n", limit / 1048576.0);
+}
 
 // Returns the room that is left. `floor` is what the last sweep left of files: only more than that is ours.
 int64_t sweep(int64_t& floor) {
@@ -43,6 +55,7 @@ int64_t sweep(int64_t& floor) {
     evict(fixed - limit + kLateBytes, [&](char* address, const Mapping& mapping) {
       return mapping.made < settled && !(net.untouched.contains(address) && absent_bytes(address, mapping.length));
     });
+    warn_if_outgrown(limit);
   }
   return room;
 }
