@@ -59,6 +59,20 @@ with FlopCounterMode(display=False) as counter:
 print(counter.get_total_flops())
 print(Unhashable(4, 4)(x).shape == nn.Sequential(Unhashable(4, 4))(x).shape)
 """
+SHARING = """
+import copy, torch
+from torch import nn
+torch.manual_seed(0)
+model, x = nn.Sequential(nn.Linear(4, 4), nn.LeakyReLU(0.5)), torch.randn(2, 4)
+results = [model(x)]
+model.append(steeper := copy.copy(model[1]))
+steeper.negative_slope = 3.0
+results += [model(x), steeper(x)]
+wrapper = nn.Linear(4, 4)
+wrapper.forward = model.forward
+results += [wrapper(x), wrapper(x), copy.deepcopy(wrapper)(x)]
+print(*torch.cat(results).flatten().tolist())
+"""
 
 
 def run(folder, *words, memory=None, **options):
@@ -125,3 +139,11 @@ def test_torchs_own_tools_see_the_model_as_it_is_written(tmp_path):
     (tmp_path / "job.py").write_text(TOOLS)
     done = run(tmp_path, "job.py", memory="2GiB")
     assert (done.returncode, done.stdout.split()) == (0, ["True", "True", "True", "64", "True"]), done.stderr
+
+
+def test_a_shallow_copy_and_a_borrowed_forward_run_what_they_run_under_python(tmp_path):
+    (tmp_path / "job.py").write_text(SHARING)
+    alone, limited = run(tmp_path, "job.py"), run(tmp_path, "job.py", memory="2GiB")
+    assert limited.returncode == 0, limited.stderr
+    found, expected = (torch.tensor(list(map(float, side.stdout.split()))) for side in (limited, alone))
+    torch.testing.assert_close(found, expected)

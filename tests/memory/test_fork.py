@@ -47,9 +47,11 @@ def in_child(check, meanwhile=lambda: None):
             os._exit(0 if check() else 1)
         finally:
             os._exit(2)
-    meanwhile()
-    os.write(writing, b"x")
-    os.close(reading), os.close(writing)
+    try:
+        meanwhile()
+    finally:
+        os.write(writing, b"x")
+        os.close(reading), os.close(writing)
     return os.waitpid(child, 0)[1] == 0
 
 

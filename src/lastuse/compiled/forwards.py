@@ -397,8 +397,11 @@ class Forwards:
 
 
 def _own_forward(module: nn.Module) -> Any:
+    """Under `lastuse exec`, another module's stand-in is a method that the script has borrowed."""
     found = vars(module).get("forward")
-    return found.original if isinstance(found, PlannedForward) else found
+    if not isinstance(found, PlannedForward) or (found.model is not module and found.group.settings.unasked):
+        return found
+    return found.original
 
 
 def _is_in_training(model: Any) -> bool:

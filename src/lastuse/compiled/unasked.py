@@ -44,6 +44,27 @@ def plan_called_modules() -> None:
             calls.is_inside_module = False
 
     nn.Module.__call__ = planning_call  # type: ignore[method-assign]
+    _hide_from_copies()
+
+
+def _hide_from_copies() -> None:
+    """A shallow copy of a module would otherwise get its stand-in, and so run the original."""
+    get_state = nn.Module.__getstate__
+
+    @functools.wraps(get_state)
+    def state_as_written(module: nn.Module) -> Any:
+        state = get_state(module)
+        if "forward" in state:
+            from lastuse.compiled.forwards import PlannedForward
+
+            found = state["forward"]
+            if isinstance(found, PlannedForward) and found.model is module and found.group.settings.unasked:
+                del state["forward"]
+                if found.original is not None:
+                    state["forward"] = found.original
+        return state
+
+    nn.Module.__getstate__ = state_as_written  # type: ignore[method-assign]
 
 
 def _is_hashable(module: nn.Module) -> bool:
