@@ -14,7 +14,7 @@ from memory_support import on_linux
 
 HOME = Path(__file__).parent.parent
 README, MANUAL = HOME / "README.md", sorted((HOME / "docs").glob("*.md"))
-PAGES = [README, *MANUAL]
+PAGES = [README, HOME / "CHANGELOG.md", *MANUAL]
 SAMPLE = re.compile(r"(?<!<!-- not run -->\n)^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 SHOWS_A_FALLBACK = "eager_parts"  # a sample that reads this is about code that runs as Python
 
