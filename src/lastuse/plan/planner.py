@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from time import perf_counter
 
@@ -32,7 +32,7 @@ from lastuse.plan.plan import Context, Plan
 from lastuse.plan.search import FOR_A_TRY, FOR_HALF, FOR_NO_BUDGET, FOR_THE_LEAST, Effort, Search, Solution
 from lastuse.plan.trace import trace
 from lastuse.plan.verifier import verify
-from lastuse.support.collector import collecting_rarely
+from lastuse.support.collector import collecting_only_new, collecting_rarely
 from lastuse.support.units import parse_bytes
 
 _log = logging.getLogger(__name__)
@@ -47,6 +47,9 @@ _ROUNDS = 2  # of a search for the least memory; the second knows the scratch th
 _SMALL_ARENA = 16 << 20
 _NEGLIGIBLE = 1 / 32  # of the inputs' bytes
 _MOST_UNFUSED = 3  # solutions that are tried again without native kernels
+# Under a limit the search's own memory counts. It makes no room for an arena that exceeds the budget by more
+# than one part in this many, as beside what forward saves.
+_ARENA_SHARE = 4
 _NO_ARENA = 1.15  # what page faults make of a plan's time
 _ARENA_TOO_LARGE = "beside the results, it would raise the peak"
 
@@ -89,7 +92,8 @@ def make_plan(
     operators.bound(function.body, options.budget if isinstance(options.budget, int) else None)
     with _timed("eager estimate"):
         eager = eager_use(recording, operators, sizes, given, ones)
-    plan = _Planner(function, sizes, operators, options, ones, eager).plan()
+    with collecting_only_new() if options.has_store else nullcontext():
+        plan = _Planner(function, sizes, operators, options, ones, eager).plan()
     if plan.peak_bytes > eager.peak_bytes and operators.corrections:  # eager takes that scratch too
         plan = replace(plan, eager=eager_use(recording, operators, sizes, given, ones))
     with _timed("verify"):
@@ -273,7 +277,9 @@ class _Planner:
             _log.info("%s", attempt)
             attempts.append(attempt)
             solutions.append(solution)
-            plans.append(plan)
+            fitting = (item for item in (*plans, plan) if item.peak_bytes <= budget)
+            plans = sorted(fitting, key=_real_slowdown)[:1]  # a plan is large, so only the best is kept
+            del plan
             if attempt.is_repeated:
                 self._search = self._search_afresh()
         # A native kernel can take more scratch than ATen's, so those go before the arena does.
@@ -319,6 +325,11 @@ class _Planner:
                 packed = in_arena(traced, may_borrow=not self._sizes)
             packed_bytes = packed.peak_bytes
             wasteful = packed_bytes > most_bytes and self._is_waste(packed, layout, most_bytes)
+            if (
+                self._options.has_store
+                and packed_bytes - max(layout.peak_bytes, most_bytes) > most_bytes // _ARENA_SHARE
+            ):
+                wasteful, packed_bytes = True, layout.peak_bytes
             layout = on_heap(traced, _ARENA_TOO_LARGE) if wasteful else packed
         slowdown = solution.seconds / self._search.start.seconds if self._search.start.seconds else 1.0
         return Plan(function, layout, self._sizes, self._eager, slowdown, recipe=self._recipe), packed_bytes

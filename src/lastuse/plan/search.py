@@ -14,6 +14,7 @@ from lastuse.ir.sizes import Sizes
 from lastuse.passes.schedule import schedule
 from lastuse.plan.candidates import ProfiledBlock
 from lastuse.plan.fitting import Fitter, Method, Policy
+from lastuse.support.collector import collect_new
 
 _log = logging.getLogger(__name__)
 
@@ -164,6 +165,9 @@ class Search:
                 _log.info("limit %d, %s: peak %d, modelled %.3g s", limit, policy, best.peak, best.seconds)
             else:
                 _log.info("limit %d, %s: nothing within %.3g s", limit, policy, most_seconds)
+            del profiled
+            if self._storing:  # the process has a limit
+                collect_new()
             if best and best.seconds <= enough_seconds:
                 break
         return best
