@@ -103,3 +103,13 @@ def test_a_copy_is_bound_to_its_own_module(duplicate):
     assert other.forward.__self__ is other
     assert other.forward.group.applied
     assert_same(other.forward.__func__(other, x), model(x))
+
+
+@torch.no_grad()
+def test_a_shallow_copy_runs_with_its_own_attributes():
+    model, x = nn.Sequential(nn.LeakyReLU(0.5)).eval(), -torch.ones(4)
+    lastuse.apply(model)
+    steeper = copy.copy(model[0])
+    steeper.negative_slope = 2.0
+    assert torch.equal(model(x), x / 2) and torch.equal(steeper(x), x * 2)
+    assert type(copy.deepcopy(model).forward) is type(model.forward)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from memory_support import MIB, held_bytes, network, on_linux, tight
 from torch import nn
+from watching_support import pauses_of
 
 import lastuse
 from lastuse.devices.cpu import arena
@@ -85,22 +86,34 @@ def test_automatic_limits_agree_and_are_shared_among_ranks(monkeypatch):
         assert HOST_LEDGER.limit_bytes < held_bytes() + whole // 3
 
 
-@pytest.mark.parametrize("kind", ["planned", "unplanned", "made under the limit"])
-def test_an_idle_models_weights_give_way(kind):
-    limit, x = held_bytes() + 300 * MIB, torch.randn(1, 2048)
-    idle = None if kind == "made under the limit" else heavy()
-    with lastuse.limit(limit):
-        idle = idle or heavy()
-        expected = idle(x)
-        if kind == "planned":
-            lastuse.apply(idle)
-        assert not is_in_scratch(idle[0].weight)
-        assert lastuse.compile(nn.Linear(1, 4096).eval())(torch.ones(12288, 1)).nbytes == 192 * MIB
-        assert is_in_scratch(idle[0].weight)
-        torch.testing.assert_close(idle(x), expected)
+def test_an_idle_models_weights_give_way():
+    """In a process of its own, which has no other thread and nothing else to move."""
+    script = """
+        from lastuse.memory.access import is_in_scratch
+        torch.set_grad_enabled(False)
+        def heavy():
+            return nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(6))).eval()
+        lastuse.compile(nn.Linear(2, 2).eval(), torch.ones(2, 2))  # imports
+        limit, x = held() + 300 * MIB, torch.randn(1, 2048)
+        for kind in ("made under the limit", "planned", "unplanned"):
+            idle = None if kind == "made under the limit" else heavy()
+            with lastuse.limit(limit):
+                idle = idle or heavy()
+                expected = idle(x)
+                if kind == "planned":
+                    lastuse.apply(idle)
+                assert not is_in_scratch(idle[0].weight), kind
+                assert lastuse.compile(nn.Linear(1, 4096).eval())(torch.ones(12288, 1)).nbytes == 192 * MIB
+                assert is_in_scratch(idle[0].weight), kind
+                torch.testing.assert_close(idle(x), expected)
+        pause(limit)
+    """
+    (last,) = pauses_of(script)
+    assert last.peak <= last.note
 
 
 def test_weights_that_another_thread_may_be_using_keep_their_storage():
+    gc.collect()
     limit, used, done = held_bytes() + 300 * MIB, heavy(), threading.Event()
 
     def use():

@@ -284,6 +284,7 @@ class PlannedForward(PlannedCall):
         return type(self)(self.model, self.group, self.keep)
 
     def install(self) -> None:
+        _keep_out_of_shallow_copies()
         found = vars(self.model).get("forward")
         self.covered = found if isinstance(found, PlannedForward) and found is not self else None
         method = self.__wrapped__  # the class has these names too, so `__getattr__` is not asked for them
@@ -394,6 +395,24 @@ class Forwards:
         if not self.group.applied and not self.group.users:
             for forward in self:
                 forward.remove()
+
+
+@functools.cache
+def _keep_out_of_shallow_copies() -> None:
+    """From now on `copy.copy` of a module leaves out its stand-in, which would run the original."""
+    set_state = nn.Module.__setstate__
+
+    @functools.wraps(set_state)
+    def set_own_state(module: nn.Module, state: dict[str, Any]) -> None:
+        set_state(module, state)
+        found = state.get("forward")
+        owner = vars(found).get("model", module) if type(found) in (PlannedForward, _PlannedPart) else module
+        if owner is not module and vars(owner).get("_modules") is module._modules:
+            del vars(module)["forward"]
+            if (original := state["forward"].original) is not None:
+                vars(module)["forward"] = original
+
+    nn.Module.__setstate__ = set_own_state  # type: ignore[method-assign]
 
 
 def _own_forward(module: nn.Module) -> Any:
