@@ -21,7 +21,7 @@ from lastuse.jit.call import BoundCall
 from lastuse.jit.executable import Executable
 from lastuse.jit.problem import Problem
 from lastuse.jit.stored import streamable, unloaded_trained
-from lastuse.jit.streaming import StoredInputs
+from lastuse.jit.streaming import StoredInputs, Streaming
 from lastuse.jit.variants import Variant
 from lastuse.memory import scratch, spilling
 from lastuse.memory.ledger import Ledger, ledger_for
@@ -48,7 +48,7 @@ class Admission:
         self._limit, self._trains = limit, target.is_training
         self._models = [root for root in target.roots if isinstance(root, nn.Module)]
         self._outgrown: WeakSet[Executable] = WeakSet()
-        self._chosen: WeakSet[Executable] = WeakSet()
+        self._last: Streaming | None = None  # of the plan last chosen, until one has run
         self._is_warm = self._has_started = False
 
     def start(self) -> None:
@@ -70,9 +70,9 @@ class Admission:
     ) -> tuple[Variant, Executable]:
         """The call's variant and its plan. Other calls go on meanwhile, unless something has to change."""
         if self._trains:
-            ledger.eager_threads.add(threading.current_thread())
-        if not self._is_warm:
-            self._is_warm = any(item.streaming and item.streaming.has_run for item in list(self._chosen))
+            ledger.eager_threads.add(threading.get_ident())
+        if (last := self._last) and last.has_run:
+            self._is_warm, self._last = True, None
         try:
             chosen = self._as_before(call, variant_of, ledger, plans)
             if chosen is None:
@@ -82,7 +82,8 @@ class Admission:
             self._limit.note_outcome(ledger, is_refused=True)
             raise BudgetError(str(error), error.smallest) from None
         self._limit.note_outcome(ledger, is_refused=False)
-        self._chosen.add(chosen[1])
+        if not self._is_warm:
+            self._last = chosen[1].streaming
         return chosen
 
     def fit(self, call: BoundCall, problem: Problem, growth_bytes: int, mover: Mover) -> Plan:

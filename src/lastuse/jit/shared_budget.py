@@ -83,7 +83,7 @@ class SharedBudget:
         self, dispatcher: Dispatcher, call: BoundCall, variant: Variant, counted: int = 0
     ) -> PreparedCall:
         """`counted` are bytes that are alive already, but that the plan counts itself."""
-        ledger_for(call.inputs).eager_threads.add(threading.current_thread())
+        ledger_for(call.inputs).eager_threads.add(threading.get_ident())
         on_gpu = any(getattr(item, "is_cuda", False) for item in call.inputs)
         held = max(_allocated_bytes(on_gpu) - self._start[on_gpu] - counted, 0)
         if isinstance(self.budget, int):

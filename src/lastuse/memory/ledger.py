@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -36,8 +36,16 @@ class Ledger:
         self.limit_bytes: int | None = None  # the smallest in force; `limits.py` sets it
         self.has_warned = False  # of memory that is not torch's, under this limit
         self.pins, self.turns = Pins(), Turns(lambda needed: not self.lacking_bytes(needed))
-        self.models: WeakSet[nn.Module] = WeakSet()  # those that are compiled or applied
-        self.eager_threads: WeakSet[threading.Thread] = WeakSet()  # those that use weights between plans
+        self._models: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
+        self.eager_threads: set[int] = set()  # those that have used weights between plans
+
+    @property
+    def models(self) -> list[nn.Module]:
+        """Those that are compiled or applied. Another thread may be adding one."""
+        return [model for reference in self._models.valuerefs() if (model := reference()) is not None]
+
+    def add_models(self, models: Iterable[nn.Module]) -> None:
+        self._models.update({id(model): model for model in models})
 
     @property
     def has_net(self) -> bool:
@@ -52,7 +60,7 @@ class Ledger:
     def enforce(self) -> None:
         """Where there are models, it is their calls that warn of memory that is not torch's."""
         with self.pins.lock:  # so that no thread has the last word with older figures
-            self.space.enforce(self.limit_bytes, self.turns.reserved_bytes, warns=not self.models)
+            self.space.enforce(self.limit_bytes, self.turns.reserved_bytes, warns=not self._models)
 
     def held_bytes(self) -> int:
         """What the device holds besides pins, measured now."""
@@ -91,7 +99,8 @@ class Ledger:
         goes ahead in any case, and the net catches what does not fit.
         """
         if self.limit_bytes is None:
-            self.pins.keep(claim.pins, EVERYTHING)
+            if claim.pins:
+                self.pins.keep(claim.pins, EVERYTHING)
             yield
             return
         try:

@@ -10,8 +10,7 @@ import gc
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from types import FrameType
+from contextlib import contextmanager
 
 from torch import Tensor, nn, optim
 
@@ -33,7 +32,7 @@ def settle_in(limit: ModelLimit, models: Sequence[nn.Module]) -> None:
     """Enter models in their device's ledger with their limit, and make room to compile them."""
     weights = [item for model in models for item in model.parameters()]
     ledger = ledger_for(weights)
-    ledger.models.update(models)
+    ledger.add_models(models)
     limit.impose(ledger)
     limit.forget_the_dead(ledger, "compiling")
     if ledger.limit_bytes is None:
@@ -54,11 +53,7 @@ def settle_in(limit: ModelLimit, models: Sequence[nn.Module]) -> None:
 def room_to_capture() -> Iterator[None]:
     """Capture runs on the host, whatever device the model is on."""
     needed = _CAPTURE_BYTES if _has_captured.is_set() else _FIRST_CAPTURE_BYTES
-    with (
-        HOST_LEDGER.reserve(Claim(needed), Mover(HOST_LEDGER).move_loose)
-        if HOST_LEDGER.limit_bytes
-        else nullcontext()
-    ):
+    with HOST_LEDGER.reserve(Claim(needed), Mover(HOST_LEDGER).move_loose):
         yield
     _has_captured.set()
 
@@ -135,13 +130,13 @@ class Mover:
         return list(others) if may_swap() else [group for group in others if group.moves_in_place]
 
     def _weight_addresses(self) -> set[int]:
-        weights = (item for model in list(self.ledger.models) for item in _weights_of(model))
+        weights = (item for model in self.ledger.models for item in _weights_of(model))
         return spilling.addresses([*self._own, *weights])
 
     def _may_swap(self) -> bool:
         """Whether the weights of planned models are idle."""
         is_running = any(claim.thread != threading.get_ident() for claim in self.ledger.turns.running)
-        return not is_running and _are_waiting(thread.ident for thread in list(self.ledger.eager_threads))
+        return not is_running and _are_waiting(list(self.ledger.eager_threads))
 
 
 def _total(groups: Iterable[spilling.Shared]) -> int:
@@ -175,8 +170,8 @@ def _is_only_thread() -> bool:
     return _are_waiting(sys._current_frames())
 
 
-def _are_waiting(threads: Iterable[int | None]) -> bool:
+def _are_waiting(threads: Iterable[int]) -> bool:
     """Whether each of these threads is this one, has ended, or waits."""
-    frames: dict[int | None, FrameType] = dict(sys._current_frames().items())
+    frames = sys._current_frames()
     del frames[threading.get_ident()]
     return all(frames[item].f_globals.get("__name__") in _WAITING for item in threads if item in frames)
