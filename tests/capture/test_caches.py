@@ -124,7 +124,7 @@ _table = functools.cache(lambda: make(16))
 def table(n): return torch.rand(n) + _table()[:n] * torch.rand(n)
 """,
 }
-OWNERS = {"user": "/work/tables.py", "library": "/env/site-packages/tables.py"}
+OWNERS = {"user": "/project/tables.py", "library": "/env/site-packages/tables.py"}
 
 
 def load(source, owner="user"):
