@@ -100,7 +100,7 @@ class File:
             count = self._read_some(room, offset)
             if self.is_copy == was_copy:
                 if not count:
-                    raise self.unreadable()
+                    raise unreadable(self.name)
                 room, offset = room[count:], offset + count
 
     def _read_some(self, room: memoryview, offset: int) -> int:
@@ -156,12 +156,14 @@ class File:
                 "load the model again"
             )
 
-    def unreadable(self) -> FormatError:
-        return FormatError(f"{self.name} has been cut short since it was opened, or cannot be read")
-
     def _read_stamp(self) -> tuple[int, int]:
         status = os.fstat(self.descriptor)
         return status.st_size, status.st_mtime_ns
+
+
+def unreadable(name: str) -> FormatError:
+    """The error for a read that gave fewer bytes than the file once had."""
+    return FormatError(f"{name} has been cut short since it was opened, or cannot be read")
 
 
 def _close(descriptor: int, lease: Lease | None) -> None:

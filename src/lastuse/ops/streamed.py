@@ -13,8 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lastuse.errors import FormatError
 from lastuse.memory import access
+from lastuse.memory.files import unreadable
 from lastuse.memory.mappings import outside_arena
 from lastuse.memory.recipes import WINDOW_BYTES, Extent, Geometry, Recipe
 from lastuse.memory.source import view_of
@@ -135,7 +135,7 @@ def _multiply_from_file(made: Tensor, input: Tensor, run: Extent, bias: Tensor |
     if record.store.is_copy != was_copy:
         _multiply_from_file(made, input, run, bias)
     elif not is_read:
-        raise FormatError(f"{record.store.name} has been cut short since it was opened, or cannot be read")
+        raise unreadable(record.store.name)
 
 
 def _blocks(
