@@ -13,6 +13,7 @@ import sympy
 import torch
 
 from lastuse.capture.containers import Transparent, assigned
+from lastuse.capture.ranges import Range
 from lastuse.capture.sources import is_models
 from lastuse.capture.stand_ins import StandIn, UnknownText
 
@@ -31,6 +32,8 @@ class _TypeOfType(Transparent, type):
         found = type(*args, **kwargs)
         if found is StandIn:
             return args[0].plain_class
+        if found is range and sys._getframe(1).f_globals.get("range") is Range:
+            return Range
         return _Type if found is type else _NUMBERS.get(found, found)
 
     def __instancecheck__(cls, item: object) -> bool:
@@ -44,15 +47,21 @@ class _Type(type, metaclass=_TypeOfType):
     """What the model's code finds under the name `type`."""
 
 
+DISGUISED_BUILTINS: dict[str, type] = {"type": _Type, "range": Range}
+
+
 @contextmanager
-def disguising_type(namespace: dict[str, Any]) -> Iterator[None]:
-    """For the code whose globals are `namespace`."""
-    namespace["type"] = _Type
+def disguising(name: str, namespace: dict[str, Any]) -> Iterator[None]:
+    """Put one of the `DISGUISED_BUILTINS` among the globals of a module, unless that has its own."""
+    if name in namespace:
+        yield
+        return
+    namespace[name] = DISGUISED_BUILTINS[name]
     try:
         yield
     finally:
-        if namespace.get("type") is _Type:
-            del namespace["type"]
+        if namespace.get(name) is DISGUISED_BUILTINS[name]:
+            del namespace[name]
 
 
 @contextmanager

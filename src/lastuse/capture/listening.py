@@ -24,7 +24,7 @@ from torch import nn
 
 from lastuse.capture.attributes import Attributes, Key
 from lastuse.capture.containers import namespace_of
-from lastuse.capture.disguises import disguising_type
+from lastuse.capture.disguises import DISGUISED_BUILTINS, disguising
 from lastuse.capture.links import is_carrier, mentions
 from lastuse.capture.locks import LOCK_METHODS, HeldLocks
 from lastuse.capture.lru_caches import LruCache
@@ -152,15 +152,17 @@ class Listener:
         self._cached_code: dict[int, list[LruCache]] = {}
         self._interrupts = _interrupts()
         self._entered: dict[int, tuple[CodeType, dict[str, Any]]] = {}
-        self._asking_types: dict[int, dict[str, Any]] = {}  # the globals of code that calls `type`
+        self._disguised: dict[int, dict[str, Any]] = {}  # the globals of code that calls `type` or `range`
+        self._builtins: tuple[str, ...] = ()  # those that are disguised in this run
         self._loans = ExitStack()
         self._locks = HeldLocks()
         self._stops = 0
         self._has_heard = False
 
     @contextmanager
-    def lending(self) -> Iterator[None]:
+    def lending(self, sizes_vary: bool) -> Iterator[None]:
         """Around a run and its undoing."""
+        self._builtins = tuple(DISGUISED_BUILTINS) if sizes_vary else ("type",)
         if self._has_heard:
             earlier, self.attributes = self.attributes, Attributes()
             self.attributes.foreign |= earlier.foreign
@@ -168,8 +170,8 @@ class Listener:
         else:
             classes = [nn.Module]
         with self.attributes.lending(classes), self._loans:
-            for namespace in self._asking_types.values():
-                self._loans.enter_context(disguising_type(namespace))
+            for namespace in self._disguised.values():
+                self._disguise_builtins(namespace)
             if not self._has_heard:
                 self.reads = Reads(self._roots, self.attributes.lend)
                 self._cached_code = self.reads.caches.by_code
@@ -310,14 +312,14 @@ class Listener:
             self._entered[id(code)] = code, namespace
             if _has_models_code(frame):
                 self._report(self.reads.code, code, namespace)
-                self._disguise_type(frame)
+                is_new = id(namespace) not in self._disguised and origin_of(frame) is not Origin.MACHINERY
+                if is_new and not mentions(code).globals.isdisjoint(self._builtins):
+                    self._disguised[id(namespace)] = namespace
+                    self._disguise_builtins(namespace)
 
-    def _disguise_type(self, frame: FrameType) -> None:
-        namespace = frame.f_globals
-        is_asked = "type" in mentions(frame.f_code).globals and origin_of(frame) is not Origin.MACHINERY
-        if is_asked and "type" not in namespace:
-            self._asking_types[id(namespace)] = namespace
-            self._loans.enter_context(disguising_type(namespace))
+    def _disguise_builtins(self, namespace: dict[str, Any]) -> None:
+        for name in self._builtins:
+            self._loans.enter_context(disguising(name, namespace))
 
     def _leave_aside(self, frame: FrameType, result: Any) -> None:
         if self._refusal is None:

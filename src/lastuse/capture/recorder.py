@@ -111,6 +111,11 @@ class Recorder(TorchDispatchMode):
         """Eager might not have failed, so the capture is void even if the model catches the error."""
         self.failure = self.failure or (error, running_line())
 
+    def note_unknown(self, error: Exception) -> None:
+        """A value that depends on data was asked for. A kernel may do without it, but the model cannot."""
+        if not self.depth:
+            self.note_failure(error)
+
     def builder(self) -> Builder:
         return Builder(self.source, self.ops)
 

@@ -83,7 +83,7 @@ class Run:
             leaves[at] = value
         arguments = Rebuilt(self.arguments.spec, leaves)
         listener = self.listener
-        with listener.lending():
+        with listener.lending(tracer.sizes_vary):
             observer = Observer(self.state, argument_containers(arguments.nodes), listener)
             with (
                 self._leaving_no_placeholder(),

@@ -12,10 +12,11 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic
 
 from lastuse.capture import overrides
 from lastuse.capture.disguises import numbers_as_numbers
+from lastuse.capture.environment import Environment
 from lastuse.capture.fast_paths import as_in_eager
 from lastuse.capture.functions import Functions, Questions
 from lastuse.capture.generators import idle_operations, recording_generators
@@ -86,24 +87,12 @@ class Traced:
     questions: Questions
 
 
-class _Environment(ShapeEnv):
-    """A shape environment that reports when the model's Python asks for the value of what depends on data."""
-
-    recorder: Recorder | None = None
-
-    def _make_data_dependent_error(self, *args: Any, **kwargs: Any) -> Any:
-        error = super()._make_data_dependent_error(*args, **kwargs)
-        if self.recorder is not None and not self.recorder.depth:
-            self.recorder.note_failure(error)
-        return error
-
-
 class Tracer:
     """One run of a function. It is handed this object, whose `inputs` are stand-ins and symbolic integers."""
 
     def __init__(self, inputs: Sequence[Input], manner: Manner) -> None:
         self._given, self.manner = inputs, manner
-        self._environment = _Environment(duck_shape=False, specialize_zero_one=False)
+        self._environment = Environment()
         self.recorder = Recorder(
             self._environment, Sources(sys._getframe(1), manner.module_paths), manner.meta_device
         )
@@ -116,13 +105,18 @@ class Tracer:
         self._sizes: dict[tuple[int, int | None], Any] = {}
 
     @property
+    def sizes_vary(self) -> bool:
+        return self._varies and not self.manner.is_fixed
+
+    @property
     def has_data(self) -> bool:
         """Whether the inputs are real, unlike those of a model that is only being estimated."""
         with DisableTorchFunction():
             return not any(getattr(item.example, "is_meta", False) for item in self._given)
 
     def run(self, function: Callable[[Tracer], list[Any]]) -> Traced:
-        recorder = self._environment.recorder = self.recorder
+        recorder = self.recorder
+        self._environment.on_unknown = recorder.note_unknown
         default_dtype = torch.get_default_dtype()
         try:
             with _quiet(), symbolic_config.patch(backed_size_oblivious=True), recorder.inference.mode:  # type: ignore[attr-defined]
@@ -147,7 +141,7 @@ class Tracer:
                     item.original = None
             for part in (recorder, self.functions):
                 vars(part).clear()
-            self._environment.recorder, self._given = None, ()
+            self._environment.on_unknown, self._given = None, ()
 
     @contextmanager
     def _modes(self) -> Iterator[None]:

@@ -23,7 +23,7 @@ SCATTERS = frozenset(
     "scatter scatter_add scatter_reduce index_add index_copy index_fill index_reduce index_put put".split()
 )
 _FILLS = {"aten.fill_.Scalar": "aten.full_like.default", "aten.zero_.default": "aten.zeros_like.default"}
-_PURIFIED = PLANNED_IN_PLACE | SCATTERS | {"tril", "triu"}
+_PURIFIED = PLANNED_IN_PLACE | SCATTERS | {"tril", "triu", "addmm"}
 _SOFTMAX = frozenset({"softmax", "_softmax", "log_softmax", "_log_softmax"})
 _FUSED = "lastuse.cross_entropy_backward"
 

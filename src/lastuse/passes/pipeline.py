@@ -33,8 +33,16 @@ from lastuse.passes.slices import detach_small_results, hoist_slices
 from lastuse.passes.stage import Pass, PassContext, Stage, inexact
 from lastuse.passes.unread_results import drop_unread_results
 from lastuse.passes.views import simplify_views
+from lastuse.passes.work_buffers import split_work_buffers
 
 _DEAD_CODE = Pass("dead_code", lambda block, context: remove_dead_code(block, context.operators))
+
+
+def _split_work_buffers(block: Block, context: PassContext) -> Block:
+    """What was done to a buffer in place can then be brought into plain forms too."""
+    split = split_work_buffers(block, context.operators)
+    return block if split is block else CANONICALISE.run(split, context)
+
 
 CANONICALISE = Stage(
     "canonicalise",
@@ -64,6 +72,7 @@ AS_EAGER = Stage(
 PREPARE = Stage(
     "prepare",
     (
+        Pass("split_work_buffers", _split_work_buffers, when=inexact),
         Pass("purify_pieces", lambda block, context: purify_pieces(block, context.operators), when=inexact),
         Pass("plain_batch_norm", lambda block, _: plain_batch_norm(block), when=inexact),
         Pass("split_fused_dropout", lambda block, _: split_fused_dropout(block), when=inexact),

@@ -1,0 +1,70 @@
+"""Torch's environment of symbolic sizes, made quick for a model whose layers repeat.
+
+Autograd and the kernels' checks ask the same few questions about sizes in every layer, and sympy takes
+tens of microseconds for each. Here a size remembers its answers. An answer stays true, since the
+environment keeps the condition that it rested on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
+
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+_REMEMBERED = """add sub mul mod floordiv int_floordiv sym_min sym_max neg eq ne lt le gt ge sym_and sym_or and_
+    or_ sym_not wrap_int wrap_bool is_int is_bool is_float is_nested_int is_constant is_symbolic has_hint bool_
+    guard_bool guard_or_false guard_or_true guard_size_oblivious expect_true statically_known_true""".split()
+
+
+class Environment(ShapeEnv):
+    """The sizes of one run. `on_unknown` hears when code asks for a value that depends on data."""
+
+    on_unknown: Callable[[Exception], None] | None = None
+
+    def __init__(self) -> None:
+        super().__init__(duck_shape=False, specialize_zero_one=False)
+
+    def create_symintnode(self, *args: Any, **kwargs: Any) -> Any:
+        size = super().create_symintnode(*args, **kwargs)
+        _remembering(getattr(size, "node", None))
+        return size
+
+    def suppress_guards(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        """Suppresses none: an answer that is remembered needs its condition."""
+        return nullcontext()
+
+    def _get_user_frame(self) -> None:
+        """Torch's own would import its exporter and networkx, to name a line in logs that nobody reads."""
+
+    def _make_data_dependent_error(self, *args: Any, **kwargs: Any) -> Any:
+        error = super()._make_data_dependent_error(*args, **kwargs)
+        if self.on_unknown:
+            self.on_unknown(error)
+        return error
+
+
+class _Remembered:
+    """A method of `SymNode` that gets a cache for each node, so that a repeated call runs no Python."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._method = name, getattr(SymNode, name)
+
+    def __get__(self, node: SymNode, owner: type) -> Callable[..., Any]:
+        cached = vars(node)[self._name] = cache(lambda *args: _remembering(self._method(node, *args)))
+        return cached
+
+
+_RememberingNode = type(
+    "SymNode", (SymNode,), {name: _Remembered(name) for name in _REMEMBERED if hasattr(SymNode, name)}
+)
+
+
+def _remembering(item: Any) -> Any:
+    """What depends on data is left as it is, since more may yet be learnt about it."""
+    if type(item) is SymNode and item.has_hint():
+        item.__class__ = _RememberingNode
+    return item
