@@ -12,7 +12,7 @@ from functools import lru_cache
 
 from lastuse.ir.nodes import Block, Op, Var
 from lastuse.ir.operators import Facts, Operators
-from lastuse.ir.types import is_tensor
+from lastuse.ir.types import TensorType, is_tensor
 
 
 class Aliases:
@@ -26,9 +26,11 @@ class Aliases:
         self._roots: dict[Var, tuple[Var, ...]] = {}
         self._partial: set[Var] = set()
         self._pinned: set[Var] = set()
-        self.facts = [facts_of(op, operators) for op in block.ops]
+        self.facts: list[Facts] = [op.facts or facts_of(op, operators) for op in block.ops]
         self.writers: dict[Var, list[int]] = {}
+        self.reads: list[tuple[Var, ...]] = []  # for each operation, the roots of all that it uses
         for position, (op, facts) in enumerate(zip(block.ops, self.facts, strict=True)):
+            self.reads.append(self.roots_of(op.uses))
             self._add(position, op, facts)
 
     def _add(self, position: int, op: Op, facts: Facts) -> None:
@@ -38,7 +40,7 @@ class Aliases:
             self._pinned.update(self.roots_of(facts.pins))
         if facts.allocates:
             for var in op.results:
-                if is_tensor(var.type):
+                if type(var.type) is TensorType or is_tensor(var.type):
                     self._roots[var] = (var,)
             if facts.views or facts.opaque:
                 self._pinned.update(op.results, self.roots_of(facts.views))
@@ -62,9 +64,12 @@ class Aliases:
         return (var,) if is_tensor(var.type) else ()
 
     def roots_of(self, values: Iterable[Var]) -> tuple[Var, ...]:
-        if type(values) is tuple and len(values) < 2:  # as nearly always
-            return self.roots(values[0]) if values else ()
-        return tuple({root: None for var in values for root in self.roots(var)})
+        found: tuple[Var, ...] = ()
+        if type(values) is not tuple or len(values) > 4:
+            return tuple({root: None for var in values for root in self.roots(var)})
+        for var in values:  # nearly always there are few, for which this is quicker
+            found += self._roots.get(var) or self.roots(var)
+        return found if len(found) < 2 or len(set(found)) == len(found) else tuple(dict.fromkeys(found))
 
     def is_whole(self, var: Var) -> bool:
         """Whether `var` has each element of its root exactly once."""
@@ -88,10 +93,14 @@ def aliases_in(block: Block, operators: Operators) -> Aliases:
 
 def facts_of(op: Op, operators: Operators) -> Facts:
     """The facts of a kernel, or of everything inside a structural operation."""
-    return operators.facts(op) if op.is_kernel else _structural_facts(op, operators)
+    if op.is_kernel:
+        return operators.facts(op)
+    found: Facts = op.facts or _structural_facts(op, operators)
+    if all(inner.facts for block in op.blocks for inner in block.ops):  # so that none of them can change
+        op.facts = found
+    return found
 
 
-@lru_cache(maxsize=256)
 def _structural_facts(op: Op, operators: Operators) -> Facts:
     outside = [var for var in op.uses if is_tensor(var.type)]
     if op.name not in ("for", "while", "if"):

@@ -40,7 +40,7 @@ class Dependence:
             accesses: dict[Var | str, str] = {"effects": "write"} if facts.ordered else {}
             written = aliases.roots_of(facts.writes)
             if aliases.writers and not facts.is_view:
-                for root in aliases.roots_of(op.uses):
+                for root in aliases.reads[position]:
                     kind = "read" if root not in written else "add" if facts.accumulates else "write"
                     shared = pinned_written and aliases.is_pinned(root) and not _is_total(root, aliases)
                     if root in aliases.writers or shared:

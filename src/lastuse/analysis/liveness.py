@@ -27,12 +27,15 @@ class Liveness:
         self.aliases = aliases = Aliases(block, operators, outer) if outer else aliases_in(block, operators)
         self.born: dict[Var, int] = dict.fromkeys(given, -1)
         self.dies: dict[Var, int] = dict(self.born)
+        dies = self.dies
         for position, op in enumerate(block.ops):
-            self._use(op.uses, position)
+            for root in aliases.reads[position]:
+                if root in dies:
+                    dies[root] = position
             if aliases.facts[position].allocates:
                 for root in aliases.roots_of(op.results):
-                    self.born[root] = self.dies[root] = position
-        self._use(block.returned, len(block.ops))
+                    self.born[root] = dies[root] = position
+        dies.update({root: len(block.ops) for root in aliases.roots_of(block.returned) if root in dies})
         self._params = frozenset(block.params)
         freeing = set(self.dies.values())
         self.overwrites: dict[int, Var] = {
@@ -40,12 +43,6 @@ class Liveness:
             for position, op in enumerate(block.ops)
             if position in freeing and op.is_kernel and (operand := self._overwritten(position, op))
         }
-
-    def _use(self, values: Iterable[Var], position: int) -> None:
-        for var in values:
-            for root in self.aliases.roots(var):
-                if root in self.dies:
-                    self.dies[root] = position
 
     @cached_property
     def derived(self) -> frozenset[int]:

@@ -14,6 +14,8 @@ from lastuse.ir.operators import Operators
 from lastuse.ir.sizes import Sizes, evaluate
 from lastuse.ir.types import TensorType, aligned
 
+_MOST_NESTED = 64  # analyses of nested blocks that are remembered
+
 
 def bytes_of(var: Var, sizes: Sizes) -> int:
     return aligned(var.type.bytes_at(sizes)) if isinstance(var.type, TensorType) else 0
@@ -65,7 +67,7 @@ class Estimator:
 
     def nested(self, block: Block) -> Liveness:
         if block not in self._nested:
-            if len(self._nested) > 512:
+            if len(self._nested) > _MOST_NESTED:
                 self._nested.clear()
             self._nested[block] = self.liveness(block)
         return self._nested[block]

@@ -15,14 +15,16 @@ from lastuse.capture.specs import leaf_paths
 from lastuse.capture.trees import Flattened
 
 _SHORT = 512  # tokens in a first prompt, below which a plan for its very length is not worth a capture
+_ROUND = 16  # a length that is a multiple of this has probably been chosen
+_LARGEST_MASK = 1 << 20  # in elements, of those that are looked at
 _REMEMBERED = 4096  # arguments, and kinds of call
 
 
 class Variation:
     """What one model's calls have shown so far about which of their sizes vary."""
 
-    def __init__(self, dynamic: bool | None) -> None:
-        self._dynamic = dynamic
+    def __init__(self, dynamic: bool | None, is_training: bool) -> None:
+        self._dynamic, self._is_training = dynamic, is_training
         self._first: dict[str, Any] = {}  # each argument's shape, or its value if an integer
         self._last: dict[str, Any] = {}  # the same, at its last capture
         self._varied: dict[str, frozenset[int]] = {}
@@ -40,7 +42,8 @@ class Variation:
             self._first, self._last, self._shapes = {}, {}, {}
         paths = dict(leaf_paths(arguments.spec))
         shapes = [leaf if type(leaf) is int else tuple(leaf.shape) for leaf in arguments.leaves]
-        self._learn({paths[at]: shape for at, shape in enumerate(shapes)}, _short_lengths(arguments))
+        lengths = _padded_lengths(arguments) if self._is_training else _short_lengths(arguments)
+        self._learn({paths[at]: shape for at, shape in enumerate(shapes)}, lengths)
         varying: dict[int, frozenset[int]] = {}
         for at, shape in enumerate(shapes):
             if (dims := self._varied.get(paths[at])) is None:
@@ -93,6 +96,18 @@ def _short_lengths(arguments: Flattened) -> set[int]:
         return set()
     rows = (leaf for leaf in arguments.leaves if type(leaf) is not int and leaf.dim() == 2)
     return {leaf.size(1) for leaf in rows if not leaf.is_floating_point() and 1 < leaf.size(1) < _SHORT}
+
+
+def _padded_lengths(arguments: Flattened) -> set[int]:
+    """Those of the masks that pad a batch to its longest row, which the next batch will hardly repeat."""
+    found = set()
+    for mask in arguments.leaves:
+        if type(mask) is int or mask.dim() != 2 or mask.is_floating_point() or mask.is_complex() or mask.is_meta:
+            continue
+        if mask.size(1) % _ROUND and mask.numel() <= _LARGEST_MASK and ((mask == 0) | (mask == 1)).all():
+            is_full = (mask == 1).all(1)
+            found.update([mask.size(1)] if is_full.any() and not is_full.all() else [])
+    return found
 
 
 def _is_like(first: Any, now: Any) -> bool:

@@ -31,7 +31,7 @@ from lastuse.memory.limits import bytes_on
 from lastuse.memory.scratch import LEAST_BYTES
 from lastuse.ops.resolve import name_of
 from lastuse.ops.table import TorchOperators
-from lastuse.plan.eager import EagerUse, eager_use
+from lastuse.plan.eager import EagerUse, eager_use, undo_capture
 from lastuse.plan.plan import Context, Plan
 from lastuse.plan.planner import parse_budget
 from lastuse.plan.room import NoRoom, Room, plan_in_room
@@ -134,7 +134,8 @@ class Question:
         given = [var for var in function.body.params if var not in function.borrowed]
         assert context.recording is not None
         operators = TorchOperators(measure=False)
-        return context, eager_use(context.recording, operators, problem.sizes, given, problem.ones)
+        artefacts = undo_capture(function.body, operators, problem.ones)[1]
+        return context, eager_use(context.recording, operators, problem.sizes, given, artefacts)
 
     @cached_property
     def _limit(self) -> int | None:

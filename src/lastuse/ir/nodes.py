@@ -14,7 +14,8 @@ An operation whose name has a dot is a kernel, such as `aten.add.Tensor`. The ot
 
 `ownership` lists the operations that calls, closures, data structures and references add.
 
-A nested block sees the variables around it. Nodes are immutable and compare by identity.
+A nested block sees the variables around it. Nodes are never changed, and compare by identity.
+A search makes variables and operations by the hundred thousand, so those are not frozen, which is slow.
 """
 
 from __future__ import annotations
@@ -22,13 +23,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any, TypeAlias
 
 from lastuse.errors import ProgramError
 from lastuse.ir.types import DataType, FunctionType, TensorType, Type
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Source:
     """Where an operation came from. `module` is the path of the submodule that ran it."""
 
@@ -40,7 +42,7 @@ class Source:
         return f"{self.file}:{self.line}" if self.file else "unknown line"
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Var:
     """A value, defined once. The name is a hint for readers and need not be unique."""
 
@@ -86,7 +88,10 @@ WILDCARD = Pattern("_")
 Argument: TypeAlias = Any
 
 
-@dataclass(frozen=True, eq=False)
+_NO_KEYWORDS: Mapping[str, Argument] = MappingProxyType({})
+
+
+@dataclass(eq=False, slots=True)
 class Op:
     """One operation: a kernel call or a structural one.
 
@@ -101,28 +106,34 @@ class Op:
     blocks: tuple[Block, ...] = ()
     unpack: bool = False
 
-    @property
-    def is_kernel(self) -> bool:
-        return "." in self.name
+    is_kernel: bool = field(init=False, repr=False)
+    # The variables among the arguments, in order, with repeats.
+    operands: tuple[Var, ...] = field(init=False, repr=False)
+    # The operands and the variables that the blocks take from around them, each once.
+    uses: tuple[Var, ...] = field(init=False, repr=False)
+    # Answers that are kept here once they have been asked for: its `Kind` and its `Facts`.
+    kind: Any = field(default=None, init=False, repr=False)
+    facts: Any = field(default=None, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.is_kernel = "." in self.name
+        found = variables(self.args)
+        if self.kwargs:
+            found += variables(self.kwargs.values())
+        else:
+            self.kwargs = _NO_KEYWORDS
+        self.operands = self.uses = tuple(found)
+        for block in self.blocks:
+            found += block.free
+        if self.blocks or (len(found) > 1 and len(set(found)) < len(found)):
+            self.uses = tuple(dict.fromkeys(found))
 
     @property
     def result(self) -> Var:
         (only,) = self.results
         return only
 
-    @cached_property
-    def operands(self) -> tuple[Var, ...]:
-        """The variables among the arguments, in order, with repeats."""
-        return tuple(variables((*self.args, *self.kwargs.values())))
-
-    @cached_property
-    def uses(self) -> tuple[Var, ...]:
-        """The operands and the variables that the blocks take from around them, each once."""
-        if not self.blocks and len(self.operands) < 2:
-            return self.operands
-        return tuple(dict.fromkeys([*self.operands, *(var for block in self.blocks for var in block.free)]))
-
-    @cached_property
+    @property
     def depends_on_data(self) -> bool:
         """Whether the size of one of its tensors does."""
         return any(getattr(var.type, "depends_on_data", False) for var in self.operands + self.results)
@@ -133,8 +144,9 @@ class Op:
     def with_operands(self, operands: Iterable[Argument], results: tuple[Var, ...] | None = None) -> Op:
         """The same call with each of `self.operands` replaced in turn."""
         supply = iter(operands)
-        args = map_variables(self.args, lambda _: next(supply))
-        kwargs = {key: map_variables(value, lambda _: next(supply)) for key, value in self.kwargs.items()}
+        args, kwargs = _supplied(self.args, supply), self.kwargs
+        if kwargs:
+            kwargs = dict(zip(kwargs, _supplied(tuple(kwargs.values()), supply), strict=True))
         results = self.results if results is None else results
         return Op(self.name, args, kwargs, results, self.source, self.blocks, self.unpack)
 
@@ -142,7 +154,7 @@ class Op:
         """The same operation, reading `mapping[var]` wherever it read `var`."""
         if mapping.keys().isdisjoint(self.uses):
             return self
-        changed = self.with_operands(mapping.get(var, var) for var in self.operands)
+        changed = self.with_operands(map(mapping.get, self.operands, self.operands))
         if self.blocks:
             return replace(changed, blocks=tuple(block.substitute(mapping) for block in self.blocks))
         return changed
@@ -245,6 +257,16 @@ def map_variables(argument: Argument, function: Callable[[Var], Argument]) -> Ar
     if type(argument) is tuple:
         return tuple([map_variables(item, function) for item in argument])
     return argument
+
+
+def _supplied(arguments: tuple[Argument, ...], supply: Iterator[Argument]) -> tuple[Argument, ...]:
+    """With the next of `supply` in the place of each variable."""
+    return tuple(
+        [
+            next(supply) if type(item) is Var else _supplied(item, supply) if type(item) is tuple else item
+            for item in arguments
+        ]
+    )
 
 
 def map_blocks(op: Op, function: Callable[[Block], Block]) -> Op:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Protocol
 
@@ -48,7 +48,7 @@ class HeapReason(StrEnum):
     PINNED = "may keep it"  # follows the name of the operator that may
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Facts:
     """What one call does besides reading its operands and making new results."""
 
@@ -61,14 +61,12 @@ class Facts:
     pins: tuple[Var, ...] = ()  # operands that it may keep, or whose layout in memory it can see
     read_only: bool = False  # nothing may be written over its results
     opaque: bool = False  # it runs code that planning must not run
+    is_pure: bool = field(init=False)
+    is_view: bool = field(init=False)
 
-    @property
-    def is_pure(self) -> bool:
-        return not (self.writes or self.ordered or self.opaque)
-
-    @property
-    def is_view(self) -> bool:
-        return not (self.allocates or self.writes or self.ordered or self.opaque) and bool(self.views)
+    def __post_init__(self) -> None:
+        self.is_pure = not (self.writes or self.ordered or self.opaque)
+        self.is_view = self.is_pure and not self.allocates and bool(self.views)
 
 
 @dataclass(frozen=True)

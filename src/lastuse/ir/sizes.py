@@ -10,7 +10,6 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
-from types import CodeType
 from typing import Any, TypeAlias
 
 import sympy
@@ -117,12 +116,21 @@ def _has_unbacked(size: Size) -> bool:
 
 
 def evaluate(size: Size, sizes: Sizes) -> int:
-    return size if isinstance(size, int) else eval(_code(size), _NAMESPACE, sizes)
+    value: int = size if isinstance(size, int) else evaluator(size)(sizes)
+    return value
 
 
-@lru_cache(maxsize=1 << 14)
-def _code(size: Size) -> CodeType:
-    return compile(size_text(size), "<size>", "eval")
+@lru_cache(maxsize=1 << 12)
+def evaluator(size: Size | tuple[Size, ...]) -> Callable[[Sizes], Any]:
+    """A function from the symbols' values to that of a size, or of a tuple of sizes."""
+    parts = size if isinstance(size, tuple) else (size,)
+    text = "".join(f"{size_text(part)}, " for part in parts) if parts is size else size_text(size)
+    names = sorted(set[str]().union(*map(symbols_of, parts)))
+    values = ", ".join(f"sizes[{name!r}]" for name in names)
+    function: Callable[[Sizes], Any] = eval(
+        f"lambda sizes, size=lambda {', '.join(names)}: ({text}): size({values})", _NAMESPACE
+    )
+    return function
 
 
 def size_text(size: Size) -> str:

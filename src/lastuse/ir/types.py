@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import prod
 from typing import TypeAlias
 
-from lastuse.ir.sizes import Size, Sizes, depends_on_data, evaluate, normal, product
+from lastuse.ir.sizes import Size, Sizes, depends_on_data, evaluate, evaluator, normal, product
 
 ALIGNMENT = 64
 
@@ -76,11 +76,15 @@ class TensorType:
         return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, strides, strict=True))
 
     def sizes_at(self, sizes: Sizes) -> tuple[int, ...]:
-        return self.shape if self.is_static else tuple([evaluate(size, sizes) for size in self.shape])
+        return self.shape if self.is_static else self._shape_at(sizes)
 
     def bytes_at(self, sizes: Sizes) -> int:
         """The bytes of a dense tensor of this type."""
         return self._static_bytes or prod(self.sizes_at(sizes)) * itemsize(self.dtype)
+
+    @cached_property
+    def _shape_at(self) -> Callable[[Sizes], tuple[int, ...]]:
+        return evaluator(self.shape)
 
     @cached_property
     def _static_bytes(self) -> int:
@@ -91,8 +95,6 @@ class _Large(dict[str, int]):
     """Sizes in which every symbol is large, for putting strides in order."""
 
     def __missing__(self, name: str) -> int:
-        if name in ("min", "max"):
-            raise KeyError(name)
         return 1 << 20
 
 

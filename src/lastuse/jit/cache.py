@@ -21,6 +21,7 @@ from lastuse.jit.plans import PlanKey, PlanSet
 from lastuse.memory.limits import IN_FORCE
 from lastuse.memory.room import room_to_capture
 from lastuse.ops import registry
+from lastuse.plan.policies import Decisions
 from lastuse.support.progress import waiting
 from lastuse.support.user_code import Origin, origin_of
 
@@ -61,6 +62,8 @@ class CacheEntry:
     guard: ArgumentGuard
     masks: tuple[int, ...] | None = None  # the positions of the padding masks; None until first looked for
     plans: dict[PlanKey, PlanSet] = field(default_factory=dict)
+    # Of the last plan of each variant, by its hash. All captures with this key share them.
+    decisions: dict[int, Decisions | None] = field(default_factory=dict)
 
 
 class CaptureCache:
@@ -71,7 +74,7 @@ class CaptureCache:
         self._entries: list[
             CacheEntry
         ] = []  # replaced, never changed, so that calls can read it without the lock
-        self.variation = Variation(dynamic)
+        self.variation = Variation(dynamic, target.is_training)
         self._failures: Counter[CallKey] = Counter()  # of captures with variable sizes, by key
         self._reasons: Counter[Hashable] = Counter()
         self.shared: dict[int, Spec] = {}  # arguments that the model reaches by itself too, by `id`
@@ -85,7 +88,7 @@ class CaptureCache:
     def clear(self) -> None:
         with LOCK:
             self._entries = []
-            self.variation = Variation(self._dynamic)
+            self.variation = Variation(self._dynamic, self.target.is_training)
             self._failures.clear()
             self.shared = {}
 
@@ -166,4 +169,6 @@ class CaptureCache:
 
     def _entry(self, key: CallKey, arguments: Flattened, varying: Varying, ties: Ties) -> CacheEntry:
         made = capture(self.target, arguments, varying, ties)
-        return CacheEntry(key, made, ArgumentGuard(made, arguments.leaves, self.is_bounded))
+        guard = ArgumentGuard(made, arguments.leaves, self.is_bounded)
+        decisions = next((entry.decisions for entry in self._entries if entry.key == key), {})
+        return CacheEntry(key, made, guard, decisions=decisions)

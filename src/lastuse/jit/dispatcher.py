@@ -174,6 +174,7 @@ class Dispatcher:
         else:
             growth += untouched_bytes(call, key.stored)
             plan = self._admission.fit(call, problem, growth, mover)
+        call.entry.decisions[hash(key.variant)] = plan.decisions
         made = Executable(plan, self.settings.engine, key.for_ones).freeze(call.inputs, self._frozen)
         own = measured_own_bytes(made.plan, growth)
         made.plan = in_process(made.plan, dict(problem.options.stored), key.limit_bytes, own)

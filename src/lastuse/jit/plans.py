@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from typing import NamedTuple
 
 from lastuse.capture.capture import Capture
@@ -72,9 +71,12 @@ class PlanSet:
         """
         made = None
         for roomy in [*(self._leaps(sizes) if may_leap else ()), *self._roomy(sizes)]:
-            with suppress(BudgetError):
+            try:
                 made = make(roomy)
                 break
+            except BudgetError as error:
+                if not error.smallest:  # it is advice to make room, whatever the sizes
+                    raise
         made = made or make(sizes)
         self._last = made.plan.sizes
         new = _Sized([evaluate(size, made.plan.sizes) for size in self._sizes], made)
@@ -101,7 +103,7 @@ class PlanSet:
     def _roomy(self, sizes: Sizes) -> list[Sizes]:
         """Larger sizes that are worth planning for, the best first. Some cover the last plan's too."""
         last = self._last or sizes
-        creeping = {name for name, size in sizes.items() if last[name] < size <= last[name] * _CREEP + 1}
+        creeping = {name for name, size in sizes.items() if last[name] < size or not self._last}
         found: list[Sizes] = []
         for share in _HEADROOMS:
             ahead = self._ahead(sizes, creeping | self._growing, share)

@@ -45,6 +45,7 @@ class Problem:
             frozen=tuple(params[position] for position in in_memory) if settings.freeze else None,
             has_store=key.limit_bytes is not None,
             is_optional=settings.unasked,
+            decisions=call.entry.decisions.get(hash(key.variant)),
             stored=tuple((params[position], item) for position, item in key.stored.fetched),
         )
 
@@ -53,4 +54,6 @@ class Problem:
         request = Request(
             self.function, self.sizes, options, self.context, self.ones, self._trained, settings.measure
         )
-        return plan_for(request, runs_kernels=options.has_store)
+        plan = plan_for(request, runs_kernels=options.has_store)
+        self.options = replace(self.options, decisions=plan.decisions)  # for a second try, in less room
+        return plan

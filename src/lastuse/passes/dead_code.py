@@ -9,15 +9,17 @@ from lastuse.ir.operators import Operators
 
 def remove_dead_code(block: Block, operators: Operators) -> Block:
     aliases = aliases_in(block, operators)
-    local = {var for op in block.ops for var in op.results}
+    local = {var for op in block.ops for var in op.results if var in aliases.writers}
     needed: set[Var] = set(block.returned)
     read = set(aliases.roots_of(block.returned))
     kept: list[Op] = []
-    for op, facts in zip(reversed(block.ops), reversed(aliases.facts), strict=True):
-        written = aliases.roots_of(facts.writes)
-        seen = any(root in read or root not in local or aliases.is_pinned(root) for root in written)
+    for op, facts, reads in zip(block.ops[::-1], aliases.facts[::-1], aliases.reads[::-1], strict=True):
+        seen = facts.writes and any(
+            root in read or root not in local or aliases.is_pinned(root)
+            for root in aliases.roots_of(facts.writes)
+        )
         if facts.ordered or seen or not needed.isdisjoint(op.results):
             kept.append(op)
             needed.update(op.uses)
-            read.update(aliases.roots_of(op.uses))
+            read.update(reads)
     return block if len(kept) == len(block.ops) else block.with_ops(reversed(kept))

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
-from weakref import WeakKeyDictionary
 
 from lastuse.ir.nodes import Block, Function, Var
 from lastuse.ir.operators import Operators
@@ -116,17 +115,11 @@ FINISH = Stage(
         Pass("release", lambda block, context: release(Function("main", block, context.borrowed)).body),
     ),
 )
-# The search for masks, the estimate of eager and each plan of a capture all start from this form.
-_canonical: WeakKeyDictionary[Block, Block] = WeakKeyDictionary()
 
 
 def canonicalise(block: Block, operators: Operators) -> Block:
     """The same kernels on the same data, in the forms that the other passes know."""
-    if (found := _canonical.get(block)) is None:
-        found = CANONICALISE.run(block, PassContext(operators))
-        if found is not block:
-            _canonical[block] = found
-    return found
+    return CANONICALISE.run(block, PassContext(operators))
 
 
 def as_eager(block: Block, operators: Operators, ones: Iterable[Var]) -> Block:

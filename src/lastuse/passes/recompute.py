@@ -10,8 +10,7 @@ import heapq
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from math import inf
 
@@ -30,14 +29,14 @@ class Recomputer:
     def __init__(self, liveness: Liveness, sizes: Sizes) -> None:
         self._liveness, self._sizes, self._ops = liveness, sizes, liveness.block.ops
         self._aliases, self._operators = liveness.aliases, liveness.operators
-        self._repeatable = cache(liveness.operators.repeatable)
-        self._cost = cache(partial(liveness.operators.seconds, sizes=sizes))
+        self._repeatable = liveness.operators.repeatable
+        self._cost = partial(liveness.operators.seconds, sizes=sizes)
         self._producer = {var: at for at, op in enumerate(self._ops) for var in op.results}
         self._size = {root: self._operators.held_bytes(root, sizes) for root in liveness.born}
         self._touches: dict[Var, list[int]] = defaultdict(list)  # where a root is made or its data is read
         for position, op in enumerate(self._ops):
             if not self._aliases.facts[position].is_view:
-                for root in self._aliases.roots_of((*op.uses, *op.results)):
+                for root in self._aliases.roots_of(op.uses + op.results):
                     self._touches[root].append(position)
 
     def idle(self, horizon: int) -> list[int]:
@@ -205,7 +204,7 @@ class Recomputer:
         copies: dict[Var, Var] = {}
         for later in range(position + 1, len(self._ops)):
             op = self._ops[later]
-            wanted = [root for root in self._aliases.roots_of(op.uses) if root in gone]
+            wanted = [root for root in self._aliases.reads[later] if root in gone]
             if wanted and self._aliases.facts[later].is_view:
                 continue  # a view of something that is gone is made when it is read, not before
             for root in wanted:
@@ -258,7 +257,7 @@ class Recomputer:
             var = stack.pop()
             if (
                 var not in copies
-                and gone.intersection(self._aliases.roots(var))
+                and not gone.isdisjoint(self._aliases.roots(var))
                 and self._producer[var] not in recipe
             ):
                 recipe.add(self._producer[var])
@@ -270,7 +269,8 @@ class Recomputer:
                 Var(var.name if var.recomputed else f"{var.name}_again", var.type, recomputed=True)
                 for var in again.results
             )
-            ops.append(replace(again.substitute(copies), results=fresh))
+            ops.append(again.with_operands(map(copies.get, again.operands, again.operands), fresh))
+            ops[-1].kind = again.kind
             pairs = zip(again.results, fresh, strict=True)
             copies.update({old: new for old, new in pairs if gone.intersection(self._aliases.roots(old))})
         return op.substitute(copies)

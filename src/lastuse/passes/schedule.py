@@ -32,7 +32,7 @@ class _Scheduler:
         self.order: dict[int, None] = {}
         self._needs = [list(dict.fromkeys(dependence.predecessors(at))) for at in range(len(block.ops))]
         self._size = {root: bytes_of(root, sizes) for root in liveness.born}
-        self._reads = [[root for root in aliases.roots_of(op.uses) if root in self._size] for op in block.ops]
+        self._reads = [[root for root in roots if root in self._size] for roots in aliases.reads]
         self._made = [
             sum(self._size.get(var, 0) for var in op.results) if facts.allocates else 0
             for op, facts in zip(block.ops, aliases.facts, strict=True)
@@ -53,7 +53,7 @@ class _Scheduler:
         self._blocks: list[list[int]] = [[] for _ in block.ops]
         for position, needs in enumerate(self._needs):
             self._blockers.append({at for need in needs for at in self._blocking(need)})
-            reads_data = bool(aliases.roots_of(block.ops[position].uses))
+            reads_data = bool(aliases.reads[position])
             handed_out = aliases.facts[position].opaque and not reads_data and not self._stays[position]
             self._free.append(self._is_view[position] or handed_out)
             for blocker in self._blockers[position]:

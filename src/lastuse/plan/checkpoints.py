@@ -14,7 +14,7 @@ from math import inf
 from lastuse.ir.cut import find_cut
 from lastuse.ir.nodes import Var
 from lastuse.passes.recompute import HORIZON
-from lastuse.plan.candidates import ProfiledBlock
+from lastuse.plan.profiled import ProfiledBlock
 
 _SMALL_SHARE = 16  # small values are simply held, in one such part of the limit
 _FINER = 0.7  # each length of stretch that is tried, as a share of the last

@@ -48,25 +48,24 @@ class EagerUse:
         return sum(self.kinds.values())
 
 
-def eager_use(
-    recording: Recording,
-    operators: Operators,
-    sizes: Sizes,
-    given: Iterable[Var] = (),
-    ones: Iterable[Var] = (),
-) -> EagerUse:
-    """`given` are the inputs that the call frees, and `ones` those known to hold nothing but ones."""
-    return _Replay(recording, operators, sizes, given, ones).use()
+# The masks and repeated heads that only a capture makes, as None, and attention as eager calls it.
+Artefacts = Mapping[Var, Op | None]
 
 
-def _capture_artefacts(block: Block, operators: Operators, ones: Iterable[Var]) -> dict[Var, Op | None]:
-    """The masks and repeated heads that only a capture makes, as None, and attention as eager calls it."""
-    if not any(map(is_attention, block.ops)):
-        return {}
+def undo_capture(block: Block, operators: Operators, ones: Iterable[Var]) -> tuple[Block, Artefacts]:
+    """The canonical block without what capture made worse. `ones` are inputs that hold nothing but ones."""
     captured = canonicalise(block, operators)
     restored = as_eager(captured, operators, ones)
     calls = {op.results[0]: op for op in restored.ops if is_attention(op) and op.results}
-    return {**calls, **dict.fromkeys(capture_artefacts(captured, restored, operators))}
+    gone = capture_artefacts(captured, restored, operators) if calls else ()
+    return restored, {**calls, **dict.fromkeys(gone)}
+
+
+def eager_use(
+    recording: Recording, operators: Operators, sizes: Sizes, given: Iterable[Var], artefacts: Artefacts
+) -> EagerUse:
+    """`given` are the inputs that the call frees."""
+    return _Replay(recording, operators, sizes, given, artefacts).use()
 
 
 class _Replay:
@@ -78,12 +77,12 @@ class _Replay:
         operators: Operators,
         sizes: Sizes,
         given: Iterable[Var],
-        ones: Iterable[Var],
+        artefacts: Artefacts,
     ) -> None:
         self._recording, self._operators, self._sizes = recording, operators, sizes
         self._estimator = Estimator(operators)
         block = recording.block
-        self._artefacts = _capture_artefacts(block, operators, ones)
+        self._artefacts = artefacts
         self._roots: dict[Var, tuple[Var, ...]] = {var: (var,) for var in given}
         self._born = dict.fromkeys(self._roots, -1)
         self._ends = dict.fromkeys(self._roots, 0)  # the operations that have run when a storage is freed

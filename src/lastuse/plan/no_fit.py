@@ -16,7 +16,8 @@ _MOST_LINES = 8
 _NOTABLE_PARTS = 8  # a tensor below one such part of the peak is not what keeps it high
 
 
-def explain_no_fit(plan: Plan, operators: Operators, budget: int, result_bytes: int, exact: bool) -> str:
+def explain_no_fit(plan: Plan, operators: Operators, budget: int, exact: bool) -> str:
+    result_bytes = plan.layout.live_bytes[plan.layout.trace.ticks[-1]]
     lines = [
         f"no plan fits in {format_bytes(budget)}; the smallest found needs {format_bytes(plan.peak_bytes)} "
         f"(budget={plan.peak_bytes})."

@@ -21,7 +21,7 @@ from lastuse.ir.nodes import Op, Var
 from lastuse.ir.operators import Axis
 from lastuse.ir.sizes import Size
 from lastuse.passes.two_pass import crossing_axes, in_two_passes
-from lastuse.plan.candidates import ProfiledBlock
+from lastuse.plan.profiled import ProfiledBlock
 
 _ROUNDS = 8  # of following one more dimension, as through each tower of a model
 _NEARLY = 0.9  # a dimension that relieves this share of what the best one does is worth pricing

@@ -11,6 +11,7 @@ from lastuse.ir.operators import HeapReason
 from lastuse.ir.sizes import Sizes
 from lastuse.plan.eager import EagerUse, Recording
 from lastuse.plan.layout import Layout
+from lastuse.plan.policies import Decisions
 from lastuse.plan.process import Process
 
 
@@ -45,6 +46,7 @@ class Plan:
     context: Context = Context()
     recipe: Block | None = None  # of a frozen plan: makes the function's last inputs from the others
     process: Process = field(default_factory=Process)
+    decisions: Decisions | None = None  # None if the search changed nothing
 
     @property
     def peak_bytes(self) -> int:

@@ -8,11 +8,16 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from time import perf_counter
+from typing import NamedTuple
 
+from lastuse.analysis.aliases import aliases_in
+from lastuse.analysis.profile import Estimator
 from lastuse.errors import BudgetError, UsageError
+from lastuse.ir.cut import find_cut
 from lastuse.ir.devices import HOST_SPACE, bounded_spaces
 from lastuse.ir.fetching import Stored
 from lastuse.ir.nodes import Block, Function, Var
@@ -22,35 +27,47 @@ from lastuse.passes.fetch import fetch_weights
 from lastuse.passes.native.freeze import freeze
 from lastuse.passes.native.products import Native
 from lastuse.passes.native.selection import use_native_kernels
-from lastuse.passes.pipeline import as_eager, canonicalise, finish, prepare
+from lastuse.passes.pipeline import finish, prepare
 from lastuse.passes.stage import PassContext
 from lastuse.plan.attempts import Attempt, enough_slowdown, next_limit
-from lastuse.plan.eager import EagerUse, Recording, eager_use
+from lastuse.plan.eager import EagerUse, Recording, eager_use, undo_capture
 from lastuse.plan.layout import Layout, in_arena, on_heap
 from lastuse.plan.no_fit import explain_no_fit
 from lastuse.plan.plan import Context, Plan
-from lastuse.plan.search import FOR_A_TRY, FOR_HALF, FOR_NO_BUDGET, FOR_THE_LEAST, Effort, Search, Solution
+from lastuse.plan.policies import (
+    AS_CHECKPOINTING,
+    AS_THE_NET,
+    BEARABLE,
+    FOR_A_BUDGET,
+    FOR_A_TRY,
+    FOR_HALF,
+    FOR_NO_BUDGET,
+    FOR_THE_LEAST,
+    MINIMAL,
+    MINIMAL_ON_GPU,
+    UNNOTICED,
+    WITHOUT_ARENA,
+    Decisions,
+    Effort,
+    Slowdown,
+)
+from lastuse.plan.search import Goal, Means, Search, Solution
 from lastuse.plan.trace import trace
 from lastuse.plan.verifier import verify
-from lastuse.support.collector import collecting_only_new, collecting_rarely
+from lastuse.support.collector import collecting_rarely
 from lastuse.support.units import parse_bytes
 
 _log = logging.getLogger(__name__)
 
-# Modelled time that a plan may take: a ratio to the program as captured, and seconds on top.
-_UNNOTICED, _MINIMAL, _BEARABLE = (1.05, 0.0), (2.6, 2e-4), (8.0, 0.25)
-_MINIMAL_ON_GPU = (2.6, 0.04)  # a small model there is all launches, so no tile would be allowed
 _MODELLED_SHARE = 0.94  # of a plan's bytes, which measured scratch and packing add to
-_TRIES_FOR_HALF = _TRIES_FOR_A_FIT = 3
-_BETTER_THAN_NONE = (1.7, 0.01)  # about what scratch files make of a call that has no plan
+_ABOUT = 1.1  # peaks within this ratio count as alike
+_NEAR = 4  # a program whose temporaries are within this ratio of another's takes over its decisions
+_TRIES_FOR_HALF = 3
 _ROUNDS = 2  # of a search for the least memory; the second knows the scratch that the first has measured
+_WORK_TO_REALISE = 40  # for each instruction: its fusion, its trace and its layout
 _SMALL_ARENA = 16 << 20
 _NEGLIGIBLE = 1 / 32  # of the inputs' bytes
 _MOST_UNFUSED = 3  # solutions that are tried again without native kernels
-# Under a limit the search's own memory counts. It makes no room for an arena that exceeds the budget by more
-# than one part in this many, as beside what forward saves.
-_ARENA_SHARE = 4
-_NO_ARENA = 1.15  # what page faults make of a plan's time
 _ARENA_TOO_LARGE = "beside the results, it would raise the peak"
 
 
@@ -66,6 +83,7 @@ class Options:
     stored: tuple[tuple[Var, Stored], ...] = ()  # the inputs that live in files
     has_store: bool = False  # in which activations may wait
     is_optional: bool = False  # the call can run without a plan, so only one that is soon found will do
+    decisions: Decisions | None = None  # those of the nearest earlier plan
 
 
 def parse_budget(budget: object) -> int | str | None:
@@ -87,184 +105,118 @@ def make_plan(
     ones: Iterable[Var] = (),
 ) -> Plan:
     """`sizes` has the largest value of each symbol. `ones` are inputs known to hold nothing but ones."""
-    ones, given = tuple(ones), [var for var in function.body.params if var not in function.borrowed]
+    given = tuple(var for var in function.body.params if var not in function.borrowed)
     recording = (context and context.recording) or Recording(function.body)
     operators.bound(function.body, options.budget if isinstance(options.budget, int) else None)
-    with _timed("eager estimate"):
-        eager = eager_use(recording, operators, sizes, given, ones)
-    with collecting_only_new() if options.has_store else nullcontext():
-        plan = _Planner(function, sizes, operators, options, ones, eager).plan()
-    if plan.peak_bytes > eager.peak_bytes and operators.corrections:  # eager takes that scratch too
-        plan = replace(plan, eager=eager_use(recording, operators, sizes, given, ones))
+    try:
+        block, artefacts = undo_capture(function.body, operators, ones)
+        with _timed("eager estimate"):
+            eager = eager_use(recording, operators, sizes, given, artefacts)
+        block, recipe = _prepared(block, PassContext(operators, sizes, options.exact, options.native), options)
+        borrowed = function.borrowed.union(recipe.returned if recipe else ())
+        function = Function(function.name, block, borrowed)
+        plan = _Planner(function, given, sizes, Estimator(operators), options, eager).plan()
+        if plan.peak_bytes > eager.peak_bytes and operators.corrections:  # eager takes that scratch too
+            plan = replace(plan, eager=eager_use(recording, operators, sizes, given, artefacts))
+    finally:
+        aliases_in.cache_clear()
     with _timed("verify"):
         verify(plan.function, plan.layout)
     _log.info("planned a peak of %d bytes, at a modelled slowdown of %.3f", plan.peak_bytes, plan.slowdown)
-    return replace(plan, budget=options.budget, context=context or Context())
+    return replace(plan, budget=options.budget, context=context or Context(), recipe=recipe)
 
 
+def _prepared(block: Block, known: PassContext, options: Options) -> tuple[Block, Block | None]:
+    """The block that the search starts from, and the recipe of its frozen weights if it has any."""
+    block = prepare(block, known.operators, known.sizes, options.exact)
+    if options.stored:
+        block = fetch_weights(block, dict(options.stored), known)
+    if options.frozen is None:
+        return block, None
+    return freeze(block, options.frozen, known.operators, options.exact, options.native)
+
+
+class _Realised(NamedTuple):
+    """A solution as a plan. That has no arena if one would waste memory."""
+
+    plan: Plan
+    packed_bytes: int  # its peak with an arena
+
+
+@dataclass(frozen=True)
 class _Planner:
-    """One planning of one function: its passes, its searches, and the layout of what they find."""
+    """The searches for one prepared function, and the layout of what they find."""
 
-    def __init__(
-        self,
-        function: Function,
-        sizes: Sizes,
-        operators: Operators,
-        options: Options,
-        ones: tuple[Var, ...],
-        eager: EagerUse,
-    ) -> None:
-        self._function, self._sizes, self._operators, self._options = function, sizes, operators, options
-        self._given = [var for var in function.body.params if var not in function.borrowed]
-        block = as_eager(canonicalise(function.body, operators), operators, ones)
-        self._eager = eager
-        self._block = prepare(block, operators, sizes, options.exact)
-        if options.stored:
-            known = PassContext(operators, sizes, options.exact, options.native)
-            self._block = fetch_weights(self._block, dict(options.stored), known)
-        self._recipe: Block | None = None
-        if options.frozen is not None:
-            self._block, self._recipe = freeze(
-                self._block, options.frozen, operators, options.exact, options.native
-            )
-            self._function = replace(function, borrowed=function.borrowed.union(self._recipe.returned))
-        self._search = self._new_search()
+    function: Function
+    given: tuple[Var, ...]  # the inputs that it may free
+    sizes: Sizes
+    estimator: Estimator
+    options: Options
+    eager: EagerUse
 
-    def _new_search(self) -> Search:
-        with _timed("schedule"):
-            search = Search(
-                self._block,
-                self._operators,
-                self._sizes,
-                self._given,
-                self._options.exact,
-                self._options.has_store,
-            )
-            search.allow_for(self._with_native_kernels)
-            return search
+    @property
+    def operators(self) -> Operators:
+        return self.estimator.operators
 
-    def _search_afresh(self) -> Search:
-        """With the present model of scratch, starting from the policy that did best."""
-        search = self._new_search()
-        search.favourite = self._search.favourite
-        return search
-
-    def _with_native_kernels(self, block: Block) -> Block:
-        native = self._options.native
-        return use_native_kernels(block, self._operators, self._sizes, native) if native else block
-
-    def _seconds(self, allowance: tuple[float, float]) -> float:
-        return self._search.start.seconds * allowance[0] + allowance[1]
+    @cached_property
+    def is_on_host(self) -> bool:
+        return bounded_spaces(self.function.body.walk()) == {HOST_SPACE}
 
     def plan(self) -> Plan:
-        budget = self._options.budget
+        budget, has_arena = self.options.budget, self.options.arena and self.is_on_host
         if budget is None:
-            return self._unbudgeted(self._search.start) if self._is_lean() else self._by_default()
+            return self._by_default(self._search(has_arena), has_arena)
         if isinstance(budget, str):
-            on_host = bounded_spaces(self._block.walk()) == {HOST_SPACE}
-            return self._smallest(_MINIMAL if on_host else _MINIMAL_ON_GPU)
-        if self._options.is_optional:
-            return self._first_fit(budget)
-        plan = self._within(budget) or self._last_resort(budget)
+            return self._smallest(MINIMAL if self.is_on_host else MINIMAL_ON_GPU)
+        if self.options.is_optional:
+            if plan := self._within(budget, has_arena, FOR_A_TRY, AS_THE_NET):
+                return plan
+            needed = max(self.eager.peak_bytes, 2 * budget)  # what the call takes as it is written
+            raise BudgetError("a brief search has found no plan that fits", needed)
+        plan = self._within(budget, has_arena, FOR_A_BUDGET, BEARABLE)
+        if plan is None and has_arena and find_cut(self.function.body.ops) is not None:
+            plan = self._within(budget, False, FOR_A_TRY, BEARABLE)
+        plan = plan or self._smallest(BEARABLE, budget)
         if plan.peak_bytes > budget:
-            raise BudgetError(
-                explain_no_fit(plan, self._operators, budget, self._search.result_bytes, self._options.exact),
-                plan.peak_bytes,
-            )
+            raise BudgetError(explain_no_fit(plan, self.operators, budget, self.options.exact), plan.peak_bytes)
         return plan
 
-    def _first_fit(self, budget: int) -> Plan:
-        """The first plan that a brief search finds. A refusal names what the call takes as it is written."""
-        limit, most_seconds = budget, self._seconds(_BETTER_THAN_NONE)
-        for _ in range(_TRIES_FOR_A_FIT):
-            with _timed("search"):
-                solution = self._search.fastest(limit, most_seconds, self._seconds(_UNNOTICED), FOR_A_TRY)
-            if solution is None:
-                break
-            plan, _ = self._realise(solution, budget)
-            if plan.peak_bytes <= budget:
-                return plan
-            limit = int(_MODELLED_SHARE * solution.peak * budget / plan.peak_bytes)
-        raise BudgetError(
-            "a brief search has found no plan that fits", max(self._eager.peak_bytes, 2 * budget)
-        )
+    def _search(self, has_arena: bool) -> Search:
+        """A new one, with the present model of scratch."""
+        means = Means(tiles=not self.options.exact, store=self.options.has_store, arena=has_arena)
+        with _timed("schedule"):
+            return Search(self.function.body, self.estimator, self.sizes, self.given, means, self._fused)
 
-    def _last_resort(self, budget: int) -> Plan:
-        """A plan that fits in `budget`, or else the smallest, whose peak a refusal names.
+    def _fused(self, block: Block) -> Block:
+        native = self.options.native
+        return use_native_kernels(block, self.operators, self.sizes, native) if native else block
 
-        That peak must work as a budget. So the solutions that are tried here do not depend on the budget.
-        Their peaks do, since a probe may have been stopped, but a higher budget only lowers them, unless the
-        kernel's scratch then joins the arena. So a plan without an arena is tried too.
-        """
-        self._operators.forget(repeatably=True)
-        self._search = self._new_search()
-        plans: list[Plan] = []
-        for _round in range(_ROUNDS):
-            corrections = self._operators.corrections
-            solution = self._leanest(_BEARABLE, FOR_THE_LEAST)
-            plan, _ = self._realise(solution, int(1.1 * solution.peak))
-            heap = on_heap(plan.layout.trace, _ARENA_TOO_LARGE)
-            if heap.peak_bytes <= budget < plan.peak_bytes:
-                plan = replace(plan, layout=heap)
-            plans.append(plan)
-            if plan.peak_bytes <= budget or self._operators.corrections == corrections:
-                break
-            self._search = self._new_search()
-            if self._search.peak_of(solution.block) <= 1.1 * solution.peak:
-                break
-        return min(plans, key=lambda plan: plan.peak_bytes)
-
-    def _by_default(self) -> Plan:
-        """The least memory in unnoticed time; or half of eager's, if the arena wins that time back."""
-        solution, half = self._leanest(_UNNOTICED, FOR_NO_BUDGET), self._eager.peak_bytes // 2
-        if not self._options.arena or bounded_spaces(self._block.ops) != {HOST_SPACE}:
-            return self._unbudgeted(solution)
-        limit, plans = int(_MODELLED_SHARE * half), list[Plan]()
-        while len(plans) < _TRIES_FOR_HALF and (smaller := self._unnoticed_under(limit, solution)):
-            solution = smaller
-            plans.append(self._unbudgeted(solution))
-            if plans[-1].peak_bytes <= half:
-                break
-            limit = solution.peak - (plans[-1].peak_bytes - half) - half // 64
-        return min(plans or [self._unbudgeted(solution)], key=lambda plan: plan.peak_bytes)
-
-    def _unnoticed_under(self, limit: int, known: Solution) -> Solution | None:
-        if known.peak <= limit:
-            return known
-        with _timed("search"):
-            return self._search.fastest(limit, self._seconds(_UNNOTICED) * _NO_ARENA, effort=FOR_HALF)
-
-    def _unbudgeted(self, solution: Solution) -> Plan:
-        """Beside large results, such as a cache, the arena must not take back much of what was saved."""
-        allowance = max((self._eager.peak_bytes - solution.peak) // 3, _SMALL_ARENA)
-        return self._realise(solution, min(solution.peak + allowance, self._eager.peak_bytes))[0]
-
-    def _is_lean(self) -> bool:
-        """Whether the temporaries are so few beside the inputs that nobody would wait for a search."""
-        inputs = sum(self._operators.held_bytes(var, self._sizes) for var in self._function.body.params)
-        temporaries = self._search.start.peak - self._search.result_bytes
-        return temporaries <= min(_SMALL_ARENA, inputs * _NEGLIGIBLE)
-
-    def _within(self, budget: int) -> Plan | None:
+    def _within(self, budget: int, has_arena: bool, effort: Effort, slowdown: Slowdown) -> Plan | None:
         """The fastest plan found that fits in `budget`, with its arena or without."""
+        search, began = self._search(has_arena), self.estimator.work
+        favourite = (inherited := self._inherited(search)) and inherited.policy
         attempts: list[Attempt] = []
-        solutions: list[Solution] = []
-        plans: list[Plan] = []
-        while (limit := next_limit(attempts, budget, self._search.result_bytes)) is not None:
-            enough_seconds = self._seconds((enough_slowdown(attempts), 0))
+        missed: list[Solution] = []
+        best: Plan | None = None
+        while (limit := next_limit(attempts, budget, search.result_bytes)) is not None:
+            if best and self.estimator.work - began > effort.total * (2 if best.layout.no_arena else 1):
+                break
+            seconds = search.start.seconds
+            enough = AS_CHECKPOINTING if inherited and not attempts else Slowdown(enough_slowdown(attempts))
             with _timed("search"):
-                solution = self._search.fastest(limit, self._seconds(_BEARABLE), enough_seconds)
+                solution = search.fastest(Goal(limit, slowdown.of(seconds), enough.of(seconds), favourite), effort)
             if solution is None:
                 _log.info("attempt %d: nothing found under a limit of %d bytes", len(attempts) + 1, limit)
                 if not attempts or not attempts[-1].is_repeated:
                     break
                 # A correction holds for every call of its line, and can overshoot. Lower the limit instead.
                 attempts[-1] = replace(attempts[-1], corrected_scratch=False)
-                self._operators.forget()
-                self._search = self._search_afresh()
+                self.operators.forget()
+                search = self._search(has_arena)
                 continue
-            corrections = self._operators.corrections
-            plan, packed_bytes = self._realise(solution, budget)
+            favourite, corrections = solution.policy or favourite, self.operators.corrections
+            plan, packed_bytes = self._realise(search, solution, budget)
+            is_corrected = packed_bytes > budget and self.operators.corrections != corrections
             attempt = Attempt(
                 number=len(attempts) + 1,
                 limit_bytes=limit,
@@ -272,78 +224,127 @@ class _Planner:
                 packed_bytes=packed_bytes,
                 slowdown=plan.slowdown,
                 fits=packed_bytes <= budget,
-                corrected_scratch=self._operators.corrections != corrections,
+                corrected_scratch=is_corrected and search.peak_of(solution.block) > limit,
             )
             _log.info("%s", attempt)
             attempts.append(attempt)
-            solutions.append(solution)
-            fitting = (item for item in (*plans, plan) if item.peak_bytes <= budget)
-            plans = sorted(fitting, key=_real_slowdown)[:1]  # a plan is large, so only the best is kept
-            del plan
+            missed = [] if any(item.fits for item in attempts) else [*missed, solution][:_MOST_UNFUSED]
+            best = _faster(best, plan, budget)
+            del plan  # it is large
             if attempt.is_repeated:
-                self._search = self._search_afresh()
+                search = self._search(has_arena)
         # A native kernel can take more scratch than ATen's, so those go before the arena does.
-        needs_less = self._options.native and not any(attempt.fits for attempt in attempts)
-        if needs_less and (unfused := self._first_unfused(solutions[:_MOST_UNFUSED], budget)):
-            plans.append(unfused)
-        return min((plan for plan in plans if plan.peak_bytes <= budget), key=_real_slowdown, default=None)
-
-    def _first_unfused(self, solutions: list[Solution], budget: int) -> Plan | None:
-        for solution in solutions:
-            plan, packed_bytes = self._realise(solution, budget, fusing=False)
+        for solution in missed if self.options.native else ():
+            if best and self.estimator.work - began > effort.total:
+                break
+            plan, packed_bytes = self._realise(search, solution, budget, fusing=False)
             _log.info("without native kernels: packed %d bytes", packed_bytes)
             if packed_bytes <= budget:
-                return plan
-        return None
+                return _faster(best, plan, budget)
+        return best
 
-    def _leanest(self, allowance: tuple[float, float], effort: Effort) -> Solution:
-        with _timed("search"):
-            return self._search.leanest(self._seconds(allowance), effort)
+    def _inherited(self, search: Search) -> Decisions | None:
+        """The decisions of an earlier plan, if its program was of about this size."""
+        earlier, now = self.options.decisions, search.start.peak - search.result_bytes
+        is_near = earlier and max(now, earlier.bytes_before) <= _NEAR * min(now, earlier.bytes_before)
+        return earlier if is_near else None
 
-    def _smallest(self, allowance: tuple[float, float]) -> Plan:
+    def _smallest(self, slowdown: Slowdown, budget: int | None = None) -> Plan:
+        """The smallest plan found, or the first that fits in `budget`.
+
+        A refusal names its peak, which must then work as a budget. So the solutions that are tried here do not
+        depend on the budget. Their peaks do, since a probe may have been stopped, but a higher budget only
+        lowers them, unless the kernel's scratch then joins the arena. So a plan without an arena is tried too.
+        """
+        self.operators.forget(repeatably=budget is not None)
         plans: list[Plan] = []
         for _round in range(_ROUNDS):
-            corrections = self._operators.corrections
-            solution = self._leanest(allowance, FOR_THE_LEAST)
-            plan, _ = self._realise(solution, int(1.1 * solution.peak))
+            search, corrections = self._search(has_arena=False), self.operators.corrections
+            with _timed("search"):
+                solution = search.leanest(slowdown.of(search.start.seconds), FOR_THE_LEAST)
+            plan = self._realise(search, solution, int(_ABOUT * solution.peak)).plan
+            if budget is not None and budget < plan.peak_bytes:
+                heap = on_heap(plan.layout.trace, _ARENA_TOO_LARGE)
+                plan = replace(plan, layout=heap) if heap.peak_bytes <= budget else plan
             plans.append(plan)
-            if self._operators.corrections == corrections or plan.peak_bytes <= 1.1 * solution.peak:
+            if plan.peak_bytes <= (budget or 0) or self.operators.corrections == corrections:
                 break
-            self._search = self._new_search()
+            if search.peak_of(solution.block) <= _ABOUT * solution.peak:
+                break
         return min(plans, key=lambda plan: plan.peak_bytes)
 
-    def _realise(self, solution: Solution, most_bytes: int, fusing: bool = True) -> tuple[Plan, int]:
-        """The arena is given up if it alone takes the plan over `most_bytes`. Also gives the peak with it."""
-        block = self._with_native_kernels(solution.block) if fusing else solution.block
-        function = finish(self._function.with_body(block), self._operators)
+    def _by_default(self, search: Search, has_arena: bool) -> Plan:
+        """The least memory in unnoticed time; or half of eager's, if the arena wins that time back."""
+        if self._is_lean(search):
+            return self._unbudgeted(search, search.start)
+        unnoticed, half = UNNOTICED.of(search.start.seconds), self.eager.peak_bytes // 2
+        with _timed("search"):
+            solution = self._as_before(search, unnoticed) or search.leanest(unnoticed, FOR_NO_BUDGET)
+        limit, plans = int(_MODELLED_SHARE * half), list[Plan]()
+        while has_arena and len(plans) < _TRIES_FOR_HALF:
+            with _timed("search"):
+                goal = Goal(limit, unnoticed * WITHOUT_ARENA, favourite=solution.policy)
+                smaller = solution if solution.peak <= limit else search.fastest(goal, FOR_HALF)
+            if smaller is None:
+                break
+            plans.append(self._unbudgeted(search, solution := smaller))
+            if plans[-1].peak_bytes <= half:
+                break
+            limit = solution.peak - (plans[-1].peak_bytes - half) - half // 64
+        return min(plans or [self._unbudgeted(search, solution)], key=lambda plan: plan.peak_bytes)
+
+    def _as_before(self, search: Search, most_seconds: float) -> Solution | None:
+        """By an earlier plan's policy, to the same share of the temporaries."""
+        if (earlier := self._inherited(search)) is None:
+            return None
+        share = _ABOUT * earlier.bytes_after / earlier.bytes_before
+        limit = search.result_bytes + int(share * (search.start.peak - search.result_bytes))
+        return search.fastest(Goal(limit, most_seconds, most_seconds, earlier.policy), FOR_NO_BUDGET)
+
+    def _is_lean(self, search: Search) -> bool:
+        """Whether the temporaries are so few beside the inputs that nobody would wait for a search."""
+        inputs = sum(self.operators.held_bytes(var, self.sizes) for var in self.function.body.params)
+        return search.start.peak - search.result_bytes <= min(_SMALL_ARENA, inputs * _NEGLIGIBLE)
+
+    def _unbudgeted(self, search: Search, solution: Solution) -> Plan:
+        """Beside large results, such as a cache, the arena must not take back much of what was saved."""
+        allowance = max((self.eager.peak_bytes - solution.peak) // 3, _SMALL_ARENA)
+        return self._realise(search, solution, min(solution.peak + allowance, self.eager.peak_bytes)).plan
+
+    def _realise(self, search: Search, solution: Solution, most_bytes: int, fusing: bool = True) -> _Realised:
+        """The arena is given up if it alone takes the plan over `most_bytes`."""
+        block = self._fused(solution.block) if fusing else solution.block
+        function = finish(self.function.with_body(block), self.operators)
         with _timed("trace"):
-            traced = trace(function, self._operators, self._sizes)
-        layout: Layout = on_heap(traced, "arena=False")
-        packed_bytes = layout.peak_bytes
-        if self._options.arena:
+            traced = trace(function, self.operators, self.sizes)
+        self.estimator.work += _WORK_TO_REALISE * len(traced.instructions)
+        layout = packed = on_heap(traced, "arena=False")
+        if self.options.arena:
             with _timed("layout"):
-                packed = in_arena(traced, may_borrow=not self._sizes)
-            packed_bytes = packed.peak_bytes
-            wasteful = packed_bytes > most_bytes and self._is_waste(packed, layout, most_bytes)
-            if (
-                self._options.has_store
-                and packed_bytes - max(layout.peak_bytes, most_bytes) > most_bytes // _ARENA_SHARE
-            ):
-                wasteful, packed_bytes = True, layout.peak_bytes
-            layout = on_heap(traced, _ARENA_TOO_LARGE) if wasteful else packed
-        slowdown = solution.seconds / self._search.start.seconds if self._search.start.seconds else 1.0
-        return Plan(function, layout, self._sizes, self._eager, slowdown, recipe=self._recipe), packed_bytes
+                packed = in_arena(traced, may_borrow=not self.sizes)
+            is_waste = packed.peak_bytes > most_bytes and self._is_waste(packed, layout, most_bytes)
+            layout = replace(layout, no_arena=_ARENA_TOO_LARGE) if is_waste else packed
+        start, results = search.start, search.result_bytes
+        slowdown = solution.seconds / start.seconds if start.seconds else 1.0
+        decisions = solution.policy and Decisions(solution.policy, start.peak - results, solution.peak - results)
+        plan = Plan(function, layout, self.sizes, self.eager, slowdown, decisions=decisions)
+        return _Realised(plan, packed.peak_bytes)
 
     def _is_waste(self, packed: Layout, heap: Layout, most_bytes: int) -> bool:
         """Whether to do without an arena that takes the plan over `most_bytes`."""
         helps = heap.peak_bytes <= most_bytes
-        if isinstance(self._options.budget, int):
+        if isinstance(self.options.budget, int):
             return helps
-        return packed.peak_bytes > (1.02 if helps else 1.1) * heap.peak_bytes + 4096
+        return packed.peak_bytes > (1.02 if helps else _ABOUT) * heap.peak_bytes + 4096
 
 
-def _real_slowdown(plan: Plan) -> float:
-    return plan.slowdown * (_NO_ARENA if plan.layout.no_arena else 1)
+def _faster(best: Plan | None, plan: Plan, budget: int) -> Plan | None:
+    """Of those that fit."""
+
+    def slowdown(item: Plan) -> float:
+        return item.slowdown * (WITHOUT_ARENA if item.layout.no_arena else 1)
+
+    return min((item for item in (best, plan) if item and item.peak_bytes <= budget), key=slowdown, default=None)
 
 
 @contextmanager

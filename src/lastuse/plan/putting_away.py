@@ -7,7 +7,7 @@ from lastuse.ir.fetching import PUT_AWAY, READ
 from lastuse.ir.nodes import Name, Op, Var
 from lastuse.ir.types import dense_strides
 from lastuse.passes.recompute import HORIZON
-from lastuse.plan.candidates import ProfiledBlock
+from lastuse.plan.profiled import ProfiledBlock
 
 _LEAST_BYTES = 64 << 10
 _ROUNDS = 4

@@ -3,61 +3,26 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from math import inf
+from typing import NamedTuple
 
 from lastuse.analysis.profile import Estimator
 from lastuse.ir.nodes import Block, Var
-from lastuse.ir.operators import Operators
 from lastuse.ir.sizes import Sizes
 from lastuse.passes.schedule import schedule
-from lastuse.plan.candidates import ProfiledBlock
-from lastuse.plan.fitting import Fitter, Method, Policy
-from lastuse.support.collector import collect_new
+from lastuse.plan import policies
+from lastuse.plan.candidates import Loops
+from lastuse.plan.fitting import Allowance, Fitter
+from lastuse.plan.phases import Phaser
+from lastuse.plan.policies import AS_CHECKPOINTING, AS_FAST, Effort, Policy
+from lastuse.plan.profiled import ProfiledBlock
 
 _log = logging.getLogger(__name__)
 
-_WIDE = (0, None, 1, 2)
-_SHARES = {
-    Method.CHEAPEST: (0.3, 0.5, 0.12, 0.0),
-    Method.CHECKPOINTS: (0.0, 0.15, 0.4),
-    Method.PHASES: (0.12, 0.4, 0.9),
-}
-_LIKELY = (Policy(0), Policy(), Policy(1), Policy(None, 0.3))
-_LIKELY_WITH_BACKWARD = (Policy(0, 0.3), Policy(None, 0.0, Method.CHECKPOINTS), Policy(None, 0.12), Policy())
-# What people do by hand. A thorough search tries these however much work the others have taken.
-_BY_HAND = (Policy(None, 0.0, Method.CHECKPOINTS), Policy(None, 0.9, Method.PHASES))
-_STORING = (
-    Policy(None, 0.4, Method.CHEAPEST, True),
-    Policy(None, 0.6, Method.CHECKPOINTS, True),
-    Policy(None, 0.95, Method.CHECKPOINTS, True),
-)
-_GOOD_ENOUGH = 1.02
 _REACH = 32  # until a limit has failed, the next is looked for down to this share of the last peak
+_SIMPLE_SHARE = 12  # the simple plan aims at one such part of the temporaries
 _FINEST = 64 << 10
-
-
-@dataclass(frozen=True)
-class Effort:
-    """How much work a search may take. That for a policy grows with the program, by `per_operation`."""
-
-    policy: int  # for one policy at one limit
-    limit: int  # for one limit; after that a search that has some answer takes it
-    per_operation: int
-    steps: int = 0  # of a bisection on the limit
-    total: int = 0  # for a bisection; after that one that has had a success stops
-    hopeless: float = inf  # for one limit; after that the search ends, with an answer or without
-    is_thorough: bool = True  # it tries every policy, and not only those that cost little time to run
-
-
-FOR_A_BUDGET = Effort(policy=300_000, limit=600_000, per_operation=150)
-FOR_THE_LEAST = Effort(policy=100_000, limit=200_000, per_operation=150, steps=7, total=1_050_000)
-FOR_A_TRY = Effort(policy=100_000, limit=100_000, per_operation=60, hopeless=250_000)
-FOR_HALF = Effort(policy=50_000, limit=100_000, per_operation=40, hopeless=250_000)
-FOR_NO_BUDGET = Effort(
-    policy=30_000, limit=60_000, per_operation=20, steps=5, total=160_000, is_thorough=False
-)
 
 
 @dataclass(frozen=True)
@@ -67,127 +32,136 @@ class Solution:
     block: Block
     peak: int
     seconds: float
+    policy: Policy | None = None  # None for the block as it was
+
+
+class Goal(NamedTuple):
+    """What a search under one limit looks for."""
+
+    limit: int
+    most_seconds: float
+    enough_seconds: float = 0  # a solution that is this fast ends the search
+    favourite: Policy | None = None  # it is tried first
+
+
+class Means(NamedTuple):
+    """What a plan has at its disposal, besides making values again."""
+
+    tiles: bool
+    store: bool  # in which activations may wait
+    arena: bool
 
 
 class Search:
-    """The search for rewrites of one block that trade time for memory."""
+    """The search for rewrites of one block that trade time for memory.
+
+    `given` are the inputs that the block may free. `fuse` brings in the kernels that will be fused.
+    """
 
     def __init__(
         self,
         block: Block,
-        operators: Operators,
+        estimator: Estimator,
         sizes: Sizes,
         given: Iterable[Var],
-        exact: bool,
-        has_store: bool = False,
+        means: Means,
+        fuse: Callable[[Block], Block],
     ) -> None:
-        self._storing = _STORING if has_store else ()
-        self._estimator, self._sizes = Estimator(operators), sizes
-        self._fitter = Fitter(self._estimator, given, may_tile=not exact)
-        self.favourite: Policy | None = None
-        as_written = self._fitter.start(block, sizes)
-        reordered = self._fitter.start(schedule(as_written.liveness, sizes), sizes)
+        self._estimator, self._means, self._phaser = estimator, means, Phaser()
+        profiled = ProfiledBlock(estimator, block, tuple(given), sizes, has_arena=means.arena)
+        reordered = profiled.inner(schedule(profiled.liveness, sizes), sizes, 0)
         # Loops need the scheduled order, in which each addition to a gradient stands beside its term.
-        accumulates = any(facts.accumulates for facts in as_written.liveness.aliases.facts)
-        is_lower = reordered.profile.peak <= as_written.profile.peak
-        self._profiled = reordered if accumulates or is_lower else as_written
-        # Backward reads what forward made long before, so there recomputation is tried first.
-        self._holds_much = accumulates
-        self.start = self._solution(self._profiled)
-        self.result_bytes = max(self._profiled.profile.before[-1], 0)
-
-    def allow_for(self, fuse: Callable[[Block], Block]) -> None:
-        """Have the start count only what fusion leaves in memory, so that nothing is tiled without need.
-
-        Fusion frees nothing that is held for backward.
-        """
-        if not self._holds_much:
-            fused = self._profiled.changed(fuse(self._profiled.block)).profile.peak
-            self.start = replace(self.start, peak=min(self.start.peak, fused))
+        trains = any(facts.accumulates for facts in profiled.liveness.aliases.facts)
+        if trains or reordered.profile.peak <= profiled.profile.peak:
+            profiled = reordered
+        self._start, self._policies = Loops(profiled), policies.FOR_TRAINING if trains else policies.FOR_INFERENCE
+        self.start, self.result_bytes = self._solution(profiled), profiled.result_bytes
+        if not trains:  # nothing is tiled for the sake of a value that fusion keeps out of memory
+            self.start = replace(self.start, peak=min(self.start.peak, self.peak_of(fuse(profiled.block))))
 
     def peak_of(self, block: Block) -> int:
-        """The modelled peak of a block, such as one that another search has found."""
-        return self._fitter.start(block, self._sizes).profile.peak
+        """The modelled peak of a block, with what has been learnt of scratch by now."""
+        start = self._start.profiled
+        return start.inner(block, start.sizes, 0).profile.peak
 
-    def _solution(self, profiled: ProfiledBlock) -> Solution:
-        seconds = self._estimator.seconds(profiled.block.ops, self._sizes)
-        return Solution(profiled.block, profiled.profile.peak, seconds)
-
-    def _policies(self, is_thorough: bool) -> Iterator[Policy]:
-        if self.favourite:
-            yield self.favourite
-        if not is_thorough:
-            yield from _LIKELY_WITH_BACKWARD if self._holds_much else _LIKELY
-            return
-        plain = list(map(Policy, _WIDE))
-        if not self._holds_much:
-            yield from plain
-        yield from self._with_shares(0, Method.CHEAPEST)
-        yield Policy(0)
-        yield from self._with_shares(None, Method.CHECKPOINTS)
-        yield from self._with_shares(None, Method.PHASES)
-        yield from self._with_shares(0, Method.CHECKPOINTS)
-        yield from self._with_shares(None, Method.CHEAPEST)
-        yield from plain
-        yield from _BY_HAND
-        yield from self._storing
-
-    def _with_shares(self, wide: int | None, method: Method) -> Iterator[Policy]:
-        for share in _SHARES[method]:
-            yield Policy(wide, share, method)
-            if not self._fitter.could_evict:
-                break
-
-    def fastest(
-        self, limit: int, most_seconds: float, enough_seconds: float = 0, effort: Effort = FOR_A_BUDGET
-    ) -> Solution | None:
-        """The fastest plan found under `limit`, or the first that takes no more than `enough_seconds`."""
-        if self.start.peak <= limit:
+    def fastest(self, goal: Goal, effort: Effort) -> Solution | None:
+        """The fastest solution found under the limit, or the first that is fast enough."""
+        if self.start.peak <= goal.limit:
             return self.start
-        if limit <= self.result_bytes:
+        if goal.limit <= self.result_bytes:
             return None
-        each = effort.policy + effort.per_operation * len(self.start.block.ops)
-        best, tried, start = None, set(), self._estimator.work
-        enough_seconds = max(enough_seconds, _GOOD_ENOUGH * self.start.seconds)
-        for policy in self._policies(effort.is_thorough):
-            if (work := self._estimator.work - start) > effort.hopeless:
-                break
-            is_spent = work > effort.limit and (best is not None or enough_seconds >= most_seconds)
-            is_due = effort.is_thorough and policy in (*_BY_HAND, *_STORING)
-            if policy in tried or (is_spent and not is_due):
+        best: Solution | None = None
+        began, skipped = self._estimator.work, set[Policy]()
+        enough_seconds = max(goal.enough_seconds, AS_FAST.of(self.start.seconds))
+        order = self._order(goal.favourite, effort)
+        for policy in order:
+            if policy in skipped or not self._is_worth_trying(policy, best, goal, effort, began):
                 continue
-            tried.add(policy)
-            profiled = self._fitter.fit(
-                self._profiled, limit, policy, most_seconds - self.start.seconds, each
-            )
-            if profiled and (solution := self._solution(profiled)).seconds <= most_seconds:
-                best, most_seconds, self.favourite = solution, solution.seconds, policy
-                _log.info("limit %d, %s: peak %d, modelled %.3g s", limit, policy, best.peak, best.seconds)
-            else:
-                _log.info("limit %d, %s: nothing within %.3g s", limit, policy, most_seconds)
-            del profiled
-            if self._storing:  # the process has a limit
-                collect_new()
+            most_seconds = best.seconds if best else goal.most_seconds
+            found, used_share = self._fitted(policy, goal.limit, most_seconds, effort)
+            if found.peak <= goal.limit and found.seconds <= most_seconds:
+                best = found
             if best and best.seconds <= enough_seconds:
                 break
+            if not used_share and policy.tile_share is not None and effort.is_thorough:
+                alike = (other for other in order if replace(other, tile_share=policy.tile_share) == policy)
+                skipped.update(other for other in alike if other.tile_share is not None and other not in policies.BY_HAND)
         return best
 
     def leanest(self, most_seconds: float, effort: Effort) -> Solution:
-        """The lowest peak found within `most_seconds`, by bisecting on the limit."""
-        self.favourite = None
-        best, work = self.start, self._estimator.work
-        floor = self.result_bytes
-        failed = 0.0
+        """The lowest peak found within `most_seconds`, by bisecting on the limit.
+
+        A thorough search sets out from the simple plan, so it has an answer however soon its work runs out.
+        """
+        best, began, floor, failed = self.start, self._estimator.work, self.result_bytes, 0.0
+        if effort.is_thorough:
+            limit = floor + (best.peak - floor) // _SIMPLE_SHARE
+            simple = self._fitted(self._policies.simple, limit, most_seconds, effort)[0]
+            best = simple if simple.peak < best.peak and simple.seconds <= most_seconds else best
         for _ in range(effort.steps):
             high = best.peak - floor
             low = failed or max(high / _REACH, _FINEST / 2)
             # In a large program one failure can take all the work, so there is no stop before a success.
-            is_spent = best is not self.start and self._estimator.work - work > effort.total
+            is_spent = best is not self.start and self._estimator.work - began > effort.total
             if high <= max(1.1 * low, _FINEST) or is_spent:
                 break
             middle = (low * high) ** 0.5
-            if solution := self.fastest(floor + int(middle), most_seconds, most_seconds, effort):
-                best = solution
+            if found := self.fastest(Goal(floor + int(middle), most_seconds, most_seconds, best.policy), effort):
+                best = found
             else:
                 failed = middle
         return best
+
+    def _order(self, favourite: Policy | None, effort: Effort) -> list[Policy]:
+        table, storing = self._policies, policies.WITH_A_STORE if self._means.store else ()
+        listed = (*table.first, *storing[:1], *table.others, *storing) if effort.is_thorough else table.quick
+        return list(dict.fromkeys((favourite, *listed) if favourite else listed))
+
+    def _is_worth_trying(
+        self, policy: Policy, best: Solution | None, goal: Goal, effort: Effort, began: int
+    ) -> bool:
+        work = self._estimator.work - began
+        takes_any = goal.enough_seconds >= goal.most_seconds
+        if work > effort.hopeless:
+            return False
+        if work <= effort.bettering or not (best or takes_any):
+            return True
+        is_slow = best is None or best.seconds > AS_CHECKPOINTING.of(self.start.seconds)
+        return effort.is_thorough and is_slow and (policy in policies.BY_HAND or policy.puts_away)
+
+    def _fitted(self, policy: Policy, limit: int, most_seconds: float, effort: Effort) -> tuple[Solution, bool]:
+        """As far as one policy gets, and whether its `tile_share` made a difference."""
+        work, began = effort.policy + effort.per_operation * len(self.start.block.ops), self._estimator.work
+        allowance = Allowance(self._estimator, most_seconds - self.start.seconds, work)
+        fitted = Fitter(self._start, policy, allowance, self._phaser, self._means.tiles, {}).fit(limit)
+        is_unchanged = fitted.profiled is self._start.profiled
+        found = self.start if is_unchanged else self._solution(fitted.profiled, policy)
+        _log.info(
+            "limit %d, %s: peak %d, modelled %.3g s, work %d",
+            *(limit, policy, found.peak, found.seconds, self._estimator.work - began),
+        )
+        return found, fitted.used_share
+
+    def _solution(self, profiled: ProfiledBlock, policy: Policy | None = None) -> Solution:
+        seconds = self._estimator.seconds(profiled.block.ops, profiled.sizes)
+        return Solution(profiled.block, profiled.profile.peak, seconds, policy)

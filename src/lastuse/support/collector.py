@@ -17,22 +17,3 @@ def collecting_rarely() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*thresholds)
-
-
-@contextmanager
-def collecting_only_new() -> Iterator[None]:
-    """Meanwhile `collect_new` is quick. A program that has frozen objects itself is left as it is."""
-    is_ours = not gc.get_freeze_count()
-    if is_ours:
-        gc.freeze()
-    try:
-        yield
-    finally:
-        if is_ours:
-            gc.unfreeze()
-
-
-def collect_new() -> None:
-    """Free the cycles that a piece of work has left. Python's heap hardly shrinks from its peak."""
-    if gc.isenabled():
-        gc.collect()

@@ -20,6 +20,7 @@ from lastuse.jit.encoding.programs import defined, encode_function
 from lastuse.plan.eager import EagerUse
 from lastuse.plan.layout import ARENA, HEAP, WHOLE, Layout, Slot
 from lastuse.plan.plan import Context, Plan
+from lastuse.plan.policies import Decisions, Method, Policy
 from lastuse.plan.trace import Allocation, Trace
 from lastuse.plan.verifier import verify
 
@@ -78,6 +79,7 @@ def encode_plan(plan: Plan) -> dict[str, Any]:
         "no_arena": layout.no_arena,
         "eager": [plan.eager.kinds, plan.eager.levels, plan.eager.malloc_bytes],
         "slowdown": plan.slowdown,
+        "decisions": plan.decisions and [astuple(plan.decisions.policy), *plan.decisions[1:]],
         "sizes": plan.sizes,
         "budget": plan.budget,
         "context": [context.resident, context.assumptions, context.notes],
@@ -93,7 +95,14 @@ def decode_plan(data: dict[str, Any], function: Function, variables: list[Var]) 
     eager = EagerUse(decode_values(kinds), tuple(map(int, levels)), int(malloc_bytes))
     context = Context(decode_values(resident), tuple(assumptions), tuple(notes))
     sizes, slowdown = decode_values(data["sizes"]), float(data["slowdown"])
-    return Plan(function, layout, sizes, eager, slowdown, data["budget"], context)
+    return Plan(function, layout, sizes, eager, slowdown, data["budget"], context, decisions=_decode_decisions(data["decisions"]))
+
+
+def _decode_decisions(row: list[Any] | None) -> Decisions | None:
+    if row is None:
+        return None
+    (method, *settings), before, after = row
+    return Decisions(Policy(Method(method), *settings), int(before), int(after))
 
 
 def decode_values(data: dict[str, Any]) -> dict[str, int]:

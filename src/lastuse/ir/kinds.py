@@ -1,0 +1,41 @@
+"""Kinds of call. Two calls are of one kind if they differ only in which variables they read and make.
+
+The calls of a repeated layer are of the same few kinds, so what planning works out for a kind serves them all.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from weakref import WeakValueDictionary
+
+from lastuse.ir.nodes import Argument, Op, Var
+
+
+class Kind:
+    """An operator with the types and constants of its arguments and results. Equal kinds are one object."""
+
+    __slots__ = ("__weakref__",)
+
+
+_kinds: WeakValueDictionary[Hashable, Kind] = WeakValueDictionary()
+
+
+def kind_of(call: Op) -> Kind:
+    kind: Kind | None = call.kind
+    if kind is None:
+        arguments = _described((call.args, *call.kwargs.items()) if call.kwargs else call.args)
+        # Whether one variable is passed twice matters, as to what the result may overwrite.
+        repeats = len(call.uses) < len(call.operands) and tuple(map(call.operands.index, call.operands))
+        key = call.name, arguments, repeats, *[var.type for var in call.results]
+        kind = call.kind = _kinds.get(key) or _kinds.setdefault(key, Kind())
+    return kind
+
+
+def _described(arguments: tuple[Argument, ...]) -> Hashable:
+    """A constant comes with its class, since 1, 1.0 and True are equal."""
+    return tuple(
+        [
+            item.type if type(item) is Var else _described(item) if type(item) is tuple else (type(item), item)
+            for item in arguments
+        ]
+    )
