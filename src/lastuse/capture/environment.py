@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 _REMEMBERED = """add sub mul mod floordiv int_floordiv sym_min sym_max neg eq ne lt le gt ge sym_and sym_or and_
     or_ sym_not wrap_int wrap_bool is_int is_bool is_float is_nested_int is_constant is_symbolic has_hint bool_
-    guard_bool guard_or_false guard_or_true guard_size_oblivious expect_true statically_known_true""".split()
+    maybe_as_int guard_bool guard_or_false guard_or_true guard_size_oblivious expect_true statically_known_true""".split()
 
 
 class Environment(ShapeEnv):

@@ -46,7 +46,7 @@ class _Kernels(FakeTensorMode):
         if op is _aten._grouped_mm.default:
             with self:
                 return _grouped_product(*args, **kwargs)
-        if op is _aten.slice.Tensor and not CLAMPS_SLICES and len(args) > 2:
+        if op is _aten.slice.Tensor and len(args) > 2:
             args = (*args[:2], *(_clamped(item, args[0].size(args[1])) for item in args[2:4]), *args[4:])
         # Left to itself, a composite would choose its path as for the meta device.
         if isinstance(op, OpOverload) and is_composite(op) and op not in _KNOWN_WHOLE:
@@ -97,7 +97,12 @@ def _strided_like(result: Any, operand: torch.Tensor) -> Any:
 
 def _clamped(index: Any, size: Any) -> Any:
     """An end of a slice that is known to lie in the dimension, so that the slice's size is known too."""
-    if index is None or statically_known_true(index == sys.maxsize) or not guard_or_false(index >= 0):
+    is_variable = type(index) is torch.SymInt and index.node.has_hint()
+    if is_variable and not statically_known_true(index >= 0) and not statically_known_true(index < 0):
+        index = torch.sym_max(index if index >= 0 else index + size, 0)  # its sign becomes a condition
+    if CLAMPS_SLICES or index is None:
+        return index
+    if statically_known_true(index == sys.maxsize) or not guard_or_false(index >= 0):
         return index
     return index if guard_or_false(index <= size) else torch.sym_min(index, size)
 

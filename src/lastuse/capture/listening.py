@@ -60,6 +60,7 @@ _LAYERS = ("torch.nn.", "torch.backends.mha")  # the parts of torch whose global
 _GETS_VARIABLE = os.environ.__getitem__.__code__
 _WHOLE_STATE = ("__dict__", "__reduce_ex__", "__reduce__", "__getstate__")
 _GETS_LEVEL = logging.Logger.getEffectiveLevel.__code__
+_IDLE = frozenset({isinstance, len, getattr, hasattr, id, any, all, sys._getframe})  # most native calls
 _MOST_STOPS = 100  # of one run, so that a loop which catches everything and tries again comes to an end
 
 
@@ -223,10 +224,10 @@ class Listener:
             entered = self._entered.get(key)
             if entered is None or entered[1] is not frame.f_globals:
                 self._enter(frame)
-        elif event == "c_call":
+        elif event == "c_call" and arg not in _IDLE:
             if what := native_write(arg):
                 self._hear_write(frame, what, arg.__self__)
-            if id(arg) in NATIVE_QUESTIONS:
+            if arg in NATIVE_QUESTIONS:
                 self._hear_question(frame, arg)
             elif arg.__name__ in LOCK_METHODS:
                 self._locks.hear_native(frame, arg)
@@ -234,7 +235,7 @@ class Listener:
                 self._report(self.reads.answer, "the filters of warnings", strict_filters)
             elif reason := refusal_of(frame, arg):
                 self.refuse(CaptureError(reason))
-        elif event == "return" and frame.f_code.co_name in LOCK_METHODS:
+        elif event == "return" and self._locks.has_semaphores and frame.f_code.co_name in LOCK_METHODS:
             self._locks.hear_return(frame, arg)
 
     def _hear_question(self, asker: FrameType, ask: Callable[[], Any]) -> None:
@@ -310,6 +311,7 @@ class Listener:
                 self.refuse(CaptureError(TO_ANOTHER_THREAD))
         else:
             self._entered[id(code)] = code, namespace
+            self._locks.hear_entry(code)
             if _has_models_code(frame):
                 self._report(self.reads.code, code, namespace)
                 is_new = id(namespace) not in self._disguised and origin_of(frame) is not Origin.MACHINERY

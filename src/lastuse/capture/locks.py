@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 from contextlib import suppress
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from lastuse.support.user_code import Origin, origin_of
@@ -30,6 +30,10 @@ class HeldLocks:
 
     def __init__(self) -> None:
         self._held: list[Any] = []
+        self.has_semaphores = False  # whether the run has used any, so that returns are worth hearing
+
+    def hear_entry(self, code: CodeType) -> None:
+        self.has_semaphores |= code in _SEMAPHORE_CODE
 
     def hear_native(self, caller: FrameType, method: Any) -> None:
         """`caller` is about to call a native method with one of the `LOCK_METHODS`' names."""

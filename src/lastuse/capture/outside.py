@@ -37,7 +37,7 @@ HANDING_OVER = frozenset(
     )
 )
 # Questions about the process or the thread, which a guard can ask again.
-NATIVE_QUESTIONS = frozenset(map(id, (threading.get_ident, os.getpid, torch.is_anomaly_enabled)))
+NATIVE_QUESTIONS = frozenset((threading.get_ident, os.getpid, torch.is_anomaly_enabled))
 PYTHON_QUESTIONS: dict[CodeType, Callable[[], Any]] = {
     function.__code__: function
     for function in (threading.current_thread, getattr(torch.distributed, "is_initialized", None))
@@ -52,7 +52,7 @@ def refusal_of(frame: FrameType, function: Any) -> str | None:
     An installed library's modules may ask the system and read the clock: they do so for their own ends.
     """
     owner, name = getattr(function, "__self__", None), function.__name__
-    if owner is _PYTHON_GENERATOR or (frame.f_code is _SEEDS and frame.f_locals["a"] is None):
+    if owner is _PYTHON_GENERATOR or (name == "seed" and frame.f_code is _SEEDS and frame.f_locals["a"] is None):
         return _PYTHON_DRAW
     if type(owner) is torch.Generator:
         return (

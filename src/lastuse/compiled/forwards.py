@@ -33,11 +33,15 @@ from lastuse.internals import is_observed
 from lastuse.jit.dispatcher import Dispatcher
 from lastuse.jit.dropped import Trainable
 from lastuse.jit.executable import StatsRecorder
+from lastuse.jit.payoff import Unprofitable
 from lastuse.jit.settings import Settings
 from lastuse.jit.shared_budget import SharedBudget
 from lastuse.jit.variants import INFERENCE
+from lastuse.memory.ledger import HOST_LEDGER
 from lastuse.plan.plan import Plan
 from lastuse.updates.hooks import slice_stored_steps
+
+_NOT_WORTH_A_PLAN = 16 << 20  # of working memory in eager
 
 
 def parameter_names(function: Callable[..., Any]) -> tuple[str, ...]:
@@ -134,7 +138,17 @@ class PlannedCall(Transparent):
             Target(self._captured, roots, names=names, differentiable=differentiable), settings
         )
         dispatcher.recorder = self.group.recorder
+        dispatcher.captures.may_give_up = self._may_go_unplanned
         return dispatcher
+
+    def _may_go_unplanned(self, eager_bytes: int) -> bool:
+        """Only where that breaks no promise: a budget has room for eager, and a limit has its net."""
+        settings = self.group.settings
+        if settings.whole or settings.budget == "min":
+            return False
+        if isinstance(settings.budget, int):
+            return eager_bytes <= settings.budget
+        return not settings.is_limited or HOST_LEDGER.has_net or eager_bytes <= _NOT_WORTH_A_PLAN
 
     def _captured(self, /, *args: Any, **kwargs: Any) -> Any:
         for model in (self.model, *args):
@@ -171,7 +185,10 @@ class PlannedCall(Transparent):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_capturing() or is_rerunning():
             return self.eager(*args, **kwargs)
-        result = self.failures.attempt(lambda: self._planned(args, kwargs), args, kwargs)
+        try:
+            result = self.failures.attempt(lambda: self._planned(args, kwargs), args, kwargs)
+        except Unprofitable as stop:
+            result = self._without_compiling(stop.reason, stop.eager_bytes)
         if isinstance(result, NotCaptured):
             result = self._as_python(result, args, kwargs)
         if self.keep:
@@ -197,15 +214,27 @@ class PlannedCall(Transparent):
             )
         return dispatcher(args, kwargs)
 
+    def _without_compiling(self, reason: str, eager_bytes: int) -> NotCaptured:
+        """The modules of a call that takes little memory are not worth their plans either."""
+        settings, name = self.group.settings, getattr(self.model, "__name__", type(self.model).__name__)
+        is_small = settings.budget is not None or eager_bytes <= _NOT_WORTH_A_PLAN
+        if not settings.unasked:
+            self.group.warn_once(
+                "payoff",
+                f"lastuse has stopped compiling new calls of {name}, since they seldom come again. They run as "
+                f"Python{'' if is_small else ' around planned modules'}, with the same results. The cause: {reason}",
+            )
+        return NotCaptured(f"{name}: {reason}", plans_parts=not is_small, is_told=True)
+
     def _as_python(self, why: NotCaptured, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Make the call as it is written, with each module that it calls planned under one budget."""
         group = self.group
-        if why.lacks_room:
-            with group.parts.unplanned():
+        if not why.plans_parts:
+            with group.autograd(self._modules()), group.parts.unplanned():
                 return self._keeping(args, kwargs)
         stand_ins = group.autograd(self._modules()) if group.is_active else self.forwards.installed()
         try:
-            with stand_ins, self.group.parts.running(why.part) as shared:
+            with stand_ins, self.group.parts.running(why.part, why.is_told) as shared:
                 self.group.last = shared
                 return self._keeping(args, kwargs)
         except Exception as error:
@@ -234,8 +263,13 @@ class PlannedForward(PlannedCall):
 
     @property
     def __wrapped__(self) -> Any:
+        if self.original:
+            return self.original
         cls = type(self.model)
-        return self.original or inspect.getattr_static(cls, "forward").__get__(self.model, cls)
+        for base in cls.__mro__:  # as `inspect.getattr_static` would, which takes longer than a small layer
+            if "forward" in base.__dict__:
+                return base.__dict__["forward"].__get__(self.model, cls)
+        raise AttributeError("forward")
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A model that `lastuse exec` has planned is saved and copied as if it had not."""

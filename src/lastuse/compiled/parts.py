@@ -55,14 +55,14 @@ class EagerParts:
 
     @contextmanager
     def unplanned(self) -> Iterator[None]:
-        self._local.is_unplanned = True
+        outer, self._local.is_unplanned = self._local.is_unplanned, True
         try:
             yield
         finally:
-            self._local.is_unplanned = False
+            self._local.is_unplanned = outer
 
     @contextmanager
-    def running(self, part: str) -> Iterator[SharedBudget]:
+    def running(self, part: str, is_told: bool = False) -> Iterator[SharedBudget]:
         """`part` says where and why. The warning waits until eager has shown that the call is sound."""
         outer = self.shared
         self._local.shared = shared = outer or SharedBudget(self._settings, self._most_backwards == 1)
@@ -72,7 +72,7 @@ class EagerParts:
         finally:
             self._local.shared = outer
             self._most_backwards = max(self._most_backwards, shared.backwards)
-        if part not in self._told and not self._settings.unasked:
+        if part not in self._told and not (is_told or self._settings.unasked):
             self._told.add(part)
             warnings.warn(
                 f"lastuse cannot capture {part}. The code around that line runs as Python, which no "
@@ -107,7 +107,7 @@ class Failures:
         known = self._known.get(self._kind(args, kwargs)) if self._known else None
         if known and known.count + 1 not in _TRIED:
             known.count += 1
-            return NotCaptured(known.part, lacks_room=known.lacks_room)
+            return NotCaptured(known.part, plans_parts=not known.lacks_room)
         try:
             if is_transforming():
                 raise UnsupportedCall("it is called under a torch.func transform or in forward-mode AD")
@@ -120,7 +120,7 @@ class Failures:
                 failure = _Failure(failure.part, max(failure.count, _TRIED[2]), lacks_room=True)
             self._known[self._kind(args, kwargs)] = failure
             if self._unasked or isinstance(error, BudgetError):
-                return NotCaptured(failure.part, lacks_room=failure.lacks_room)
+                return NotCaptured(failure.part, plans_parts=not failure.lacks_room)
             refusal = type(error)(str(error))  # without the traceback, whose frames hold the call
             return NotCaptured(failure.part, None if known else refusal, type(error.__cause__ or error))
         if known:
@@ -155,7 +155,8 @@ class NotCaptured:
     part: str
     refusal: CaptureError | None = None
     cause: type[BaseException] = CaptureError
-    lacks_room: bool = False  # it was captured but has no plan, so its modules are not planned either
+    plans_parts: bool = True  # whether the modules that it calls are planned
+    is_told: bool = False  # the user knows of it
 
     def explains(self, error: Exception) -> bool:
         """Whether eager fails as the capture did, so that the call itself is at fault."""

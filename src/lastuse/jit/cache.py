@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from lastuse.capture.variation import Variation
 from lastuse.devices.settings import TorchSettings, torch_settings
 from lastuse.internals import function_modes, saved_tensor_hooks
 from lastuse.ir.sizes import Sizes
+from lastuse.jit.payoff import MOST_DEBT, Account, Payoff, Unprofitable
 from lastuse.jit.plans import PlanKey, PlanSet
 from lastuse.memory.limits import IN_FORCE
 from lastuse.memory.room import room_to_capture
@@ -27,7 +28,6 @@ from lastuse.support.user_code import Origin, origin_of
 
 MOST_CAPTURES = 16
 _MOST_KEYS = 64
-_SUSPICIOUS = 8  # captures for one reason, after which the user is told
 
 
 class CallKey(NamedTuple):
@@ -64,6 +64,7 @@ class CacheEntry:
     plans: dict[PlanKey, PlanSet] = field(default_factory=dict)
     # Of the last plan of each variant, by its hash. All captures with this key share them.
     decisions: dict[int, Decisions | None] = field(default_factory=dict)
+    account: Account = field(default_factory=Account)
 
 
 class CaptureCache:
@@ -76,7 +77,9 @@ class CaptureCache:
         ] = []  # replaced, never changed, so that calls can read it without the lock
         self.variation = Variation(dynamic, target.is_training)
         self._failures: Counter[CallKey] = Counter()  # of captures with variable sizes, by key
-        self._reasons: Counter[Hashable] = Counter()
+        self._payoff, self._has_warned = Payoff(), False
+        # Whether a call that takes these bytes in eager may run as Python, where a capture would not pay.
+        self.may_give_up: Callable[[int], bool] = lambda _: False
         self.shared: dict[int, Spec] = {}  # arguments that the model reaches by itself too, by `id`
         self.count = 0
 
@@ -90,10 +93,13 @@ class CaptureCache:
             self._entries = []
             self.variation = Variation(self._dynamic, self.target.is_training)
             self._failures.clear()
-            self.shared = {}
+            self.shared, self._payoff = {}, Payoff()
 
     def find(self, arguments: Flattened) -> tuple[CacheEntry, Sizes]:
-        """A capture that holds for the call, made now if there is none, and the values of its symbols."""
+        """A capture that holds for the call, made now if there is none, and the values of its symbols.
+
+        Raises `Unprofitable` if there is none, one would not pay, and the call can do without.
+        """
         leaves = arguments.leaves
         key, found = CallKey.of(arguments.spec, leaves), measures(leaves)
         for entry in self._entries:
@@ -103,23 +109,29 @@ class CaptureCache:
         with LOCK:
             if not isinstance(known := self._checked(key, leaves, found), str):
                 return known
+            argument_bytes = sum([getattr(leaf, "nbytes", 0) for leaf in leaves])
+            if not self._payoff.pays(argument_bytes):
+                self._give_up(known or self._what_changes(key))
         # Room is never waited for under the lock, which a call that has room may need.
         with waiting("capturing the model"), room_to_capture(), LOCK:
             if not isinstance(known := self._checked(key, leaves, found), str):
                 return known
-            self._note(known, arguments)
-            return self._add(key, arguments, found)
+            self.count += 1
+            with (account := Account(argument_bytes)).charged():
+                entry, sizes = self._add(key, arguments, found)
+            entry.account = self._payoff.add(account)
+            return entry, sizes
 
     def _checked(
         self, key: CallKey, leaves: Sequence[Any], found: tuple[Measure, ...]
     ) -> tuple[CacheEntry, Sizes] | str:
-        """A capture that holds although the model's state has been touched, or else what has changed."""
-        reason = "the arguments"
+        """A capture that holds although the model's state has been touched, or else what of that has changed."""
+        reason = ""
         for entry in self._entries:
             if entry.key == key and (sizes := entry.guard.sizes(leaves, found)) is not None:
                 if (change := entry.capture.state.change()) is None:
                     return self._used(entry), sizes
-                reason = change
+                reason = f"{change} keeps changing; keep it in a buffer, or pass it as a tensor"
         return reason
 
     def share(self, entry: CacheEntry, arguments: Flattened) -> bool:
@@ -133,21 +145,29 @@ class CaptureCache:
         return True
 
     def _used(self, entry: CacheEntry) -> CacheEntry:
+        entry.account.calls += 1
         if not self._entries or self._entries[0] is not entry:
             self._entries = [entry, *(other for other in self._entries if other is not entry)][:MOST_CAPTURES]
         return entry
 
-    def _note(self, reason: str, arguments: Flattened) -> None:
-        """Calls with different sets of arguments, such as a prompt and a token, are counted apart."""
-        self.count += 1
-        self._reasons[key := (reason, hash(tuple(leaf_paths(arguments.spec))))] += 1
-        if self._reasons[key] == _SUSPICIOUS and self._dynamic is not False:
-            message = (
-                f"lastuse has captured the model {_SUSPICIOUS} times for changes in {reason}, which is slow"
-            )
-            warnings.warn(
-                f"{message}; pass a number that keeps changing as a tensor", RuntimeWarning, stacklevel=2
-            )
+    def _what_changes(self, key: CallKey) -> str:
+        """Between the last calls and this one, with what the caller could do about it."""
+        last = self._entries[0].key if self._entries else key
+        if last == key and self._dynamic is False:
+            return "its sizes keep changing; leave out dynamic=False, or pad to a few sizes"
+        if last == key:
+            return "its code fixes sizes or integers that keep changing; pad its inputs to a few sizes"
+        if len(last.kinds) != len(key.kinds) or dict(leaf_paths(last.spec)) != dict(leaf_paths(key.spec)):
+            return "its arguments keep changing in structure; call it on tensors, as on a padded batch"
+        return "an argument that is no tensor keeps changing; pass a number that changes as a tensor"
+
+    def _give_up(self, reason: str) -> None:
+        if self.may_give_up(eager_bytes := self._payoff.eager_bytes):
+            raise Unprofitable(reason, eager_bytes)
+        if not self._has_warned:
+            self._has_warned = True
+            message = f"lastuse has captured the model {MOST_DEBT} times to little use, which is slow: {reason}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def _add(
         self, key: CallKey, arguments: Flattened, found: tuple[Measure, ...]

@@ -139,8 +139,8 @@ class Dispatcher:
         key = self._key(call, variant, mover.ledger.limit_bytes if mover else None)
         if found := self._found(call, key):
             return found
-        with LOCK, torch.inference_mode(False), no_autocast():
-            entry = call.entry
+        entry = call.entry
+        with LOCK, torch.inference_mode(False), no_autocast(), entry.account.charged():
             if key not in entry.plans:  # a limit that is no longer the smallest seldom comes back
                 kept = (None, key.limit_bytes)
                 entry.plans = {old: plans for old, plans in entry.plans.items() if old.limit_bytes in kept}
@@ -151,6 +151,7 @@ class Dispatcher:
             found = plans.find(call.sizes) or plans.add(
                 call.sizes, lambda sizes: self._make(call, key, sizes, mover), may_leap
             )
+        entry.account.eager_bytes = max(entry.account.eager_bytes, found.plan.eager_bytes)
         self.last, self._shortcut = Served(call.entry, found), None
         return found
 
