@@ -102,7 +102,11 @@ def dpo(side):
     """20 steps of two prompts of 10 to 60 tokens, each with two replies of 20 to 140."""
 
     def rows(texts):
-        return {"prompt": texts(40, 10, 60), "chosen": texts(40, 20, 140, 1), "rejected": texts(40, 20, 140, 2)}
+        return {
+            "prompt": texts(40, 10, 60),
+            "chosen": texts(40, 20, 140, 1),
+            "rejected": texts(40, 20, 140, 2),
+        }
 
     with_trl(side, "DPO", 20, rows, {"per_device_train_batch_size": 2})
 
@@ -167,7 +171,10 @@ def trees(side):
 
     torch.manual_seed(0)
     model, shapes = Recursive(), random.Random(0)
-    forest, optimizer = [grow(shapes.randrange(10, 50)) for _ in range(200)], torch.optim.SGD(model.parameters())
+    forest, optimizer = (
+        [grow(shapes.randrange(10, 50)) for _ in range(200)],
+        torch.optim.SGD(model.parameters()),
+    )
     side.start(model, train=True)
     for tree in 10 * forest:
         (loss := model(tree)).backward()
@@ -198,7 +205,15 @@ def assisted(side):
 
 
 PEAK_WITHOUT = "the peak without lastuse"
-LIMITS = {sft: "900MiB", dpo: "1GiB", grpo: "1GiB", unet: PEAK_WITHOUT, trees: None, lookup: None, assisted: None}
+LIMITS = {
+    sft: "900MiB",
+    dpo: "1GiB",
+    grpo: "1GiB",
+    unet: PEAK_WITHOUT,
+    trees: None,
+    lookup: None,
+    assisted: None,
+}
 JOBS = {job.__name__: job for job in LIMITS}
 
 

@@ -52,7 +52,9 @@ def refusal_of(frame: FrameType, function: Any) -> str | None:
     An installed library's modules may ask the system and read the clock: they do so for their own ends.
     """
     owner, name = getattr(function, "__self__", None), function.__name__
-    if owner is _PYTHON_GENERATOR or (name == "seed" and frame.f_code is _SEEDS and frame.f_locals["a"] is None):
+    if owner is _PYTHON_GENERATOR or (
+        name == "seed" and frame.f_code is _SEEDS and frame.f_locals["a"] is None
+    ):
         return _PYTHON_DRAW
     if type(owner) is torch.Generator:
         return (

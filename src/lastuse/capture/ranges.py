@@ -55,7 +55,12 @@ class _TypeOfRange(Transparent, type):
         values = list(map(_at_example, args))
         is_variable = any(type(arg) is torch.SymInt for arg in args)
         # With a step of 1 the number of items is as good as the size.
-        if is_variable and len(args) == 3 and all(type(item) is int for item in values) and abs(values[2]) > 1:
+        if (
+            is_variable
+            and len(args) == 3
+            and all(type(item) is int for item in values)
+            and abs(values[2]) > 1
+        ):
             return _Steps(*args)
         return range(*args)
 

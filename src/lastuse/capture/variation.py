@@ -102,7 +102,13 @@ def _padded_lengths(arguments: Flattened) -> set[int]:
     """Those of the masks that pad a batch to its longest row, which the next batch will hardly repeat."""
     found = set()
     for mask in arguments.leaves:
-        if type(mask) is int or mask.dim() != 2 or mask.is_floating_point() or mask.is_complex() or mask.is_meta:
+        if (
+            type(mask) is int
+            or mask.dim() != 2
+            or mask.is_floating_point()
+            or mask.is_complex()
+            or mask.is_meta
+        ):
             continue
         if mask.size(1) % _ROUND and mask.numel() <= _LARGEST_MASK and ((mask == 0) | (mask == 1)).all():
             is_full = (mask == 1).all(1)

@@ -38,7 +38,7 @@ def prepare_with_gradients(
     if not call.capture.seeds:
         return prepare(INFERENCE)
     if call.capture not in _choosers:
-        _choosers[call.capture] = Chooser(Outline(call.capture, call.sizes))
+        _choosers[call.capture] = Chooser(Outline(call.capture, call.sizes), dispatcher.seed_habits)
     chooser = _choosers[call.capture]
     if shared and not shared.admit_saver():
         return prepare(chooser.without_backward())

@@ -24,10 +24,11 @@ class Chooser:
     the last that came, and at first the loss if there is one, or else the first result.
     """
 
-    def __init__(self, outline: Outline) -> None:
-        self.outline = outline
+    def __init__(self, outline: Outline, habits: dict[tuple[int, ...], tuple[int, ...]]) -> None:
+        """`habits` has the seeds that last came for each set of possible ones. A model's captures share it."""
+        self.outline, self._habits = outline, habits
         scalars = [at for at in outline.incoming if outline.results[at].tensor.numel == 1]
-        self.expected: tuple[int, ...] = (next(iter(scalars or outline.incoming)),)
+        self.expected = habits.get(tuple(outline.incoming), (next(iter(scalars or outline.incoming)),))
         self._regular, self._awaits_backward = _REGULAR, False
         self._refused: set[Joint] = set()
 
@@ -36,13 +37,13 @@ class Chooser:
         self._awaits_backward = True
 
     def note_backward(self, seeds: tuple[int, ...]) -> None:
-        self.expected = seeds
+        self.expected = self._habits[tuple(self.outline.incoming)] = seeds
         self._regular += self._awaits_backward
         self._awaits_backward = False
 
     def without_backward(self) -> Joint:
         """For one of several parts under a limit. It saves nothing, so that the others have room."""
-        return replace(self._plain(), seeds=())
+        return replace(self.plain(), seeds=())
 
     def prepare(
         self, call: BoundCall, settings: Settings, prepare: Callable[[Joint], PreparedCall]
@@ -57,14 +58,14 @@ class Chooser:
                     self._refused.add(variant)
         return prepare(last)
 
-    def _plain(self) -> Joint:
+    def plain(self) -> Joint:
         """A result whose gradient is expected is going to be read, and so is never deferred."""
         unread = tuple(at for at in self.outline.recipes if at not in self.expected)
         return Joint(self.expected, self.outline, unread)
 
     def _variants(self, call: BoundCall, settings: Settings) -> list[Joint]:
         """Backward ahead of its time is the best, unless it is wasted or doubles the gradients."""
-        plain, budget = self._plain(), settings.budget
+        plain, budget = self.plain(), settings.budget
         backward = self.outline.backward_from(self.expected)
         may_anticipate = not settings.is_limited and not settings.exact
         is_scalable = may_anticipate and backward.is_scalable

@@ -199,14 +199,19 @@ class Pending:
         if self._shared:
             counted = sum(item.nbytes for item in incoming)
             executable = self._shared.prepare(self._dispatcher, call, variant, counted).executable
+        elif self._dispatcher.settings.is_limited and self._dispatcher.settings.budget is None:
+            variant = self._chooser.plain()  # the next call will need this plan anyway
+            executable = self._dispatcher.prepare_bound(call, lambda _: variant).executable
         else:
             executable = prepare_beside(self._result_bytes, self._dispatcher, call, variant).executable
-        self._check_unchanged(_read_by(executable, self._outline))
+        assert executable.halves is not None
+        self._check_unchanged(
+            self._outline.reads if variant.order is Order.CUT else _read_by(executable, self._outline)
+        )
         with self._generators.rewound() if self._generators else nullcontext():
-            recorder = self._dispatcher.recorder
-            executable.backward.run(
-                [*inputs, *executable.run(list(inputs), recorder), totals, *incoming], recorder
-            )
+            recorder, handed = self._dispatcher.recorder, len(executable.halves.cut.args[0])
+            arguments = [*inputs, *executable.run(list(inputs), recorder)[handed:], totals, *incoming]
+            executable.backward.run(arguments, recorder)
         return executable.plan
 
     def _check_unchanged(self, positions: Sequence[int]) -> None:

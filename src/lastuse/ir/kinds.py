@@ -35,7 +35,11 @@ def _described(arguments: tuple[Argument, ...]) -> Hashable:
     """A constant comes with its class, since 1, 1.0 and True are equal."""
     return tuple(
         [
-            item.type if type(item) is Var else _described(item) if type(item) is tuple else (type(item), item)
+            item.type
+            if type(item) is Var
+            else _described(item)
+            if type(item) is tuple
+            else (type(item), item)
             for item in arguments
         ]
     )

@@ -166,7 +166,9 @@ class CaptureCache:
             raise Unprofitable(reason, eager_bytes)
         if not self._has_warned:
             self._has_warned = True
-            message = f"lastuse has captured the model {MOST_DEBT} times to little use, which is slow: {reason}"
+            message = (
+                f"lastuse has captured the model {MOST_DEBT} times to little use, which is slow: {reason}"
+            )
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def _add(

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -24,7 +25,7 @@ from lastuse.jit.executable import Executable, StatsRecorder
 from lastuse.jit.frozen import Shared
 from lastuse.jit.limit import Admission, untouched_bytes
 from lastuse.jit.masks import known_ones
-from lastuse.jit.plans import PlanKey, PlanSet
+from lastuse.jit.plans import Outlook, PlanKey, PlanSet
 from lastuse.jit.prepared import PreparedCall
 from lastuse.jit.problem import Problem
 from lastuse.jit.settings import Settings
@@ -61,6 +62,7 @@ class Dispatcher:
         self.last: Served | None = None
         self._admission = Admission(settings.limit, target)
         self.model_states: WeakKeyDictionary[Capture, Any] = WeakKeyDictionary()  # of differentiable calls
+        self.seed_habits: dict[tuple[int, ...], tuple[int, ...]] = {}  # which results got their gradients
         self._frozen = Shared()
         self._shortcut: Shortcut | None = None
         self._streak = Streak()
@@ -145,15 +147,20 @@ class Dispatcher:
                 kept = (None, key.limit_bytes)
                 entry.plans = {old: plans for old, plans in entry.plans.items() if old.limit_bytes in kept}
             plans = entry.plans.setdefault(key, PlanSet(call.capture))
-            may_leap = self.settings.dynamic is None and not (
-                self.captures.is_bounded or call.capture.trained
-            )
-            found = plans.find(call.sizes) or plans.add(
-                call.sizes, lambda sizes: self._make(call, key, sizes, mover), may_leap
-            )
+            make, outlook = partial(self._make, call, key, mover), self._outlook(call, mover)
+            found = plans.find(call.sizes) or plans.add(call.sizes, make, outlook)
         entry.account.eager_bytes = max(entry.account.eager_bytes, found.plan.eager_bytes)
         self.last, self._shortcut = Served(call.entry, found), None
         return found
+
+    def _outlook(self, call: BoundCall, mover: Mover | None) -> Outlook:
+        dynamic, is_bounded = self.settings.dynamic, self.captures.is_bounded
+        return Outlook(
+            may_leap=dynamic is None and not (is_bounded or call.capture.trained),
+            is_bounded=is_bounded,
+            has_example=bool(dynamic),
+            has_room=mover and partial(self._admission.has_room, call, mover.ledger),
+        )
 
     def _key(self, call: BoundCall, variant: Variant, limit_bytes: int | None) -> PlanKey:
         copied = unexpected_strides(call) if self.captures.is_bounded else ()
@@ -167,15 +174,16 @@ class Dispatcher:
             self.last, self._shortcut = Served(call.entry, found), None
         return found
 
-    def _make(self, call: BoundCall, key: PlanKey, sizes: Sizes, mover: Mover | None) -> Executable:
-        problem = Problem(call, key, sizes, known_ones(call, self.settings), self.settings)
+    def _make(
+        self, call: BoundCall, key: PlanKey, mover: Mover | None, sizes: Sizes, is_optional: bool
+    ) -> Executable:
+        problem = Problem(call, key, sizes, known_ones(call, self.settings), self.settings, is_optional)
         growth = problem.context.growth_bytes
         if mover is None or key.limit_bytes is None:
             plan = problem.plan(problem.options.budget)
         else:
             growth += untouched_bytes(call, key.stored)
             plan = self._admission.fit(call, problem, growth, mover)
-        call.entry.decisions[hash(key.variant)] = plan.decisions
         made = Executable(plan, self.settings.engine, key.for_ones).freeze(call.inputs, self._frozen)
         own = measured_own_bytes(made.plan, growth)
         made.plan = in_process(made.plan, dict(problem.options.stored), key.limit_bytes, own)

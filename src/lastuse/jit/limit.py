@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from lastuse.capture.capture import Target
 from lastuse.errors import BudgetError
+from lastuse.ir.sizes import Sizes
 from lastuse.ir.types import TensorType
 from lastuse.jit.call import BoundCall
 from lastuse.jit.executable import Executable
@@ -108,6 +109,11 @@ class Admission:
 
         return plan_in_room(problem.plan, problem.options.budget, measure)
 
+    def has_room(self, call: BoundCall, ledger: Ledger, sizes: Sizes, peak_bytes: int) -> bool:
+        """Whether a plan with this peak would fit once the call's arguments have grown to `sizes`."""
+        room = ledger.room(self._is_warm)._replace(growth_bytes=_argument_growth(call, sizes))
+        return peak_bytes <= room.budget_bytes
+
     def _as_before(
         self, call: BoundCall, variant_of: Callable[[BoundCall], Variant], ledger: Ledger, plans: Plans
     ) -> tuple[Variant, Executable] | None:
@@ -195,7 +201,11 @@ def _tensors(items: Iterable[object]) -> list[Tensor]:
 
 def _later_bytes(call: BoundCall, problem: Problem) -> int:
     """The copies of frozen weights, and what arguments such as a cache gain up to the planned sizes."""
+    frozen_bytes = sum(var.tensor.bytes_at({}) for var in problem.options.frozen or ())
+    return frozen_bytes + _argument_growth(call, problem.sizes)
+
+
+def _argument_growth(call: BoundCall, sizes: Sizes) -> int:
     arguments = call.capture.block.params[: len(call.capture.passed)]
     types = [var.type for var in arguments if isinstance(var.type, TensorType)]
-    growth = sum(type_.bytes_at(problem.sizes) - type_.bytes_at(call.sizes) for type_ in types)
-    return growth + sum(var.tensor.bytes_at({}) for var in problem.options.frozen or ())
+    return sum(type_.bytes_at(sizes) - type_.bytes_at(call.sizes) for type_ in types)

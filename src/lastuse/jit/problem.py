@@ -23,13 +23,20 @@ class Problem:
     """All that the planner needs but the budget. `ones` are the masks that hide nothing."""
 
     def __init__(
-        self, call: BoundCall, key: PlanKey, sizes: Sizes, ones: tuple[Var, ...], settings: Settings
+        self,
+        call: BoundCall,
+        key: PlanKey,
+        sizes: Sizes,
+        ones: tuple[Var, ...],
+        settings: Settings,
+        is_optional: bool = False,
     ) -> None:
         capture, params = call.capture, call.capture.block.params
         if not all(holds(condition, sizes) for condition in capture.symbols.conditions):
             sizes = call.sizes
         self.sizes = {**sizes, **capture.symbols.bounds_at(sizes)}
         self.ones, self._settings = ones, settings
+        self._decisions, self._variant = call.entry.decisions, hash(key.variant)
         context = context_of(call, self.sizes, ones, frozenset(dict(key.stored.fetched)))
         function, self.context = cast(Variant, key.variant).lower(call, context)
         self.function = with_copies(function, key.copied)
@@ -44,16 +51,16 @@ class Problem:
             native=native.available() if settings.is_native else None,
             frozen=tuple(params[position] for position in in_memory) if settings.freeze else None,
             has_store=key.limit_bytes is not None,
-            is_optional=settings.unasked,
-            decisions=call.entry.decisions.get(hash(key.variant)),
+            is_optional=is_optional or settings.unasked,
             stored=tuple((params[position], item) for position, item in key.stored.fetched),
         )
 
     def plan(self, budget: int | str | None) -> Plan:
-        options, settings = replace(self.options, budget=budget), self._settings
+        settings, decisions = self._settings, self._decisions.get(self._variant)
+        options = replace(self.options, budget=budget, decisions=decisions)
         request = Request(
             self.function, self.sizes, options, self.context, self.ones, self._trained, settings.measure
         )
         plan = plan_for(request, runs_kernels=options.has_store)
-        self.options = replace(self.options, decisions=plan.decisions)  # for a second try, in less room
+        self._decisions[self._variant] = plan.decisions
         return plan

@@ -6,9 +6,12 @@ import ctypes
 import errno
 import mmap
 import os
+import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from math import prod
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +20,7 @@ from torch import Tensor
 
 _FAILED = ctypes.c_void_p(-1).value
 _MAP_FIXED = 0x10  # which Python does not name
+_READ_ONLY_LIBRARY = re.compile(r"^(\w+)-(\w+) r-.p .*\.so[.\d]*\n((?:[A-Z]\w+:.*\n)+)", re.MULTILINE)
 
 
 class Mapping:
@@ -90,3 +94,19 @@ def libc() -> Any:
     library.munmap.argtypes = [ctypes.c_void_p, size]
     library.madvise.argtypes = [ctypes.c_void_p, size, number]
     return library
+
+
+@cache
+def drop_library_pages() -> None:
+    """Take the code and constants of shared libraries out of the resident set, once.
+
+    Loading them touches tens of MiB that nothing reads again. What is needed comes back from its file.
+    A mapping that has a page of its own, as after relocation, is left alone.
+    """
+    with suppress(OSError):
+        for start, end, fields in _READ_ONLY_LIBRARY.findall(
+            Path("/proc/self/smaps").read_text(errors="replace")
+        ):
+            if len(re.findall(r"^(?:Anonymous|Swap|Locked): +0 kB", fields, re.MULTILINE)) == 3:
+                length = ctypes.c_size_t(int(end, 16) - int(start, 16))
+                libc().madvise(ctypes.c_void_p(int(start, 16)), length, mmap.MADV_DONTNEED)

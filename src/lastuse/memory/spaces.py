@@ -10,7 +10,7 @@ import torch
 
 from lastuse.devices.cpu import arena
 from lastuse.memory import link, net, scratch, scratch_files
-from lastuse.memory.mappings import libc
+from lastuse.memory.mappings import drop_library_pages, libc
 from lastuse.plan.process import MARGIN_BYTES
 from lastuse.support import available, build, kernel_caches
 
@@ -79,6 +79,7 @@ class HostSpace:
             libc().mallopt(_MMAP_THRESHOLD, _LARGE_BLOCK)
             libc().mallopt(_TRIM_THRESHOLD, 4 * _LARGE_BLOCK)
         kernel_caches.bound(limit_bytes)
+        drop_library_pages()
         scratch_files.prepare_net()
 
     def enforce(self, limit_bytes: int | None, reserved_bytes: int, warns: bool) -> None:

@@ -31,7 +31,9 @@ class _AtSizes:
     held_bytes: dict[Type, int] = field(default_factory=dict)
     seconds: dict[Kind, float] = field(default_factory=dict)
     scratch: dict[Kind, int] = field(default_factory=dict)
-    footprints: dict[Hashable, tuple[Footprint, float]] = field(default_factory=dict)  # each with its surprise
+    footprints: dict[Hashable, tuple[Footprint, float]] = field(
+        default_factory=dict
+    )  # each with its surprise
 
 
 class TorchOperators:
@@ -169,7 +171,9 @@ class TorchOperators:
         found = call.measured(values, self._budget)
         lesson = call.measured(values, 0, repeatable=True) if self._learns_repeatably else found
         space = working_device(op)
-        surprise = call.scratch_in(lesson) - device_named(space).block_bytes(scratch(op, sizes, self._threads))
+        surprise = call.scratch_in(lesson) - device_named(space).block_bytes(
+            scratch(op, sizes, self._threads)
+        )
         return found, surprise / _scale(op, sizes) if surprise > 4096 and space in self._bounded else 0
 
 

@@ -27,26 +27,25 @@ def distribute_sums(block: Block, operators: Operators) -> Block:
     positions = {var: at for at, op in enumerate(block.ops) for var in op.results}
     placed: dict[int, list[Op]] = {}
 
-    def add(total: Var, term: Var, views: list[Op], position: int) -> None:
-        source = block.ops[positions[term]] if term in positions else None
-        builder = Builder(block.ops[position].source if source is None else source.source, list(views))
-        options = block.ops[position].kwargs
-        if source is not None and uses[term] == 1 and all(map(aliases.is_plain, (term, *source.uses))):
-            terms = _terms(total, source, builder)
-            for inner_total, inner in terms:
-                add(inner_total, inner, builder.ops, position)
-            if terms:
-                return
-            if direct := _direct_addition(total, source):
-                builder.do(direct[0], total, *direct[1], **options)
-                placed.setdefault(position, []).extend(builder.ops)
-                return
-        builder.do(ADD_TO, total, term, **options)
-        placed.setdefault(position, []).extend(builder.ops)
-
     for position, op in enumerate(block.ops):
-        if op.name == ADD_TO and op.args[0].tensor.dtype in WIDE:
-            add(op.args[0], op.args[1], [], position)
+        if op.name != ADD_TO or op.args[0].tensor.dtype not in WIDE:
+            continue
+        pending = [
+            (op.args[0], op.args[1], list[Op]())
+        ]  # a total, its term, and the views that make the total
+        while pending:
+            total, term, views = pending.pop()
+            source = block.ops[positions[term]] if term in positions else None
+            builder = Builder((source or op).source, list(views))
+            direct = None
+            if source is not None and uses[term] == 1 and all(map(aliases.is_plain, (term, *source.uses))):
+                if terms := _terms(total, source, builder):
+                    pending += [(*item, builder.ops) for item in reversed(terms)]
+                    continue
+                direct = _direct_addition(total, source)
+            name, operands = direct or (ADD_TO, (term,))
+            builder.do(name, total, *operands, **op.kwargs)
+            placed.setdefault(position, []).extend(builder.ops)
     ops = (item for position, op in enumerate(block.ops) for item in placed.get(position, (op,)))
     return block.with_ops(dict.fromkeys(ops))
 

@@ -46,10 +46,15 @@ class Attempt:
         )
 
 
-def next_limit(attempts: Sequence[Attempt], budget: int, result_bytes: int) -> int | None:
-    """The limit to search under next, or None to stop. No limit below `result_bytes` can be met."""
+def next_limit(
+    attempts: Sequence[Attempt], budget: int, result_bytes: int, expected_miss: int = 0
+) -> int | None:
+    """The limit to search under next, or None to stop. No limit below `result_bytes` can be met.
+
+    `expected_miss` is what measured scratch and packing added to an earlier plan of the program.
+    """
     if not attempts:
-        return budget
+        return budget - max(min(expected_miss, (budget - result_bytes) // 4), 0)
     if len(attempts) >= MOST_ATTEMPTS:
         return None
     last = attempts[-1]

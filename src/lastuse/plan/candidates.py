@@ -69,12 +69,17 @@ class Loops:
         op, liveness = self.profiled.block.ops[position], self.profiled.liveness
         touched = dict.fromkeys((*op.results, *op.operands) if liveness.operators.axes(op) else op.operands)
         own = [var for var in touched if set(liveness.aliases.roots(var)) & liveness.born.keys()]
-        seeds = sorted(filter(self._can_cut, own), key=lambda var: -bytes_of(var, self.profiled.sizes))[:_SEEDS]
+        seeds = sorted(filter(self._can_cut, own), key=lambda var: -bytes_of(var, self.profiled.sizes))[
+            :_SEEDS
+        ]
         if not liveness.operators.axes(op) or (
-            8 * sum(bytes_of(var, self.profiled.sizes) for var in seeds) < self.profiled.profile.during[position]
+            8 * sum(bytes_of(var, self.profiled.sizes) for var in seeds)
+            < self.profiled.profile.during[position]
         ):
             alive = [root for root, born in liveness.born.items() if born <= position <= liveness.dies[root]]
-            seeds += sorted(filter(self._can_cut, alive), key=lambda var: -bytes_of(var, self.profiled.sizes))[:1]
+            seeds += sorted(
+                filter(self._can_cut, alive), key=lambda var: -bytes_of(var, self.profiled.sizes)
+            )[:1]
         return list(dict.fromkeys(seeds))
 
     def _can_cut(self, var: Var) -> bool:

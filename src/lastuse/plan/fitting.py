@@ -142,7 +142,9 @@ class Fitter:
         if remade is None or _recomputed_seconds(remade) > most_seconds:
             return Fitted(profiled, used_share)
         if self.policy.method is Method.PHASES and profiled.depth == 0:
-            self.allowance.extend(min(max(len(remade.block.ops) / len(profiled.block.ops), 1), _MOST_GROWTH) - 1)
+            self.allowance.extend(
+                min(max(len(remade.block.ops) / len(profiled.block.ops), 1), _MOST_GROWTH) - 1
+            )
         profiled = remade
         try:
             profiled = self._tile(profiled, limit)
@@ -207,7 +209,9 @@ class Fitter:
             seconds=choice.seconds,
         )
         if profiled.depth == 0:
-            self.allowance.spend(choice.added_seconds, 1 if precedent else loops.count_alike(position, found.span))
+            self.allowance.spend(
+                choice.added_seconds, 1 if precedent else loops.count_alike(position, found.span)
+            )
         return found
 
     def _lower_arms(self, profiled: ProfiledBlock, position: int, limit: int) -> _Replacement | None:

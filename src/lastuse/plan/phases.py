@@ -26,7 +26,7 @@ from lastuse.plan.profiled import ProfiledBlock
 _ROUNDS = 8  # of following one more dimension, as through each tower of a model
 _NEARLY = 0.9  # a dimension that relieves this share of what the best one does is worth pricing
 _PRICED = 3
-_REMEMBERED = 4
+_REMEMBERED = 2
 _MOST_SCHEDULES = 12
 _SMALL_SHARE = 4  # small values are simply held, in one such part of the limit
 

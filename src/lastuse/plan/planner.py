@@ -112,7 +112,9 @@ def make_plan(
         block, artefacts = undo_capture(function.body, operators, ones)
         with _timed("eager estimate"):
             eager = eager_use(recording, operators, sizes, given, artefacts)
-        block, recipe = _prepared(block, PassContext(operators, sizes, options.exact, options.native), options)
+        block, recipe = _prepared(
+            block, PassContext(operators, sizes, options.exact, options.native), options
+        )
         borrowed = function.borrowed.union(recipe.returned if recipe else ())
         function = Function(function.name, block, borrowed)
         plan = _Planner(function, given, sizes, Estimator(operators), options, eager).plan()
@@ -178,7 +180,9 @@ class _Planner:
             plan = self._within(budget, False, FOR_A_TRY, BEARABLE)
         plan = plan or self._smallest(BEARABLE, budget)
         if plan.peak_bytes > budget:
-            raise BudgetError(explain_no_fit(plan, self.operators, budget, self.options.exact), plan.peak_bytes)
+            raise BudgetError(
+                explain_no_fit(plan, self.operators, budget, self.options.exact), plan.peak_bytes
+            )
         return plan
 
     def _search(self, has_arena: bool) -> Search:
@@ -194,17 +198,20 @@ class _Planner:
     def _within(self, budget: int, has_arena: bool, effort: Effort, slowdown: Slowdown) -> Plan | None:
         """The fastest plan found that fits in `budget`, with its arena or without."""
         search, began = self._search(has_arena), self.estimator.work
-        favourite = (inherited := self._inherited(search)) and inherited.policy
+        earlier, inherited = self.options.decisions, self._inherited(search)
+        favourite, miss = (earlier.policy, earlier.unmodelled_bytes) if earlier else (None, 0)
         attempts: list[Attempt] = []
         missed: list[Solution] = []
         best: Plan | None = None
-        while (limit := next_limit(attempts, budget, search.result_bytes)) is not None:
+        while (limit := next_limit(attempts, budget, search.result_bytes, miss)) is not None:
             if best and self.estimator.work - began > effort.total * (2 if best.layout.no_arena else 1):
                 break
             seconds = search.start.seconds
             enough = AS_CHECKPOINTING if inherited and not attempts else Slowdown(enough_slowdown(attempts))
             with _timed("search"):
-                solution = search.fastest(Goal(limit, slowdown.of(seconds), enough.of(seconds), favourite), effort)
+                solution = search.fastest(
+                    Goal(limit, slowdown.of(seconds), enough.of(seconds), favourite), effort
+                )
             if solution is None:
                 _log.info("attempt %d: nothing found under a limit of %d bytes", len(attempts) + 1, limit)
                 if not attempts or not attempts[-1].is_repeated:
@@ -326,7 +333,9 @@ class _Planner:
             layout = replace(layout, no_arena=_ARENA_TOO_LARGE) if is_waste else packed
         start, results = search.start, search.result_bytes
         slowdown = solution.seconds / start.seconds if start.seconds else 1.0
-        decisions = solution.policy and Decisions(solution.policy, start.peak - results, solution.peak - results)
+        decisions = solution.policy and Decisions(
+            solution.policy, start.peak - results, solution.peak - results, packed.peak_bytes - solution.peak
+        )
         plan = Plan(function, layout, self.sizes, self.eager, slowdown, decisions=decisions)
         return _Realised(plan, packed.peak_bytes)
 
@@ -344,7 +353,9 @@ def _faster(best: Plan | None, plan: Plan, budget: int) -> Plan | None:
     def slowdown(item: Plan) -> float:
         return item.slowdown * (WITHOUT_ARENA if item.layout.no_arena else 1)
 
-    return min((item for item in (best, plan) if item and item.peak_bytes <= budget), key=slowdown, default=None)
+    return min(
+        (item for item in (best, plan) if item and item.peak_bytes <= budget), key=slowdown, default=None
+    )
 
 
 @contextmanager

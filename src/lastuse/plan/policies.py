@@ -110,11 +110,13 @@ class Effort:
     is_thorough: bool = True  # it tries every policy, and not only the quick ones
 
 
-FOR_A_BUDGET = Effort(policy=300_000, per_operation=100, bettering=400_000, hopeless=1_500_000, total=1_200_000)
+FOR_A_BUDGET = Effort(
+    policy=300_000, per_operation=100, bettering=400_000, hopeless=1_500_000, total=1_200_000
+)
 FOR_THE_LEAST = Effort(
     policy=100_000, per_operation=100, bettering=200_000, hopeless=600_000, total=1_050_000, steps=7
 )
-FOR_A_TRY = Effort(policy=100_000, per_operation=60, bettering=100_000, hopeless=250_000)
+FOR_A_TRY = Effort(policy=100_000, per_operation=60, bettering=250_000, hopeless=350_000)
 FOR_HALF = Effort(policy=50_000, per_operation=40, bettering=100_000, hopeless=250_000)
 FOR_NO_BUDGET = Effort(
     policy=30_000, per_operation=20, bettering=60_000, total=160_000, steps=5, is_thorough=False
@@ -127,3 +129,4 @@ class Decisions(NamedTuple):
     policy: Policy
     bytes_before: int  # the modelled temporaries of the program as it was captured
     bytes_after: int
+    unmodelled_bytes: int  # what measured scratch and packing then added

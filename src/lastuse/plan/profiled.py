@@ -29,7 +29,13 @@ class ProfiledBlock:
     """A block with its memory profile, and the analyses that rewrites of it need."""
 
     def __init__(
-        self, estimator: Estimator, block: Block, given: Sequence[Var], sizes: Sizes, depth: int = 0, has_arena: bool = False
+        self,
+        estimator: Estimator,
+        block: Block,
+        given: Sequence[Var],
+        sizes: Sizes,
+        depth: int = 0,
+        has_arena: bool = False,
     ) -> None:
         """`given` are the inputs that the block may free. `depth` counts the loops of tiles around it."""
         self.estimator, self.block, self.sizes, self.depth = estimator, block, sizes, depth
@@ -47,7 +53,9 @@ class ProfiledBlock:
         The arena cannot use what the heap has freed, so the heap counts at its peak throughout.
         """
         born, dies, ops = self.liveness.born, self.liveness.dies, self.block.ops
-        on_heap = self.entering(root for root in born if born[root] < cut < dies[root] or dies[root] == len(ops))
+        on_heap = self.entering(
+            root for root in born if born[root] < cut < dies[root] or dies[root] == len(ops)
+        )
         most = max(on_heap)
         before = [level + most - held for level, held in zip(self.profile.before, on_heap, strict=True)]
         # What an operation adds to the heap is among the `most` already.

@@ -39,6 +39,13 @@ class Room(NamedTuple):
         margin = _WARM_MARGIN_BYTES if self.is_warm else MARGIN_BYTES
         return int(self.limit_bytes * (1 - self.spare_share)) - margin - self.held_bytes - self.growth_bytes
 
+    @property
+    def budget_bytes(self) -> int:
+        """What a plan gets of the free bytes. It leaves some for the next capture."""
+        free = self.free_bytes
+        wanted = free - min(free // 4, _HEADROOM_BYTES)
+        return wanted - wanted % _BUDGET_STEP if wanted > 4 * _BUDGET_STEP else wanted
+
     def refusal(self, peak_bytes: int, details: str = "") -> NoRoom:
         needed = self.held_bytes + self.growth_bytes + peak_bytes + MARGIN_BYTES + _HEADROOM_BYTES
         smallest = int(needed / (1 - self.spare_share))
@@ -81,10 +88,7 @@ def plan_in_room(
 def _within(
     make: Callable[[int | str], Plan], budget: int | str | None, room: Room, measure: Callable[[], Room]
 ) -> Plan:
-    free = room.free_bytes
-    wanted = max(free - min(free // 4, _HEADROOM_BYTES), 0)
-    if wanted > 4 * _BUDGET_STEP:
-        wanted -= wanted % _BUDGET_STEP
+    free, wanted = room.free_bytes, max(room.budget_bytes, 0)
     if isinstance(budget, str) or (budget is not None and budget <= wanted):
         return make(budget)
     try:

@@ -74,7 +74,10 @@ class Search:
         trains = any(facts.accumulates for facts in profiled.liveness.aliases.facts)
         if trains or reordered.profile.peak <= profiled.profile.peak:
             profiled = reordered
-        self._start, self._policies = Loops(profiled), policies.FOR_TRAINING if trains else policies.FOR_INFERENCE
+        self._start, self._policies = (
+            Loops(profiled),
+            policies.FOR_TRAINING if trains else policies.FOR_INFERENCE,
+        )
         self.start, self.result_bytes = self._solution(profiled), profiled.result_bytes
         if not trains:  # nothing is tiled for the sake of a value that fusion keeps out of memory
             self.start = replace(self.start, peak=min(self.start.peak, self.peak_of(fuse(profiled.block))))
@@ -105,7 +108,9 @@ class Search:
                 break
             if not used_share and policy.tile_share is not None and effort.is_thorough:
                 alike = (other for other in order if replace(other, tile_share=policy.tile_share) == policy)
-                skipped.update(other for other in alike if other.tile_share is not None and other not in policies.BY_HAND)
+                skipped.update(
+                    other for other in alike if other.tile_share is not None and other not in policies.BY_HAND
+                )
         return best
 
     def leanest(self, most_seconds: float, effort: Effort) -> Solution:
@@ -126,7 +131,9 @@ class Search:
             if high <= max(1.1 * low, _FINEST) or is_spent:
                 break
             middle = (low * high) ** 0.5
-            if found := self.fastest(Goal(floor + int(middle), most_seconds, most_seconds, best.policy), effort):
+            if found := self.fastest(
+                Goal(floor + int(middle), most_seconds, most_seconds, best.policy), effort
+            ):
                 best = found
             else:
                 failed = middle
@@ -149,7 +156,9 @@ class Search:
         is_slow = best is None or best.seconds > AS_CHECKPOINTING.of(self.start.seconds)
         return effort.is_thorough and is_slow and (policy in policies.BY_HAND or policy.puts_away)
 
-    def _fitted(self, policy: Policy, limit: int, most_seconds: float, effort: Effort) -> tuple[Solution, bool]:
+    def _fitted(
+        self, policy: Policy, limit: int, most_seconds: float, effort: Effort
+    ) -> tuple[Solution, bool]:
         """As far as one policy gets, and whether its `tile_share` made a difference."""
         work, began = effort.policy + effort.per_operation * len(self.start.block.ops), self._estimator.work
         allowance = Allowance(self._estimator, most_seconds - self.start.seconds, work)

@@ -109,7 +109,7 @@ class _SavedCaptures(CaptureCache):
         if planned["machine"] == machine() and self._description["options"].get("memory") is None:
             executable = Executable(revived.plan(), self._engine, bool(planned["for_ones"]))
             plans = entry.plans[PlanKey(INFERENCE, executable.for_ones)] = PlanSet(revived.capture)
-            plans.add(decode_values(planned["sizes"]), lambda _: executable)
+            plans.keep(executable)
         return entry
 
     def _add(

@@ -95,14 +95,23 @@ def decode_plan(data: dict[str, Any], function: Function, variables: list[Var]) 
     eager = EagerUse(decode_values(kinds), tuple(map(int, levels)), int(malloc_bytes))
     context = Context(decode_values(resident), tuple(assumptions), tuple(notes))
     sizes, slowdown = decode_values(data["sizes"]), float(data["slowdown"])
-    return Plan(function, layout, sizes, eager, slowdown, data["budget"], context, decisions=_decode_decisions(data["decisions"]))
+    return Plan(
+        function,
+        layout,
+        sizes,
+        eager,
+        slowdown,
+        data["budget"],
+        context,
+        decisions=_decode_decisions(data["decisions"]),
+    )
 
 
 def _decode_decisions(row: list[Any] | None) -> Decisions | None:
     if row is None:
         return None
-    (method, *settings), before, after = row
-    return Decisions(Policy(Method(method), *settings), int(before), int(after))
+    (method, *settings), *sizes = row
+    return Decisions(Policy(Method(method), *settings), *map(int, sizes))
 
 
 def decode_values(data: dict[str, Any]) -> dict[str, int]:
