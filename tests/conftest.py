@@ -11,6 +11,7 @@ torch.manual_seed(0)  # for the tensors that test modules make as they are impor
 
 def pytest_addoption(parser):
     parser.addoption("--simulated-gpu", action="store_true", help="give this process a simulated CUDA device")
+    parser.addoption("--simulated-release", default="2.13", help="the release of torch whose CUDA it has")
     parser.addoption(
         "--on-gpu", action="store_true", help="make tensors on the GPU, in tests written for any device"
     )
@@ -20,7 +21,7 @@ def pytest_configure(config):
     if config.getoption("simulated_gpu"):
         import simulated_gpu
 
-        simulated_gpu.install()
+        simulated_gpu.install(config.getoption("simulated_release"))
 
     import fallbacks  # imports lastuse, which must find the simulated device
 

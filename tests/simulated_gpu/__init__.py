@@ -6,6 +6,7 @@ It knows nothing of time, and its arithmetic and random numbers are the CPU's.
 """
 
 import ctypes
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -29,6 +30,24 @@ _KINDS = {
     "convolution": "workspace",
     "convolution_backward": "workspace",
 }
+_PRODUCTS = "mm addmm addmm_ _addmm_activation bmm baddbmm baddbmm_ addbmm addmv addmv_ dot".split()
+_card = SimpleNamespace(name="simulated", major=8, minor=0, total_memory=TOTAL_BYTES, fraction=1.0)
+_current = [0]  # the index of the current device
+
+
+class Build(ctypes.Structure):
+    """What differs between builds of torch."""
+
+    _fields_ = (
+        ("workspace_bytes", ctypes.c_int64),  # cuBLAS's
+        ("keeps_workspace", ctypes.c_bool),  # for each thread; otherwise each product takes one
+        ("efficient_shares_heads", ctypes.c_bool),
+        ("has_miopen", ctypes.c_bool),  # AMD's library, in the place of cuDNN
+    )
+
+
+BUILDS = {"2.13": Build(8320 << 10, True, False), "2.15": Build(32 << 20, False, True)}  # Ampere, Hopper
+build = Build()
 
 
 class Counters(NamedTuple):
@@ -65,26 +84,68 @@ def is_installed():
     return bool(install.cache_info().currsize)
 
 
+def _set_build(chosen):
+    ctypes.pointer(build)[0] = chosen
+    _library().simulated_set_build(ctypes.byref(build))
+
+
+@contextmanager
+def with_miopen():
+    """For a while, batch norm goes to AMD's library."""
+    before = Build.from_buffer_copy(build)
+    _set_build(Build(build.workspace_bytes, build.keeps_workspace, build.efficient_shares_heads, True))
+    try:
+        yield
+    finally:
+        _set_build(before)
+
+
+@contextmanager
+def on_idle_card():
+    """For a while, the current device is a second card. It holds nothing, and tensors stay on the first."""
+    _current[0] = 1
+    try:
+        yield
+    finally:
+        _current[0] = 0
+
+
 @cache
-def install():
-    """It cannot be undone, so tests that need it run in a process of their own."""
-    from simulated_gpu import kernels
+def install(release="2.13"):
+    """Give this process the CUDA of one of `BUILDS`. It cannot be undone."""
+    from simulated_gpu import kernels, recurrent
 
     if torch.version.cuda or torch.version.hip:
         raise RuntimeError("the simulated device needs torch's CPU build")
     library = _library()
     library.simulated_install()
+    _set_build(BUILDS[release])
+    _set_fraction(1.0)
     _replace_module(library)
+    torch.nn.RNNBase.flatten_parameters = recurrent.flatten_parameters
     own = kernels.register()
     for full_name in torch._C._dispatch_get_all_op_names():
         namespace, _, name = full_name.partition("::")
         has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key(full_name, "CPU")
         is_cpus_own = "_for_cpu" in name or "mkldnn" in name
         if namespace == "aten" and name not in own and (name in _KINDS or (has_kernel and not is_cpus_own)):
-            library.simulated_register(full_name.encode(), _KINDS.get(name, "plain").encode())
+            kind = "product" if name.partition(".")[0] in _PRODUCTS else _KINDS.get(name, "plain")
+            library.simulated_register(full_name.encode(), kind.encode())
+
+
+def _is_idle(device):
+    index = device if device is None or isinstance(device, int) else torch.device(device).index
+    return (_current[0] if index is None else index) != 0
+
+
+def _set_fraction(fraction, device=None):
+    _card.fraction = fraction
+    _library().simulated_set_capacity(ctypes.c_int64(int(fraction * TOTAL_BYTES)))
 
 
 def _memory_stats(device=None):
+    if _is_idle(device):
+        return {}
     now = counters()
     figures = {
         "allocated_bytes.all": (now.allocated, now.allocated_peak),
@@ -106,17 +167,16 @@ def _new_storage(cls, *args, device=None, **options):
 
 def _replace_module(library):
     """The parts of `torch.cuda` whose C++ the CPU build lacks."""
-    card = SimpleNamespace(name="simulated", major=8, minor=0, total_memory=TOTAL_BYTES)
     replacements = {
         "_lazy_init": lambda: None,
         "is_available": lambda: True,
         "is_initialized": lambda: True,
-        "device_count": lambda: 1,
-        "current_device": lambda: 0,
+        "device_count": lambda: 1 + _current[0],
+        "current_device": lambda: _current[0],
         "set_device": lambda device: None,
         "_exchange_device": lambda index: 0,
         "_maybe_exchange_device": lambda index: 0,
-        "get_device_properties": lambda device=None: card,
+        "get_device_properties": lambda device=None: _card,
         "is_bf16_supported": lambda including_emulation=True: True,
         "is_current_stream_capturing": lambda: False,
         "synchronize": lambda device=None: torch.accelerator.synchronize(),
@@ -125,7 +185,10 @@ def _replace_module(library):
         "get_rng_state": lambda device="cuda": torch.get_rng_state(),
         "set_rng_state": lambda state, device="cuda": torch.set_rng_state(state),
         "memory_stats": _memory_stats,
-        "reset_peak_memory_stats": lambda device=None: library.simulated_reset_peaks(),
+        "reset_peak_memory_stats": lambda device=None: _is_idle(device) or library.simulated_reset_peaks(),
+        "get_allocator_backend": lambda: "native",
+        "set_per_process_memory_fraction": _set_fraction,
+        "get_per_process_memory_fraction": lambda device=None: _card.fraction,
         "empty_cache": lambda: library.simulated_empty_cache(),
         "mem_get_info": lambda device=None: (TOTAL_BYTES - counters().reserved, TOTAL_BYTES),
     }

@@ -2,6 +2,8 @@
 // Addresses here are only numbers. The bytes themselves come from `malloc`.
 #pragma once
 
+#include <c10/util/Exception.h>
+
 #include <algorithm>
 #include <cstdint>
 #include <list>
@@ -23,6 +25,7 @@ class BlockCache {
   using Handle = std::list<Block>::iterator;
 
   Counter allocated, reserved, large_blocks;
+  int64_t capacity = INT64_MAX;  // of all segments together
 
   // The best fit among the stream's free blocks. A large one is split only if over a MiB would be left.
   Handle take(int64_t request, int stream) {
@@ -35,6 +38,8 @@ class BlockCache {
     }
     if (best == blocks_.end()) {
       const int64_t segment = !is_large ? 2 * kMiB : size < 10 * kMiB ? 20 * kMiB : round_up(size, 2 * kMiB);
+      if (reserved.current + segment > capacity) empty();
+      TORCH_CHECK_WITH(OutOfMemoryError, reserved.current + segment <= capacity, "CUDA out of memory");
       best = blocks_.insert(blocks_.end(), {++segments_, segment, stream, is_large, true});
       reserved.add(segment);
     }

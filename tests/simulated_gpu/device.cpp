@@ -5,7 +5,10 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/native/DispatchStub.h>
+#include <ATen/native/RNN.h>
 #include <ATen/native/transformers/attention.h>
+#include <ATen/ops/_cudnn_rnn.h>
+#include <ATen/ops/empty.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/library.h>
@@ -30,21 +33,54 @@ auto& pinned = *new std::map<const char*, size_t>;
 Counter pinned_bytes;
 thread_local int current_stream = 0;
 
+// As `Build` in `__init__.py`.
+struct Build {
+  int64_t workspace_bytes;
+  bool keeps_workspace, efficient_shares_heads, has_miopen;
+} build;
+
+// A block of the cache, while it is in use. The profiler of the thread that takes or frees it is told.
+class Block {
+ public:
+  explicit Block(int64_t size) {
+    std::lock_guard lock(mutex);
+    handle_ = cache.take(size, current_stream);
+    report(handle_->size);
+  }
+  Block(const Block&) = delete;
+  ~Block() {
+    std::lock_guard lock(mutex);
+    const int64_t size = handle_->size;
+    cache.give_back(handle_);
+    report(-size);
+  }
+  int stream() const { return handle_->stream; }
+
+ private:
+  void report(int64_t size) {
+    c10::reportMemoryUsageToProfiler(this, size, cache.allocated.current, cache.reserved.current, kDevice);
+  }
+  BlockCache::Handle handle_;
+};
+
 struct Allocation {
+  Block block;
   void* data;
-  BlockCache::Handle block;
   Uses uses;
   bool is_recorded = false;  // by `record_stream`, after which the allocator itself waits
 };
 
-void* poisoned(size_t size) { return std::memset(std::aligned_alloc(512, (size + 511) / 512 * 512), 0xff, size); }
+// A huge block stays untouched, so that a test can fill the device without filling the host.
+void* poisoned(size_t size) {
+  return std::memset(std::aligned_alloc(512, (size + 511) / 512 * 512), 0xff, size < 256 * kMiB ? size : 0);
+}
 
 struct DeviceAllocator : c10::Allocator {
   // The block's last owner may still be at work on its stream, so taking it counts as a write there.
   c10::DataPtr allocate(size_t size) override {
     if (!size) return {nullptr, kDevice};
     std::lock_guard lock(mutex);
-    auto* made = new Allocation{poisoned(size), cache.take(size, current_stream)};
+    auto* made = new Allocation{Block(size), poisoned(size)};
     made->uses.writes[current_stream] = timeline.of(current_stream)[current_stream];
     return {made->data, made, &release, kDevice};
   }
@@ -52,10 +88,9 @@ struct DeviceAllocator : c10::Allocator {
   static void release(void* context) {
     std::lock_guard lock(mutex);
     std::unique_ptr<Allocation> gone(static_cast<Allocation*>(context));
-    const Clock& owner = timeline.of(gone->block->stream);
+    const Clock& owner = timeline.of(gone->block.stream());
     if (!gone->is_recorded && !(owner.covers(gone->uses.reads) && owner.covers(gone->uses.writes)))
       timeline.fault = "memory was freed while another stream may still use it";
-    cache.give_back(gone->block);
     std::free(gone->data);
   }
 
@@ -147,7 +182,9 @@ struct Hooks : at::CUDAHooksInterface {
   bool isPinnedPtr(const void* data) const override { return is_pinned(data); }
   c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_allocator; }
   c10::Allocator* getCUDADeviceAllocator() const override { return &device_allocator; }
-  bool compiledWithCuDNN() const override { return true; }
+  bool compiledWithCuDNN() const override { return !build.has_miopen; }
+  bool compiledWithMIOpen() const override { return build.has_miopen; }
+  long versionMIOpen() const override { return 30500; }
   long versionCuDNN() const override { return 91900; }
   long versionRuntimeCuDNN() const override { return versionCuDNN(); }
   double batchnormMinEpsilonCuDNN() const override { return 0; }
@@ -265,6 +302,14 @@ void workspace_kernel(const c10::OperatorHandle& op, c10::Stack* stack) {
   launch(op, stack);
 }
 
+// cuBLAS has a workspace of one size. Either each thread keeps its own, or each product takes one.
+void product_kernel(const c10::OperatorHandle& op, c10::Stack* stack) {
+  thread_local std::optional<Block> workspace;
+  launch(op, stack);
+  if (!workspace) workspace.emplace(build.workspace_bytes);
+  if (!build.keeps_workspace) workspace.reset();
+}
+
 // The host must see the values to go on.
 void waiting_kernel(const c10::OperatorHandle& op, c10::Stack* stack) {
   launch(op, stack);
@@ -327,7 +372,7 @@ int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor& v
                query.sym_size(3) == value.sym_size(3) && (!is_causal || query.sym_size(2) == key.sym_size(2));
     if (backend == SDPBackend::efficient_attention)
       serves = settings.userEnabledMemEfficientSDP() && (is_half || query.scalar_type() == at::kFloat) &&
-               same_heads && is_aligned;
+               (same_heads || (gqa && build.efficient_shares_heads)) && is_aligned;
     if (backend == SDPBackend::cudnn_attention)
       serves = settings.userEnabledCuDNNSDP() && is_half && is_aligned && (same_heads || gqa) &&
                !(mask && mask->requires_grad()) && key.sym_size(2) != 1;
@@ -336,9 +381,43 @@ int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor& v
   TORCH_CHECK(false, "No available kernel. Aborting execution.");
 }
 
+// The weights' storage as one vector, if they lie in it one after another. Finding that out takes their memory.
+Tensor flat_weights(at::TensorList weights) {
+  const Tensor flat = at::empty({0}, weights[0].options()).set_(weights[0].storage());
+  const char* next = static_cast<const char*>(flat.const_data_ptr());
+  for (const Tensor& weight : weights)
+    if (weight.const_data_ptr() != std::exchange(next, next + weight.nbytes())) return {};
+  return flat;
+}
+
+void cudnn_layers(int mode, Tensor& output, Tensor& hy, Tensor& cy, const Tensor& input, const Tensor& hx,
+                  const Tensor& cx, at::TensorList weights, int64_t layers, double dropout, bool train,
+                  bool bidirectional, bool batch_first) {
+  const int64_t each = weights.size() / layers / (1 + bidirectional), hidden = (cx.defined() ? cx : hx).size(2);
+  std::tie(output, hy, cy, std::ignore, std::ignore) =
+      at::_cudnn_rnn(input, weights, each, flat_weights(weights), hx, cx, mode, hidden, each % 2 * hx.size(2), layers,
+                     batch_first, dropout, train, bidirectional, {}, {});
+}
+
+void cudnn_lstm(Tensor& output, Tensor& hy, Tensor& cy, const Tensor& input, at::TensorList states,
+                at::TensorList weights, bool, int64_t layers, double dropout, bool train, bool both, bool by_batch) {
+  cudnn_layers(2, output, hy, cy, input, states[0], states[1], weights, layers, dropout, train, both, by_batch);
+}
+
+template <int kMode>
+void cudnn_one_state(Tensor& output, Tensor& hy, const Tensor& input, const Tensor& hx, at::TensorList weights, bool,
+                     int64_t layers, double dropout, bool train, bool both, bool by_batch) {
+  Tensor unused;
+  cudnn_layers(kMode, output, hy, unused, input, hx, {}, weights, layers, dropout, train, both, by_batch);
+}
+
 }  // namespace
 
 extern "C" {
+
+void simulated_set_build(const Build* chosen) { build = *chosen; }
+
+void simulated_set_capacity(int64_t bytes) { cache.capacity = bytes; }
 
 void simulated_install() {
   static_assert(sizeof(Hooks) == sizeof(at::CUDAHooksInterface));
@@ -347,6 +426,10 @@ void simulated_install() {
   c10::impl::device_guard_impl_registry[size_t(c10::kCUDA)].store(new Guard);
   c10::SetAllocator(c10::kCUDA, &device_allocator);
   at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(&choose_attention);
+  at::native::rnn_relu_cudnn_stub.set_cuda_dispatch_ptr(&cudnn_one_state<0>);
+  at::native::rnn_tanh_cudnn_stub.set_cuda_dispatch_ptr(&cudnn_one_state<1>);
+  at::native::lstm_cudnn_stub.set_cuda_dispatch_ptr(&cudnn_lstm);
+  at::native::gru_cudnn_stub.set_cuda_dispatch_ptr(&cudnn_one_state<3>);
 }
 
 void simulated_register(const char* name, const char* kind) {
@@ -355,6 +438,7 @@ void simulated_register(const char* name, const char* kind) {
   const std::string_view chosen(kind);
   library.impl(name, chosen == "waiting"         ? CppFunction::makeFromBoxedFunction<&waiting_kernel>()
                      : chosen == "workspace"     ? CppFunction::makeFromBoxedFunction<&workspace_kernel>()
+                     : chosen == "product"       ? CppFunction::makeFromBoxedFunction<&product_kernel>()
                      : chosen == "view"          ? CppFunction::makeFromBoxedFunction<&view_kernel>()
                      : chosen == "copy"          ? CppFunction::makeFromBoxedFunction<&copy_kernel>()
                      : chosen == "empty"         ? CppFunction::makeFromBoxedFunction<&empty_kernel>()

@@ -4,9 +4,12 @@ Where a real kernel would silently misread an operand, this one raises.
 """
 
 import math
+import warnings
 
 import torch
 from torch.nn import functional
+
+import simulated_gpu
 
 aten = torch.ops.aten
 _library = torch.library.Library("aten", "IMPL")
@@ -16,6 +19,10 @@ _KERNELS = {}
 def register():
     for name, function in _KERNELS.items():
         _library.impl(name, function, "CUDA")
+    if simulated_gpu.build.efficient_shares_heads:
+        _EFFICIENT_BACKWARD.py_kernels[torch._C.DispatchKey.Meta] = _efficient_backward_shapes
+        with warnings.catch_warnings(action="ignore"):
+            _library.impl(_EFFICIENT_BACKWARD, _efficient_backward_shapes, "Meta", allow_override=True)
     return set(_KERNELS)
 
 
@@ -54,7 +61,11 @@ def _uploaded(values, like=None, order=None):
 
 def _wide_product(left, right, dtype):
     _require(left.dtype == right.dtype and dtype == torch.float32, "this widens two matrices of one dtype")
-    return _uploaded(_twin(left).float() @ _twin(right).float())
+    is_refused = left.dtype == torch.half and torch.backends.cuda.matmul.allow_fp16_accumulation
+    _require(not is_refused, "cuBLAS does not widen what it may add up in half precision")
+    made = _uploaded(_twin(left).float() @ _twin(right).float())
+    made[:0] @ made[:0].T  # for the workspace
+    return made
 
 
 _KERNELS["mm.dtype"] = _wide_product
@@ -62,6 +73,8 @@ _KERNELS["mm.dtype"] = _wide_product
 # Attention
 
 _BY_POSITION = (0, 2, 1, 3)
+_EFFICIENT_BACKWARD = aten._scaled_dot_product_efficient_attention_backward.default
+_EFFICIENT_SHAPES = torch._meta_registrations.meta__scaled_dot_product_efficient_backward
 
 
 def _check_aligned(**tensors):
@@ -184,7 +197,8 @@ def _scaled_dot_product_flash_attention_backward(
 
 def _check_efficient(query, key, value, bias):
     _check_aligned(query=query, key=key, value=value, bias=bias)
-    _require(query.size(1) == key.size(1), "the efficient kernel shares no heads")
+    may_share = simulated_gpu.build.efficient_shares_heads
+    _require(may_share or query.size(1) == key.size(1), "the efficient kernel shares no heads")
     _require(bias is None or bias.shape == (*query.shape[:3], key.size(2)), "the bias does not broadcast")
 
 
@@ -222,6 +236,15 @@ def _scaled_dot_product_efficient_attention_backward(
     if not wanted[3]:
         return *gradients, None
     return *gradients, _uploaded(functional.pad(found[3], (0, -key.size(2) % 16)))[..., : key.size(2)]
+
+
+def _efficient_backward_shapes(grad, query, key, value, bias, *rest, **options):
+    """The fake kernel of a torch that shares heads, from that of one that does not."""
+    found = _EFFICIENT_SHAPES(grad, query, key, value, bias, *rest, **options)
+    shared = (
+        torch.empty_permuted(x.shape, _BY_POSITION, dtype=x.dtype, device=x.device) for x in (key, value)
+    )
+    return found[0], *shared, found[3]
 
 
 @_kernel
@@ -289,6 +312,34 @@ def cudnn_batch_norm_backward(input, grad, weight, mean, variance, saved_mean, s
     _check_packed(input, grad)
     statistics = mean, variance, saved_mean, saved_inverse
     return aten.native_batch_norm_backward(grad, input, weight, *statistics, True, eps, [True] * 3)
+
+
+@_kernel
+def miopen_batch_norm(input, weight, bias, mean, variance, training, momentum, eps):
+    return cudnn_batch_norm(input, weight, bias, mean, variance, training, momentum, eps)[:3]
+
+
+@_kernel
+def miopen_batch_norm_backward(input, grad, weight, mean, variance, saved_mean, saved_inverse, eps):
+    return cudnn_batch_norm_backward(
+        input, grad, weight, mean, variance, saved_mean, saved_inverse, eps, None
+    )
+
+
+@_kernel
+def native_batch_norm_backward(
+    grad, input, weight, mean, variance, saved_mean, saved_inverse, train, eps, wanted
+):
+    """Only its fused path does without saved statistics. Empty ones it works out from the running ones."""
+    is_fused = wanted[0] and (train or any(wanted[1:])) and not input.movedim(1, -1).is_contiguous()
+    for saved in (saved_mean, saved_inverse):
+        _require(is_fused or saved is not None, "the saved statistics must be defined")
+        is_wide = saved is None or saved.dtype == torch.promote_types(input.dtype, torch.float32)
+        _require(is_wide or saved.dtype == input.dtype, "the saved statistics have the dtype of the sums")
+    saved = (saved_mean, saved_inverse) if train else (None, None)
+    tensors = map(_twin, (grad, input, weight, mean, variance, *saved))
+    found = aten.native_batch_norm_backward(*tensors, train, eps, wanted)
+    return tuple(item if item is None else _uploaded(item, order=item.dim_order()) for item in found)
 
 
 @_kernel
