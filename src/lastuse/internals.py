@@ -162,6 +162,31 @@ def has_cuda_kernel(name: str) -> bool:
     return bool(_C._dispatch_has_kernel_for_dispatch_key(name, "CUDA"))
 
 
+def can_watch_gpu_blocks() -> bool:
+    """A thread has one profiler at a time, and only torch's own allocator reports to it."""
+    has_profiler = hasattr(torch.autograd, "_enable_profiler_legacy")
+    return has_profiler and not is_profiling() and torch.cuda.get_allocator_backend() == "native"
+
+
+@contextmanager
+def watching_gpu_blocks() -> Iterator[list[int]]:
+    """Afterwards the list has the bytes of each block that this thread took, and negated, that it freed.
+
+    Torch's older profiler serves here, since it belongs to one thread and takes microseconds to start.
+    """
+    profiler, changes = _C._profiler, list[int]()
+    options = False, True, False, False, False  # of shapes, memory, stacks, FLOPs and modules
+    config = profiler.ProfilerConfig(profiler.ProfilerState.CPU, *options, profiler._ExperimentalConfig())
+    _C._autograd._enable_profiler_legacy(config)
+    try:
+        yield changes
+    finally:
+        threads = _C._autograd._disable_profiler_legacy()  # autograd's too, while it works for this one
+    events = [event for thread in threads for event in thread if event.kind() == "memory_alloc"]
+    events.sort(key=lambda event: event.start_us())
+    changes += filter(None, (event.cuda_memory_usage() for event in events))
+
+
 def is_only_holder(tensor: Any) -> bool:
     """Whether nothing in C++ has the tensor's body, or hooks into it."""
     return tensor._use_count() == 1 and not (tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
@@ -325,6 +350,7 @@ class KernelSwitches(NamedTuple):
     attention_kernels: tuple[bool, ...]  # which are switched on
     cudnn: tuple[bool, ...]
     float32_precisions: tuple[str, ...]  # whether products, convolutions and recurrences may use TF32
+    half_accumulation: bool  # cuBLAS may add up a product in half precision
 
 
 def kernel_switches() -> KernelSwitches:
@@ -340,6 +366,7 @@ def kernel_switches() -> KernelSwitches:
         ),
         (_C._get_cudnn_enabled(), _C._get_cudnn_benchmark(), _C._get_cudnn_deterministic()),
         (precision("cuda", "matmul"), precision("cuda", "conv"), precision("cuda", "rnn")),
+        _C._get_cublas_allow_fp16_accumulation(),
     )
 
 

@@ -62,6 +62,11 @@ class TorchDevice:
     def block_bytes(self, requested_bytes: int) -> int:
         return aligned(requested_bytes)
 
+    @property
+    def workspace_bytes(self) -> int:
+        """The scratch that a matrix product takes for its library, whatever its size."""
+        return 0
+
     def attention_kernel(self, call: AttentionCall) -> str | None:
         is_known = isinstance(call.width, int) and isinstance(call.value_width, int)
         return _attention_kernel(self.name, call, torch_settings()) if is_known else None

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from functools import cache
 
+import torch
+
 from lastuse.devices.cpu.device import Cpu
 from lastuse.devices.cuda.device import Cuda
 from lastuse.devices.device import TorchDevice
@@ -16,3 +18,9 @@ _KINDS: dict[str, type[TorchDevice]] = {HOST_SPACE: Cpu, "cuda": Cuda}
 def device_named(name: str) -> TorchDevice:
     space = space_of(name)
     return _KINDS.get(space.partition(":")[0], TorchDevice)(space)
+
+
+def gpus() -> list[torch.device]:
+    """All of them, or none until torch has used one. The current device need not be a model's."""
+    count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    return [torch.device("cuda", index) for index in range(count)]

@@ -40,16 +40,18 @@ def seconds(op: Op, sizes: Sizes) -> float:
     made = op.result.tensor.bytes_at(sizes)
     if not is_host(device := op.result.tensor.device):
         rates = device_named(device).rates
+        if op.name == GROUPED_PRODUCT:
+            each = _CALL_SECONDS + _matrix_bytes(op, sizes) / rates.link_bytes
+            rate = rates.product_flops[itemsize(op.result.tensor.dtype)]
+            return rates.sync_seconds + _matrices(op, sizes) * each + _flops(op, sizes) / rate
         return _CALL_SECONDS + rates.sync_seconds * (op.name == READ_ROWS) + made / rates.link_bytes
     if op.name == PUT_AWAY:
         return _CALL_SECONDS + made / _ROUND_TRIP_BYTES
     if op.name == READ_ROWS:
         return _CALL_SECONDS + _ROW_SECONDS * prod(op.args[1].tensor.sizes_at(sizes)) + made / _COPIED_BYTES
     if op.name in (STREAMED_PRODUCT, GROUPED_PRODUCT):
-        *batch, depth = op.args[0].tensor.sizes_at(sizes)
-        matrices = min(prod(batch), op.args[1].tensor.sizes_at(sizes)[0]) if op.name == GROUPED_PRODUCT else 1
-        reading = matrices * (_CALL_SECONDS + _matrix_bytes(op, sizes) / _MAPPED_BYTES)
-        return reading + 2 * depth * prod(op.result.tensor.sizes_at(sizes)) / _FLOPS
+        reading = _matrices(op, sizes) * (_CALL_SECONDS + _matrix_bytes(op, sizes) / _MAPPED_BYTES)
+        return reading + _flops(op, sizes) / _FLOPS
     spanned = _spanned_bytes(op, sizes)
     copied = made if op.name == READ or spanned > made else 0
     return _CALL_SECONDS + spanned / _MAPPED_BYTES + copied / _COPIED_BYTES
@@ -64,6 +66,11 @@ def hidden_scratch(op: Op, sizes: Sizes) -> int:
     if op.name == FETCH and _spanned_bytes(op, sizes) == op.result.tensor.bytes_at(sizes):
         return ends
     return min(WINDOW_BYTES, weight.bytes_at(sizes) if op.name != FETCH else _spanned_bytes(op, sizes)) + ends
+
+
+def uploaded_bytes(product: Op, sizes: Sizes) -> int:
+    """A grouped product on a GPU has one group's matrix there at a time."""
+    return 0 if is_host(product.result.tensor.device) else _matrix_bytes(product, sizes)
 
 
 def adding_seconds(addition: Op, sizes: Sizes) -> float:
@@ -99,3 +106,14 @@ def _spanned_bytes(op: Op, sizes: Sizes) -> int:
 def _matrix_bytes(product: Op, sizes: Sizes) -> int:
     """In the dtype of its blocks."""
     return prod(product.args[1].tensor.sizes_at(sizes)[-2:]) * itemsize(product.args[3].text)
+
+
+def _matrices(product: Op, sizes: Sizes) -> int:
+    """The most that it reads: no more than it has rows."""
+    if product.name != GROUPED_PRODUCT:
+        return 1
+    return int(min(var.tensor.sizes_at(sizes)[0] for var in product.args[:2]))
+
+
+def _flops(product: Op, sizes: Sizes) -> int:
+    return int(2 * product.args[0].tensor.sizes_at(sizes)[-1] * prod(product.result.tensor.sizes_at(sizes)))

@@ -8,7 +8,9 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from lastuse.devices.table import device_named
 from lastuse.ir.cut import CUT
@@ -17,8 +19,8 @@ from lastuse.ir.fetching import FETCHING, adds_in_store
 from lastuse.ir.nodes import Op, Var
 from lastuse.ir.operators import Facts, Footprint, HeapReason, ResultStorage, View
 from lastuse.ir.sizes import Sizes, symbols_of
-from lastuse.ir.types import TensorType
-from lastuse.memory.ledger import HOST_LEDGER
+from lastuse.ir.types import TensorType, itemsize
+from lastuse.memory.ledger import HOST_LEDGER, ledger_of
 from lastuse.ops import fetching
 from lastuse.ops.allowances import scratch_when_large, unknown_scratch
 from lastuse.ops.cost import tensor_bytes
@@ -28,12 +30,20 @@ from lastuse.ops.miniature import miniatures
 from lastuse.ops.overwrite import SCATTERS
 from lastuse.ops.probe import OverLimit, probe
 from lastuse.ops.resolve import base_name
-from lastuse.ops.scratch import indexes_by_mask, scratch
+from lastuse.ops.scratch import indexes_by_mask, multiplies, scratch
+from lastuse.ops.stand_ins import with_narrow_gaps
 
 _ALWAYS_ALLOWED = 16 << 20  # to a probe, however small the budget
 _MINIATURE_SHARE = 4  # the tensors of a miniature take one such part of that, which leaves room for scratch
 _SCALING_MARGIN = 1.08
 _WRONG_BY = 3  # an estimate that a probe has disproved grows by this many times what the probe reached
+
+
+class Scratch(NamedTuple):
+    """A call's scratch: what grows with its tensors, and whether the device's workspace comes on top."""
+
+    growing_bytes: int
+    has_workspace: bool
 
 
 class SizedCall:
@@ -60,20 +70,26 @@ class SizedCall:
             return self._modelled(HeapReason.NO_ARENA)
         limit, outside = self._limit(budget), self._why_outside()
         try:
+            if self._device.name != HOST_SPACE:
+                self._foresee(values, limit)
             found = self._probed(values, limit, repeatable)
         except OverLimit as stop:
-            scratch_bytes = self._extrapolated_scratch(stop, has_budget=budget is not None)
-            return self._modelled(outside or HeapReason.TOO_LARGE, scratch_bytes)
+            estimate = self._extrapolated_scratch(stop, has_budget=budget is not None)
+            return self._modelled(outside or HeapReason.TOO_LARGE, estimate)
         if found is None:
             return self._modelled(outside or HeapReason.PROBE_FAILED)
         return replace(found, hidden=self._hidden, unmeasured=outside)
 
-    def scratch_in(self, footprint: Footprint) -> int:
+    def scratch_in(self, footprint: Footprint) -> Scratch:
         """The most that a footprint of this call holds beyond the results."""
-        aligned = self._device.block_bytes
-        taken = [aligned(event) for event in footprint.events if event >= 0]
+        aligned, requests = self._device.block_bytes, [event for event in footprint.events if event >= 0]
+        taken = list(map(aligned, requests))
         levels = accumulate(aligned(event) if event >= 0 else -taken[~event] for event in footprint.events)
-        return max(levels, default=0) - self._made_bytes
+        total = max(levels, default=0) - self._made_bytes
+        freed = [requests[~event] for event in footprint.events if event < 0]
+        if freed and (workspace := self._device.workspace_bytes) and workspace in freed:
+            return Scratch(total - aligned(workspace), has_workspace=True)
+        return Scratch(total, has_workspace=False)
 
     def _why_not_probe(self) -> HeapReason | None:
         op = self._op
@@ -98,31 +114,42 @@ class SizedCall:
 
     def _limit(self, budget: int | None) -> int:
         """Without a budget a run takes what its probes take, unless it stays far below a bound on a size."""
-        if budget is None:
-            return _ALWAYS_ALLOWED if self._depends_on_data else sys.maxsize
-        if self._device.name == HOST_SPACE and HOST_LEDGER.limit_bytes is not None:
-            budget = min(budget, HOST_LEDGER.room().free_bytes)  # planning has taken some
-        return max(budget, _ALWAYS_ALLOWED)
+        if budget is None and self._depends_on_data:
+            return _ALWAYS_ALLOWED
+        limit, ledger = sys.maxsize if budget is None else budget, ledger_of(torch.device(self._device.name))
+        if ledger.limit_bytes is not None and (budget is not None or ledger is not HOST_LEDGER):
+            limit = min(limit, ledger.room().free_bytes)  # planning has taken some
+        return max(limit - (self._device.workspace_bytes if multiplies(self._op) else 0), _ALWAYS_ALLOWED)
 
-    def _room(self, limit: int) -> int:
+    def _room(self, values: Mapping[Var, Any], limit: int) -> int:
         """What a probe's stand-ins and hidden scratch leave of the limit.
 
         On the host, zeros take memory only where they are written, and a scatter writes a single row.
+        Elsewhere a stand-in takes all its span, with the gaps.
         """
         if self._device.name != HOST_SPACE:
-            costly: Sequence[Var] = tuple(dict.fromkeys(self._op.operands))
-        elif base_name(self._op.name).removesuffix("_") in (*SCATTERS, "lastuse.add_rows"):
-            costly = ()
-        else:
-            costly = self._facts.writes
+            views = (with_narrow_gaps(item) for item in values.values() if isinstance(item, View))
+            return limit - sum(self._device.block_bytes(item.span * itemsize(item.dtype)) for item in views)
+        is_scatter = base_name(self._op.name).removesuffix("_") in (*SCATTERS, "lastuse.add_rows")
+        costly = () if is_scatter else self._facts.writes
         return limit - self._hidden - sum(tensor_bytes(var, self._sizes) for var in costly)
 
+    def _foresee(self, values: Mapping[Var, Any], limit: int) -> None:
+        """A GPU cannot stop a kernel at the limit. So where that may be near, a small form goes first."""
+        left = self._room(values, limit) - self._made_bytes
+        modelled = scratch(self._op, self._sizes, self._threads)
+        if self._facts.is_view or modelled + unknown_scratch(self._op, self._sizes) <= left:
+            return
+        scaled = None if left < 0 else self._scaled_scratch()
+        if (modelled if scaled is None else scaled.growing_bytes) > left:
+            raise OverLimit
+
     def _probed(self, values: Mapping[Var, Any], limit: int, repeatable: bool) -> Footprint | None:
-        if self._made_bytes > (room := self._room(limit)):
+        if self._made_bytes > (room := self._room(values, limit)):
             raise OverLimit
         return probe(self._op, values, self._sizes, room, repeatable)
 
-    def _extrapolated_scratch(self, stop: OverLimit, has_budget: bool) -> int:
+    def _extrapolated_scratch(self, stop: OverLimit, has_budget: bool) -> Scratch:
         """The scratch of a call that is too large to probe.
 
         A refusal names a budget that rests on it, so it errs on the high side. It does not depend on the
@@ -130,16 +157,20 @@ class SizedCall:
         """
         modelled, scaled = scratch(self._op, self._sizes, self._threads), self._scaled_scratch()
         if scaled is not None:
-            estimate = max(modelled, int(scaled * _SCALING_MARGIN), scratch_when_large(self._op, self._sizes))
+            grown = int(scaled.growing_bytes * _SCALING_MARGIN)
+            estimate = max(modelled, grown, scratch_when_large(self._op, self._sizes))
         elif self._made_bytes and (has_budget or not self._depends_on_data):
             estimate = modelled + unknown_scratch(self._op, self._sizes)
         else:
             estimate = modelled
         least = stop.needed_bytes - self._made_bytes
-        return estimate if estimate >= least else estimate + _WRONG_BY * least
+        return Scratch(
+            estimate if estimate >= least else estimate + _WRONG_BY * least,
+            multiplies(self._op) if scaled is None else scaled.has_workspace,
+        )
 
-    def _scaled_scratch(self) -> int | None:
-        """The scratch of a small form of the call, scaled up. None if none can be probed."""
+    def _scaled_scratch(self) -> Scratch | None:
+        """The scratch of a small form of the call, with what grows scaled up. None if none can be probed."""
         op, sizes = self._op, self._sizes
         modelled = scratch(op, sizes, self._threads)
         touched = sum(item.bytes_at(sizes) for item in self._types)
@@ -148,12 +179,15 @@ class SizedCall:
             call = SizedCall(small.op, facts_of(small.op), sizes, self._threads)
             with suppress(OverLimit):
                 found = call._probed(_as_typed(small.op, sizes), _ALWAYS_ALLOWED, repeatable=True)
+                if found is None:
+                    return None
                 # Some scratch grows faster than any of the call's tensors, as that of attention does.
                 growth = modelled / (scratch(small.op, sizes, self._threads) or inf)
-                return int(max(small.ratio, growth) * call.scratch_in(found)) if found else None
+                growing_bytes, has_workspace = call.scratch_in(found)
+                return Scratch(int(max(small.ratio, growth) * growing_bytes), has_workspace)
         return None
 
-    def _modelled(self, reason: HeapReason | None, scratch_bytes: int | None = None) -> Footprint:
+    def _modelled(self, reason: HeapReason | None, estimate: Scratch | None = None) -> Footprint:
         op, facts, sizes = self._op, self._facts, self._sizes
         shared = tuple(op.operands.index(var) for var in facts.views if not facts.opaque)
         events: list[int] = []
@@ -166,10 +200,9 @@ class SizedCall:
             results.append(ResultStorage(View.of(var.type, sizes), own, shared))
             if facts.allocates:
                 events.append(var.type.bytes_at(sizes))
-        if scratch_bytes is None:
-            scratch_bytes = scratch(op, sizes, self._threads)
-        if scratch_bytes:
-            events += [scratch_bytes, ~len(events)]
+        growing_bytes, has_workspace = estimate or Scratch(scratch(op, sizes, self._threads), multiplies(op))
+        taken = [size for size in (growing_bytes, has_workspace and self._device.workspace_bytes) if size]
+        events += [*taken, *(~nth for nth, _ in enumerate(taken, len(events)))]
         return Footprint(tuple(events), tuple(results), self._hidden, reason)
 
 

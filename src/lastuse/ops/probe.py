@@ -20,7 +20,7 @@ from lastuse.ir.sizes import Sizes, evaluate, is_symbolic
 from lastuse.ir.types import BOOL, FLOAT, INT, SizeType, TensorType, Type, itemsize
 from lastuse.ops.facts import draws
 from lastuse.ops.resolve import argument_names, constant, kernel, name_of, overload
-from lastuse.ops.stand_ins import ZEROS, Stand, valid_rows
+from lastuse.ops.stand_ins import ZEROS, Stand, valid_rows, with_narrow_gaps
 
 _ANY_NUMBER: dict[Type, float] = {FLOAT: 1.0, BOOL: True, INT: 1}
 _GENERATOR = Name("generator")
@@ -67,7 +67,7 @@ def probe(
             return evaluate(argument, sizes) if is_symbolic(argument) else argument
         value = values[argument]
         if isinstance(value, View):
-            return Stand(op.operands.index(argument), value, rows.get(argument, ZEROS))
+            return Stand(op.operands.index(argument), with_narrow_gaps(value), rows.get(argument, ZEROS))
         if value is None and isinstance(argument.type, SizeType):
             return evaluate(argument.type.size, sizes)
         return _ANY_NUMBER.get(argument.type) if value is None else value

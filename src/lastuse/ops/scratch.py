@@ -12,7 +12,7 @@ from typing import Any
 from lastuse.devices.table import device_named
 from lastuse.ir.attention import described
 from lastuse.ir.devices import is_host
-from lastuse.ir.fetching import adds_in_store
+from lastuse.ir.fetching import GROUPED_PRODUCT, adds_in_store
 from lastuse.ir.nodes import Op, variables
 from lastuse.ir.recurrent import (
     LSTM_LAYER,
@@ -23,7 +23,7 @@ from lastuse.ir.recurrent import (
 )
 from lastuse.ir.sizes import Sizes
 from lastuse.ir.types import channels_last, dense_strides, itemsize
-from lastuse.ops import bits, fetching
+from lastuse.ops import bits, fetching, grouped
 from lastuse.ops.cost import distinct_bytes, family_of, tensor_bytes
 from lastuse.ops.resolve import arguments, base_name
 
@@ -34,10 +34,18 @@ _SMALL_VOLUME = 20480  # channels times depth times height
 WANT_CONTIGUOUS = frozenset(
     "linear layer_norm native_layer_norm softmax _softmax log_softmax _log_softmax".split()
 )
+_MULTIPLY = frozenset(
+    map(family_of, ("aten.mm", "aten.mv", "aten.einsum", "aten.lstm", RECURRENT_BACKWARD, *grouped.GROUPED))
+)
+
+
+def multiplies(op: Op) -> bool:
+    """Whether the kernel is known to multiply matrices, and so takes its device's workspace for that."""
+    return family_of(op.name) in _MULTIPLY
 
 
 def scratch(op: Op, sizes: Sizes, threads: int) -> int:
-    """What the kernel takes from the allocator and gives back before it returns."""
+    """What the kernel takes from the allocator and gives back before it returns, besides a workspace."""
     family, name = family_of(op.name), base_name(op.name)
     if adds_in_store(op):
         return fetching.adding_scratch(op, sizes)
@@ -218,6 +226,7 @@ _MODELS: dict[str, Callable[[Op, Sizes], int]] = {
         ),
         (RECURRENT_BACKWARD, _recurrent_backward_scratch),
         ("index index_put", _mask_scratch),
+        (GROUPED_PRODUCT, fetching.uploaded_bytes),
         ("masked_select", _masked_select_scratch),
         ("_unique _unique2 unique_dim", _unique_scratch),
         ("sort argsort repeat_interleave", lambda op, sizes: 8 * _elements(op, sizes)),

@@ -6,7 +6,7 @@ crash the process, or make a GPU unusable. So a call is probed only if the role 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from lastuse.devices.table import device_named
+from lastuse.ir.devices import is_host
 from lastuse.ir.nodes import Op, Var, variables
 from lastuse.ir.operators import View
 from lastuse.ir.sizes import Sizes
@@ -31,6 +32,7 @@ class Row(NamedTuple):
 
 ZEROS = Row()
 _PIVOTS = Row(1, 1, 1)
+_ALIGNMENT = 16  # elements; kernels choose their method by whether rows start at multiples of up to this
 # ATen's names for operands that are plain data or indices.
 _TAKE_ZEROS = frozenset(
     """self other input tensor tensors src source value values weight mat1 mat2 batch1 batch2 vec vec1 vec2
@@ -56,6 +58,26 @@ class Stand:
             is_square = made.dim() > 1 and made.size(-1) == made.size(-2)
             (made.diagonal(0, -2, -1) if is_square else made).fill_(1)
         return made.requires_grad_(self.view.requires_grad)
+
+
+def with_narrow_gaps(view: View) -> View:
+    """The view that a stand-in has. On the host gaps are untouched pages, but elsewhere they are memory.
+
+    So there each gap shrinks to the least that keeps the alignment of what follows it.
+    """
+    if is_host(view.device):
+        return view
+    strides, extent, narrow_extent = list(view.strides), 1, 1
+    for dim in sorted(range(len(strides)), key=view.strides.__getitem__):
+        size, stride = view.shape[dim], view.strides[dim]
+        if size < 2 or stride == 0:
+            continue
+        if stride < extent:  # its elements interleave, or overlap
+            return view
+        gap = 0 if stride == extent else (stride - narrow_extent) % _ALIGNMENT or _ALIGNMENT
+        strides[dim] = narrow_extent + gap
+        extent, narrow_extent = stride * size, strides[dim] * size
+    return replace(view, strides=tuple(strides))
 
 
 def valid_rows(op: Op, sizes: Sizes) -> dict[Var, Row] | None:

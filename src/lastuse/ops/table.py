@@ -16,9 +16,9 @@ from lastuse.ir.operators import Axis, Facts, Footprint
 from lastuse.ir.sizes import Sizes
 from lastuse.ir.types import TensorType
 from lastuse.ops import cost, facts, overwrite, resize, rules
-from lastuse.ops.footprints import SizedCall
+from lastuse.ops.footprints import Scratch, SizedCall
 from lastuse.ops.hidden import hidden_scratch
-from lastuse.ops.scratch import scratch
+from lastuse.ops.scratch import multiplies, scratch
 
 
 class TorchOperators:
@@ -48,11 +48,13 @@ class TorchOperators:
         self._kinds: dict[Hashable, Sequence[Axis]] = {}
         # Scratch that probing found beyond the model's, as a share of the call's largest tensor.
         self._surprises: dict[tuple[str, Source], float] = {}
+        self._multiplying: set[str] = set()  # the further operators in which probing found the workspace
         self._learns_repeatably = False
         self.corrections = 0
 
     def forget(self, repeatably: bool = False) -> None:
         self._surprises.clear()
+        self._multiplying.clear()
         self._learns_repeatably = repeatably
 
     def bound(self, block: Block, budget: int | None = None) -> None:
@@ -101,7 +103,12 @@ class TorchOperators:
             total += hidden_scratch(op, sizes, self._threads)
         if self._surprises and (share := self._surprises.get((op.name, op.source))):
             total += int(share * _scale(op, sizes))
-        return total and device_named(space).block_bytes(total)
+        device = device_named(space)
+        workspace_bytes = device.workspace_bytes if self._multiplies(op) else 0
+        return sum(device.block_bytes(size) for size in (total, workspace_bytes) if size)
+
+    def _multiplies(self, op: Op) -> bool:
+        return multiplies(op) or op.name in self._multiplying
 
     def footprint(self, op: Op, operands: Sequence[Any], sizes: Sizes) -> Footprint:
         call = SizedCall(op, self.facts(op), sizes, self._threads)
@@ -116,9 +123,12 @@ class TorchOperators:
         self._learn(op, call.scratch_in(lesson), sizes)
         return found
 
-    def _learn(self, op: Op, scratch_bytes: int, sizes: Sizes) -> None:
+    def _learn(self, op: Op, found: Scratch, sizes: Sizes) -> None:
+        if found.has_workspace and not self._multiplies(op):
+            self._multiplying.add(op.name)
+            self.corrections += 1
         modelled = device_named(working_device(op)).block_bytes(scratch(op, sizes, self._threads))
-        surprise, key = scratch_bytes - modelled, (op.name, op.source)
+        surprise, key = found.growing_bytes - modelled, (op.name, op.source)
         share = surprise / _scale(op, sizes)
         if surprise > 4096 and share > self._surprises.get(key, 0) + 0.1:
             self._surprises[key] = share

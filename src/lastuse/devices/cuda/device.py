@@ -1,4 +1,4 @@
-"""A GPU as a `Device`. Its memory comes from torch's caching allocator, whose statistics are the probe."""
+"""A GPU as a `Device`. Its memory comes from torch's caching allocator, which probes watch."""
 
 from __future__ import annotations
 
@@ -10,13 +10,11 @@ import torch
 from torch import Tensor
 
 from lastuse.devices.cuda.attention import attention
+from lastuse.devices.cuda.blocks import SMALL_BYTES, UNIT_BYTES, Scratch, may_be_same_request, measure
 from lastuse.devices.device import Rates, Recorded, TorchDevice
-from lastuse.internals import has_cuda_kernel, pytree
+from lastuse.internals import has_cuda_kernel, kernel_switches, no_autocast, pytree
 from lastuse.ir.devices import AttentionCall, Feature
 from lastuse.ir.operators import View
-
-# The allocator rounds a request up to a unit. A block for a large one is not split for a small rest.
-_UNIT, _SMALL = 512, 1 << 20
 
 
 class Cuda(TorchDevice):
@@ -37,7 +35,9 @@ class Cuda(TorchDevice):
     )
 
     def has(self, feature: Feature) -> bool:
-        return self._has_wide_products if feature is Feature.WIDE_PRODUCTS else super().has(feature)
+        if feature is Feature.WIDE_PRODUCTS:  # cuBLAS refuses them while it may add in half precision
+            return self._has_wide_products and not kernel_switches().half_accumulation
+        return super().has(feature)
 
     @cached_property
     def _has_wide_products(self) -> bool:
@@ -45,8 +45,21 @@ class Cuda(TorchDevice):
         return is_built and not torch.version.hip and torch.cuda.get_device_capability(self.name) >= (8, 0)
 
     def block_bytes(self, requested_bytes: int) -> int:
-        rounded = -(-requested_bytes // _UNIT) * _UNIT
-        return rounded if rounded <= _SMALL else rounded + _SMALL
+        rounded = -(-requested_bytes // UNIT_BYTES) * UNIT_BYTES
+        return rounded if rounded <= SMALL_BYTES else rounded + SMALL_BYTES
+
+    @property
+    def workspace_bytes(self) -> int:
+        """From torch 2.15 each product takes cuBLAS's workspace anew. Before, its thread keeps one."""
+        return max(self._workspace_blocks, default=0) if torch.cuda.is_initialized() else 0
+
+    @cached_property
+    def _workspace_blocks(self) -> frozenset[int]:
+        """What two tiny products take: one with a bias goes to cuBLASLt, which has a size of its own."""
+        matrix = torch.zeros(16, 16, dtype=torch.float32, device=self.name)
+        products = (lambda: torch.mm(matrix, matrix), lambda: torch.addmm(matrix[0], matrix, matrix))
+        with no_autocast():
+            return frozenset(measure(product, self.name)[1].bytes for product in products) - {0}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, is_causal: bool, scale: float | None) -> Any:
         """Not by cuDNN, which builds a kernel for each length. Where that runs, flash attention does too."""
@@ -65,24 +78,27 @@ class Cuda(TorchDevice):
         return torch.empty_strided(view.shape, view.strides, dtype=dtype, device=self.name).zero_()
 
     def record(self, call: Callable[[], Any], operands: Collection[int], limit_bytes: int) -> Recorded:
-        """Only the peak can be seen, so all scratch counts as one allocation beside the results.
+        """All scratch counts as one allocation beside the results, and cuBLAS's workspace as another.
 
         A first call in which cuDNN may have tried all its algorithms is repeated.
         """
-        result, scratch_bytes = self._measure(call)
-        if scratch_bytes and torch.backends.cudnn.benchmark:
+        result, scratch = measure(call, self.name)
+        if scratch.bytes and torch.backends.cudnn.benchmark:
             del result
-            result, scratch_bytes = self._measure(call)
+            result, scratch = measure(call, self.name)
         storages = (item.untyped_storage() for item in pytree.tree_leaves(result) if isinstance(item, Tensor))
         made = {item.data_ptr(): item.nbytes() for item in storages if item.data_ptr() not in operands}
-        events = (*made.values(), scratch_bytes, ~len(made)) if scratch_bytes else tuple(made.values())
+        taken = [size for size in self._parts_of(scratch) if size > 0]
+        events = (*made.values(), *taken, *(~nth for nth, _ in enumerate(taken, len(made))))
         return Recorded(result, events, {address: nth for nth, address in enumerate(made)})
 
-    def _measure(self, call: Callable[[], Any]) -> tuple[Any, int]:
-        """The call's result, and the bytes that it held at its peak and has given back."""
-        torch.cuda.reset_peak_memory_stats(self.name)
-        result = call()
-        scratch_bytes = torch.cuda.max_memory_allocated(self.name) - torch.cuda.memory_allocated(self.name)
-        counts = torch.cuda.memory_stats(self.name)
-        blocks = counts.get("allocation.large_pool.peak", 0) - counts.get("allocation.large_pool.current", 0)
-        return result, scratch_bytes + _SMALL * max(blocks - 1, 0)  # `block_bytes` allows for one
+    def _parts_of(self, scratch: Scratch) -> tuple[int, int]:
+        """The workspace and the rest. `block_bytes` allows each of them one block that was not split."""
+        workspaces = (
+            block
+            for block in scratch.freed
+            if any(may_be_same_request(block, size) for size in self._workspace_blocks)
+        )
+        block = max(workspaces, default=0)
+        others = scratch.large_blocks - (block > SMALL_BYTES)
+        return self.workspace_bytes if block else 0, scratch.bytes - block + SMALL_BYTES * max(others - 1, 0)
