@@ -1,7 +1,7 @@
 """Products that read their weight from its file themselves, one block at a time.
 
 So no weight is ever whole, and a loop around such a product holds none of it between trips. Each takes only
-its result from torch's allocator. The rest is at most `working_bytes`.
+its result from torch's allocator. The rest is at most `working_bytes`, or on a GPU one group's matrix.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lastuse.memory import access
+from lastuse.memory import access, offloading
 from lastuse.memory.files import unreadable
 from lastuse.memory.mappings import outside_arena
 from lastuse.memory.recipes import WINDOW_BYTES, Extent, Geometry, Recipe
@@ -40,11 +40,18 @@ def streamed_product(
 def grouped_product(
     input: Tensor, weight: Tensor, ends: Tensor, dtype: torch.dtype, natively: bool
 ) -> Tensor:
-    """`weight` has a matrix for each group. That of a group without rows is not read."""
-    made, view = input.new_zeros(len(input), weight.size(2)), Geometry.of(weight)
-    product = _Product(weight, dtype, natively)
+    """`weight` has a matrix for each group. That of a group without rows is not read.
+
+    On a GPU the host waits to learn which groups those are, unless all are on the device already.
+    """
+    source, view = offloading.source_of(weight), Geometry.of(weight)
+    if not input.is_cpu and (source is None or source.is_pinned):
+        return torch._grouped_mm(input, source.read(view) if source else access.ordinary(weight), ends)
+    made, product = input.new_zeros(len(input), weight.size(2)), _Product(weight, dtype, natively)
     for group, (first, end) in enumerate(pairwise([0, *ends.tolist()])):
-        if first < end:
+        if first < end and source:
+            torch.mm(input[first:end], source.read(view.row(group)), out=made[first:end])
+        elif first < end:
             product.into(made[first:end], input[first:end], view.row(group).permuted([1, 0]), None)
     return made
 

@@ -11,7 +11,6 @@ from collections.abc import Mapping
 
 from lastuse.analysis.aliases import Aliases
 from lastuse.ir.builder import Builder, dense
-from lastuse.ir.devices import is_host
 from lastuse.ir.fetching import FETCH, GROUPED_PRODUCT, READ, READ_ROWS, STREAMED_PRODUCT, Stored
 from lastuse.ir.nodes import Block, Name, Op, Var
 from lastuse.ir.operators import Facts
@@ -108,8 +107,6 @@ class _Fetcher:
         if op.name != "aten._grouped_mm.default" or self._context.exact or len(op.operands) != 3:
             return False
         data, weight, ends = op.operands
-        if not is_host(data.tensor.device):  # its windows are modelled as the host's
-            return False
         is_plain = (
             data.tensor.rank == 2 and weight.tensor.rank == 3 and op.result.tensor.dtype == data.tensor.dtype
         )
