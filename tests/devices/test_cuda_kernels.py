@@ -1,8 +1,12 @@
 """CUDA's own operators: they tile, their masks are proved causal, and the results are eager's."""
 
+import warnings
+
 import pytest
+import simulated_gpu
 import torch
 from checks import check, check_training, operators
+from cuda_support import needs_gpu, simulated, workspace_bytes
 from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -11,7 +15,7 @@ import lastuse
 from lastuse.ir.attention import FUSED, FUSED_BACKWARD, PLACES, described
 from lastuse.measuring.memory import working_bytes
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+pytestmark = needs_gpu
 LENGTH, WIDTH = 37, 16  # no multiple of what the kernels align their rows to
 KERNELS = {
     "flash": (SDPBackend.FLASH_ATTENTION, torch.half),
@@ -29,10 +33,21 @@ def banded(length):
     return causal(length).triu(-5)
 
 
-class Attention(nn.Module):
-    def __init__(self, mask=None, shared=8, **options):
+class Spread(nn.Module):
+    """A layer that widens its input without a matrix product."""
+
+    def __init__(self, width, wider):
         super().__init__()
-        self.query, self.key = nn.Linear(WIDTH, 8 * WIDTH), nn.Linear(WIDTH, 2 * shared * WIDTH)
+        self.scales = nn.Parameter(torch.rand(wider // width, width))
+
+    def forward(self, x):
+        return (x.unsqueeze(-2) * self.scales).flatten(-2)
+
+
+class Attention(nn.Module):
+    def __init__(self, mask=None, shared=8, layer=nn.Linear, **options):
+        super().__init__()
+        self.query, self.key = layer(WIDTH, 8 * WIDTH), layer(WIDTH, 2 * shared * WIDTH)
         self.mask, self.repeats, self.options = mask, 8 // shared, options
 
     def forward(self, x):
@@ -53,9 +68,11 @@ def calls(step):
 
 
 def train_in_tiles(model, make_args, tolerance, share=0.6):
-    """Under a share of what the step takes without a loop."""
+    """Under a share of what the step takes without a loop, beside the workspace if it multiplies."""
     args = make_args()
-    budget = int(share * lastuse.train_step(model, args, budget="8GiB").plan.peak_bytes)
+    whole_bytes = lastuse.train_step(model, args, budget="8GiB").plan.peak_bytes
+    constant = workspace_bytes() * any(isinstance(item, nn.Linear) for item in model.modules())
+    budget = constant + int(share * (whole_bytes - constant))
     step = check_training(model, make_args, tolerance=tolerance, calls=1, budget=budget)
     model.zero_grad()
     assert working_bytes(lambda: step(*args), warm_ups=0, cuda=True) <= budget
@@ -82,6 +99,8 @@ def kernel(request):
 def test_training_attention_runs_in_tiles(kernel, batch):
     dtype = KERNELS[kernel][1]
     options = {"is_causal": True} if kernel == "flash" else {"mask": banded}
+    if batch == 1 and workspace_bytes():  # the peak would be at the keys' product, which no head cuts
+        options["layer"] = Spread
     model = Attention(**options).to("cuda", dtype)
     step = train_in_tiles(model, sequences(batch, dtype, 5 * LENGTH // (1 + batch // 4)), TOLERANCES[dtype])
     assert FUSED_BACKWARD in in_loops(step)
@@ -111,8 +130,19 @@ def test_only_a_causal_mask_becomes_the_flag(backend, mask, is_causal):
     }
 
 
-@pytest.mark.parametrize(("cast", "is_shared"), [(None, False), (torch.half, True)])
-def test_heads_are_shared_only_where_a_fused_kernel_can(cast, is_shared):
+def efficient_kernel_shares_heads():
+    query, key = (torch.ones(1, heads, 8, 8, device="cuda") for heads in (4, 2))
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION), warnings.catch_warnings(action="ignore"):
+        try:
+            functional.scaled_dot_product_attention(query, key, key, enable_gqa=True)
+        except RuntimeError:
+            return False
+    return True
+
+
+@pytest.mark.parametrize("cast", [None, torch.half])
+def test_heads_are_shared_only_where_a_fused_kernel_can(cast):
+    is_shared = cast is not None or efficient_kernel_shares_heads()
     backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("this GPU lacks flash attention")
@@ -161,3 +191,38 @@ def test_fused_layers_train_in_tiles(layer, tiled):
     model = Model(nn.Conv2d(2, 32, 1), nn.Tanh(), layer()).cuda()
     step = train_in_tiles(model, lambda: (torch.randn(6, 2, 24, 24, device="cuda"),), 2e-3, 0.7)
     assert any(tiled in name for name in in_loops(step))
+
+
+def total(model, x):
+    return model(x).float().square().sum()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("has_cudnn", [True, False])
+@pytest.mark.parametrize(
+    ("is_frozen", "layout"), [(True, torch.contiguous_format), (False, torch.channels_last)]
+)
+def test_backward_goes_through_fixed_statistics(is_frozen, layout, has_cudnn, dtype):
+    def make_args():
+        return (torch.randn(4, 3, 8, 8, dtype=dtype, device="cuda").to(memory_format=layout),)
+
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8).eval().requires_grad_(not is_frozen))
+    model[1].running_mean.normal_(), model[1].running_var.uniform_(0.5, 2)
+    with torch.backends.cudnn.flags(enabled=has_cudnn, allow_tf32=False):
+        model.to("cuda", dtype, memory_format=layout)
+        check_training(model, make_args, total, 2e-2 if dtype == torch.bfloat16 else 1e-4, calls=1)
+
+
+@simulated
+@pytest.mark.parametrize("is_training", [True, False])
+def test_miopens_batch_norm_trains_in_tiles(is_training):
+    class Model(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).sin().cos().mean()
+
+    model = Model(nn.Conv2d(2, 32, 1), nn.Tanh(), nn.BatchNorm2d(32).train(is_training)).cuda()
+    with simulated_gpu.with_miopen():
+        assert "Miopen" in model[2](torch.randn(2, 32, 2, 2, device="cuda")).grad_fn.name()
+        step = train_in_tiles(model, lambda: (torch.randn(6, 2, 24, 24, device="cuda"),), 2e-3, 0.7)
+    assert any("batch_norm_backward" in name for name in in_loops(step))
+    assert not any("miopen" in name for name in operators(step.plan))

@@ -12,8 +12,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from lastuse.ir.attention import FUSED, FUSED_BACKWARD
+from lastuse.ir.builder import Builder
 from lastuse.ir.devices import is_host
-from lastuse.ir.nodes import Block, Op, Var
+from lastuse.ir.nodes import Block, Op, Var, map_blocks
 from lastuse.ir.sizes import same
 from lastuse.ir.types import tensor
 
@@ -34,7 +35,8 @@ _ATTENTION = {
     "aten._scaled_dot_product_cudnn_attention.default": _Signature("cudnn", 3, 5, 6, 4),
 }
 _WANTED_GRADIENTS = 10  # among the arguments of the efficient kernel's backward
-_BATCH_NORM, _NORM_BACKWARD = "aten.cudnn_batch_norm.default", "aten.native_batch_norm_backward.default"
+_BATCH_NORMS = ("aten.cudnn_batch_norm.default", "aten.miopen_batch_norm.default")
+_NORM_BACKWARD = "aten.native_batch_norm_backward.default"
 _COPIES = ("aten._to_copy.default", "aten.copy_.default", "aten.copy.default")
 
 
@@ -45,7 +47,7 @@ def unify_attention(block: Block) -> Block:
     producers = {var: op for op in block.ops for var in op.results}
 
     def rewrite(forward: Op, backwards: list[Op]) -> dict[Op, Op]:
-        if any(op.name != forward.name.replace(".default", "_backward.default") for op in backwards):
+        if any(op.name != _backward_of(forward) for op in backwards):
             return {}
         fused = _attention(forward, producers)
         signature = _ATTENTION[forward.name]
@@ -55,10 +57,28 @@ def unify_attention(block: Block) -> Block:
 
 
 def plain_batch_norm(block: Block) -> Block:
-    """cuDNN's batch norm takes no tile with gaps. Torch's own does, and differs only in rounding."""
-    if not any(op.name == _BATCH_NORM for op in block.ops):
+    """cuDNN's and MIOpen's take no tile with gaps. Torch's own does, and differs only in rounding."""
+    if not any(op.name in _BATCH_NORMS for op in block.ops):
         return block
-    return _rewrite_pairs(block, {_BATCH_NORM: _batch_norm})
+    return _rewrite_pairs(block, dict.fromkeys(_BATCH_NORMS, _batch_norm))
+
+
+def define_saved_statistics(block: Block) -> Block:
+    """Give a fixed batch norm's backward the empty statistics that a GPU's kernel wants in place of none.
+
+    Runs after tiling, whose rule would cut them by channel.
+    """
+    ops: list[Op] = []
+    for op in block.ops:
+        if op.blocks:
+            op = map_blocks(op, define_saved_statistics)
+        elif op.name == _NORM_BACKWARD and op.args[5] is None and not is_host(op.args[1].tensor.device):
+            data = op.args[1].tensor
+            type_ = tensor("float64" if data.dtype == "float64" else "float32", (0,), data.device)
+            empty = Builder(op.source, ops).allocate(Var("unsaved", type_))
+            op = op.with_arg(5, empty).with_arg(6, empty)
+        ops.append(op)
+    return block.with_ops(ops)
 
 
 def wait_for_downloads(block: Block) -> Block:
@@ -78,6 +98,10 @@ def _rewrite_pairs(block: Block, rewrites: Mapping[str, Callable[[Op, list[Op]],
             backwards = dict.fromkeys(reader for var in op.results[1:] for reader in readers[var])
             replaced.update(rewrites[op.name](op, list(backwards)))
     return block.with_ops(replaced.get(op, op) for op in block.ops)
+
+
+def _backward_of(forward: Op) -> str:
+    return forward.name.replace(".default", "_backward.default")
 
 
 def _attention(op: Op, producers: dict[Var, Op]) -> Op:
@@ -121,7 +145,7 @@ def _attention_backward(op: Op, forward: Op, signature: _Signature) -> Op:
 def _batch_norm(forward: Op, backwards: list[Op]) -> dict[Op, Op]:
     """With fixed statistics the saved ones are empty, and autograd has chosen torch's own backward."""
     is_training = forward.args[5]
-    expected = "aten.cudnn_batch_norm_backward.default" if is_training else _NORM_BACKWARD
+    expected = _backward_of(forward) if is_training else _NORM_BACKWARD
     if any(op.name != expected for op in backwards):
         return {}
     if not is_training:
@@ -129,7 +153,7 @@ def _batch_norm(forward: Op, backwards: list[Op]) -> dict[Op, Op]:
         return {forward: plain, **{op: op.with_arg(5, None).with_arg(6, None) for op in backwards}}
     replaced = {forward: replace(forward, name="aten.native_batch_norm.default", results=forward.results[:3])}
     for op in backwards:
-        data, grad, *statistics, epsilon, _reserve = op.args
+        data, grad, *statistics, epsilon = op.args[:8]  # cuDNN has a reserve besides
         replaced[op] = replace(
             op, name=_NORM_BACKWARD, args=(grad, data, *statistics, True, epsilon, (True,) * 3)
         )
