@@ -19,7 +19,12 @@ from lastuse.passes.counts import spell_out_counts
 from lastuse.passes.dead_code import remove_dead_code
 from lastuse.passes.diagonals import hoist_diagonals
 from lastuse.passes.dropout import split_dropout, split_fused_dropout
-from lastuse.passes.gpu_forms import plain_batch_norm, unify_attention, wait_for_downloads
+from lastuse.passes.gpu_forms import (
+    define_saved_statistics,
+    plain_batch_norm,
+    unify_attention,
+    wait_for_downloads,
+)
 from lastuse.passes.group_norms import lay_out_group_norms
 from lastuse.passes.heads import repeat_heads
 from lastuse.passes.in_place import reuse_in_place
@@ -103,6 +108,7 @@ FINISH = Stage(
     "finish",
     (
         Pass("lay_out_group_norms", lambda block, _: lay_out_group_norms(block)),
+        Pass("define_saved_statistics", lambda block, _: define_saved_statistics(block)),
         Pass("in_place", lambda block, context: reuse_in_place(block, context.operators)),
         Pass("release", lambda block, context: release(Function("main", block, context.borrowed)).body),
     ),
