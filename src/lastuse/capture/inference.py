@@ -46,6 +46,9 @@ class _Kernels(FakeTensorMode):
         if op is _aten._grouped_mm.default:
             with self:
                 return _grouped_product(*args, **kwargs)
+        if op in _RECURRENT and args[0].device.type == "cuda":
+            with self:
+                return _recurrent_results(*args, **kwargs)
         if op is _aten.slice.Tensor and not CLAMPS_SLICES and len(args) > 2:
             args = (*args[:2], *(_clamped(item, args[0].size(args[1])) for item in args[2:4]), *args[4:])
         # Left to itself, a composite would choose its path as for the meta device.
@@ -67,6 +70,7 @@ class _Kernels(FakeTensorMode):
 
 
 _CPU_ATTENTION = _aten._scaled_dot_product_flash_attention_for_cpu.default
+_RECURRENT = frozenset({_aten.lstm.input, _aten.gru.input, _aten.rnn_tanh.input, _aten.rnn_relu.input})
 _KNOWN_WHOLE = (_aten.size.default, _aten.stride.default, _aten.storage_offset.default)
 
 
@@ -118,6 +122,16 @@ def _grouped_product(
     padded = (columns + step - 1) // step * step
     strides = (rows * padded, padded, 1)[1 - len(groups) :]
     return torch.empty_strided((*groups, rows, columns), strides, dtype=dtype, device=left.device)
+
+
+def _recurrent_results(data: torch.Tensor, hx: Any, *options: Any) -> tuple[torch.Tensor, ...]:
+    """The output, with time outermost in memory, and the states. The way to cuDNN would need real weights."""
+    *_, is_bidirectional, is_batch_first = options
+    states = [hx] if isinstance(hx, torch.Tensor) else hx
+    steps, batch = data.size(int(is_batch_first)), data.size(int(not is_batch_first))
+    output = data.new_empty(steps, batch, states[0].size(2) * (1 + is_bidirectional))
+    ends = (state.new_empty(state.shape) for state in states)
+    return output.transpose(0, 1) if is_batch_first else output, *ends
 
 
 class Inference:

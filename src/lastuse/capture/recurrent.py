@@ -1,7 +1,8 @@
-"""In training, a recurrent layer that the CPU would unroll is recorded as one call each way.
+"""In training, a recurrent layer that the CPU would unroll, or that cuDNN runs, is one call each way.
 
 Unrolled, each step of each layer is some forty operations, and the product over all steps at once hides the
 batch in its rows. Whole, the layer tiles by batch, and its backward runs its forward again.
+On its way to cuDNN torch looks at the weights' memory, which a capture does not have.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from lastuse.capture.recorder import Recorder
 from lastuse.devices.settings import is_autocasting
+from lastuse.errors import CaptureError
 from lastuse.internals import DisableTorchFunction, below_autograd, is_transforming
 from lastuse.ir.nodes import Op, Var
 from lastuse.ir.recurrent import RECURRENT_BACKWARD
@@ -23,37 +25,60 @@ CELLS = (torch.gru, torch.lstm, torch.rnn_relu, torch.rnn_tanh)
 
 
 def record_layers(recorder: Recorder, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if kwargs or not _is_unrolled(function, args):
+    """Packed sequences have their batch sizes as the second argument, and are left as they are."""
+    if kwargs or not isinstance(args[3], bool) or is_autocasting() or is_transforming():
         return function(*args, **kwargs)
     data, hx, weights, has_biases, count, dropout, train, bidirectional, batch_first = args
     states = list(hx) if function is torch.lstm else [hx]
-    layer, each = Layer(function.__name__, has_biases, bidirectional), len(weights) // count
-    data, last = data.transpose(0, 1) if batch_first else data, []
+    trains = torch.is_grad_enabled() and any(item.requires_grad for item in (data, *states, *weights))
+    on_cudnn = data.device.type == "cuda" and torch.backends.cudnn.enabled
+    if on_cudnn and not trains:
+        with below_autograd():
+            return function(*args)
+    if not (trains and (on_cudnn or _is_unrolled(function, data, states))):
+        return function(*args)
+    layer, dropout = Layer(function.__name__, has_biases, bidirectional), dropout if train else 0.0
+    data = data.transpose(0, 1) if batch_first else data
+    if not on_cudnn:
+        data, *ends = _layer_by_layer(recorder, layer, data, states, weights, dropout)
+    elif dropout and count > 1:
+        raise CaptureError("cuDNN's dropout between recurrent layers cannot be drawn again for backward")
+    else:  # it finds the weights in place only for the whole stack
+        data, *ends = _Whole.apply(recorder, layer, data, *states, *weights)
+    return data.transpose(0, 1) if batch_first else data, *ends
+
+
+def _layer_by_layer(
+    recorder: Recorder,
+    layer: Layer,
+    data: Tensor,
+    states: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    dropout: float,
+) -> tuple[Tensor, ...]:
+    directions, last = 1 + layer.bidirectional, []
+    count = int(states[0].size(0)) // directions
+    each = len(weights) // count
     for at in range(count):
-        if at and train and dropout:
+        if at and dropout:
             data = torch.dropout(data, dropout, True)
-        own = [state.narrow(0, at * (1 + bidirectional), 1 + bidirectional) for state in states]
+        own = [state.narrow(0, at * directions, directions) for state in states]
         data, *ends = _Whole.apply(recorder, layer, data, *own, *weights[at * each : (at + 1) * each])
         last.append(ends)
-    return data.transpose(0, 1) if batch_first else data, *map(torch.cat, zip(*last, strict=True))
+    return data, *map(torch.cat, zip(*last, strict=True))
 
 
-def _is_unrolled(function: Callable[..., Any], args: Sequence[Any]) -> bool:
-    """Packed sequences have their batch sizes as the second argument, and are left as they are."""
-    data, hx, weights = args[:3]
-    if not isinstance(args[3], bool) or data.device.type != "cpu" or is_autocasting() or is_transforming():
-        return False
-    states = list(hx) if function is torch.lstm else [hx]
-    if not (torch.is_grad_enabled() and any(item.requires_grad for item in (data, *states, *weights))):
-        return False
+def _is_unrolled(function: Callable[..., Any], data: Tensor, states: Sequence[Tensor]) -> bool:
+    """Whether it is on the CPU, and oneDNN has no kernel for it."""
     has_kernel = (
         data.dtype == torch.float32 and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
     )
-    return not (function is torch.lstm and has_kernel and hx[0].size(2) == hx[1].size(2))
+    is_fused = function is torch.lstm and has_kernel and states[0].size(2) == states[1].size(2)
+    return data.device.type == "cpu" and not is_fused
 
 
 class _Whole(torch.autograd.Function):
-    """One layer. Its tensors are the input, the states and the weights."""
+    """One `Layer`. Its tensors are the input, the states and the weights."""
 
     @staticmethod
     def forward(context: Any, recorder: Recorder, layer: Layer, *tensors: Tensor) -> tuple[Tensor, ...]:

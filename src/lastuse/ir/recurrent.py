@@ -1,4 +1,4 @@
-"""The operations for one recurrent layer on the CPU, and what eager keeps between its forward and backward.
+"""The operations for a recurrent layer, and what eager keeps between its forward and backward.
 
 oneDNN has kernels for an LSTM, which a plan replaces by its own. Any other layer goes forward as ATen has it.
 """

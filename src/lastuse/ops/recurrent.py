@@ -1,4 +1,4 @@
-"""Kernels for one recurrent layer. Each backward runs its forward again, so nothing is kept between them."""
+"""Kernels for recurrent layers. Each backward runs its forward again, so nothing is kept between them."""
 
 from __future__ import annotations
 
@@ -49,7 +49,10 @@ def lstm_layer_backward(
 
 
 class Layer(NamedTuple):
-    """One layer of any cell, with time as its first dimension. Its tensors are input, states and weights."""
+    """A layer of any cell, with time as its first dimension. Its tensors are input, states and weights.
+
+    For cuDNN it is a whole stack of layers, as many as the states are for.
+    """
 
     cell: str
     has_biases: bool
@@ -61,7 +64,8 @@ class Layer(NamedTuple):
 
     def run(self, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
         hx, weights = tensors[1:3] if self.cell == "lstm" else tensors[1], tensors[1 + self.states :]
-        options = (self.has_biases, 1, 0.0, False, self.bidirectional, False)
+        count, has_backward = tensors[1].size(0) // (1 + self.bidirectional), torch.is_grad_enabled()
+        options = (self.has_biases, int(count), 0.0, has_backward, self.bidirectional, False)
         return tuple(getattr(_aten, self.cell).input(tensors[0], hx, weights, *options))
 
     def differentiate(
@@ -88,9 +92,11 @@ def recurrent_backward(
     has_biases: bool,
     bidirectional: bool,
 ) -> tuple[Tensor, ...]:
-    """Autograd may give one tensor as two gradients, so each is copied."""
-    leaves = [item.detach().requires_grad_(at in wanted) for at, item in enumerate(tensors)]
-    found = Layer(cell, has_biases, bidirectional).differentiate(leaves, wanted, gradients, again=False)
+    """Autograd may give one tensor as two gradients, so each is copied. cuDNN takes no state with gaps."""
+    layer = Layer(cell, has_biases, bidirectional)
+    packed = (item.contiguous() if 1 <= at <= layer.states else item for at, item in enumerate(tensors))
+    leaves = [item.detach().requires_grad_(at in wanted) for at, item in enumerate(packed)]
+    found = layer.differentiate(leaves, wanted, gradients, again=False)
     return tuple(torch.empty_like(leaves[at]).copy_(item) for at, item in zip(wanted, found, strict=True))
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from lastuse.ir.builder import Builder, dense
-from lastuse.ir.nodes import Name, Op, Var
+from lastuse.ir.nodes import Name, Op, Var, map_variables
 from lastuse.ir.online import EXTREME
 from lastuse.ir.operators import SUM, UPDATED, Axis
 from lastuse.ir.sizes import Size, exact_quotient, normal
@@ -21,6 +21,7 @@ from lastuse.ops.rules.windows import scales_of
 from lastuse.ops.scratch import WANT_CONTIGUOUS
 
 _RESULT_SHAPE = ("shape", "size", "input_sizes", "input_size")
+_CONTIGUOUS = "aten.contiguous.default"
 # These kernels read an operand as contiguous without looking, and a tile need not be.
 _ASSUMED_CONTIGUOUS = {
     "_fused_rms_norm_backward": ("rstd",),
@@ -30,6 +31,7 @@ _ASSUMED_CONTIGUOUS = {
     "fractional_max_pool3d_backward": ("indices",),
     "_weight_norm_interface": ("v", "g"),
     "_weight_norm_interface_backward": ("grad_w", "saved_v", "saved_g", "saved_norms"),
+    **dict.fromkeys(("lstm", "gru", "rnn_tanh", "rnn_relu"), ("hx",)),  # cuDNN's refuse any other
     "view_as_complex": ("self",),
     "_weight_int8pack_mm": ("self",),
     "_weight_int4pack_mm_for_cpu": ("self",),
@@ -43,7 +45,7 @@ def resize(tile: Op, axis: Axis, start: Size) -> list[Op]:
         return grouped.on_tile(tile, axis, start)
     builder, given = Builder(tile.source), arguments(tile)
     packed = {
-        name: builder.call("aten.contiguous.default", dense(given[name].tensor), given[name])
+        name: map_variables(given[name], lambda var: builder.call(_CONTIGUOUS, dense(var.tensor), var))
         for name in _ASSUMED_CONTIGUOUS.get(base_name(tile.name), ())
     }
     # Whether these copy their input would otherwise change with its sizes, and their slots with it.
