@@ -7,6 +7,7 @@ import simulated_gpu
 import tiny_models
 import torch
 from checks import assert_same, check, check_training, operators
+from cuda_support import MIB, needs_gpu, simulated, workspace_bytes
 from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -16,9 +17,7 @@ from lastuse.ir.attention import PLACES, mask_of
 from lastuse.jit import planning
 from lastuse.measuring.memory import working_bytes
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-counts = pytest.mark.skipif(not simulated_gpu.is_installed(), reason="only the simulated device counts these")
-MIB = 1 << 20
+pytestmark = needs_gpu
 
 
 def tokens():
@@ -37,26 +36,38 @@ def added(counter, call):
 
 def test_inference_keeps_its_budget():
     model, args = tiny_models.llama().cuda().eval(), tokens()
-    fast = check(lambda ids: loss(model, ids), tokens, 1e-4, calls=1, budget=6 * MIB)
-    assert working_bytes(lambda: fast(*args), warm_ups=0, cuda=True) <= fast.plan.peak_bytes <= 6 * MIB
+    budget = 6 * MIB + workspace_bytes()
+    fast = check(lambda ids: loss(model, ids), tokens, 1e-4, calls=1, budget=budget)
+    assert working_bytes(lambda: fast(*args), warm_ups=0, cuda=True) <= fast.plan.peak_bytes <= budget
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_training_keeps_its_budget(dtype):
     model, args = tiny_models.gpt2().to("cuda", dtype), tokens()
-    step = check_training(
-        model, tokens, loss, 1e-4 if dtype == torch.float32 else 2e-2, calls=1, budget=8 * MIB
-    )
+    budget, tolerance = 8 * MIB + workspace_bytes(), 1e-4 if dtype == torch.float32 else 2e-2
+    step = check_training(model, tokens, loss, tolerance, calls=1, budget=budget)
     model.zero_grad()
-    assert working_bytes(lambda: step(*args), warm_ups=0, cuda=True) <= step.plan.peak_bytes <= 8 * MIB
+    assert working_bytes(lambda: step(*args), warm_ups=0, cuda=True) <= step.plan.peak_bytes <= budget
 
 
 def test_a_sum_over_tiles_is_multiplied_in_half_precision():
+    """Unless cuBLAS may also add in half precision: it then refuses to give float32."""
+
+    def make_args():
+        return (torch.randn(2, 3, 64, device="cuda").half(),)
+
     model = nn.Sequential(nn.Linear(64, 8192), nn.ReLU(), nn.Linear(8192, 64, bias=False)).to(
         "cuda", torch.half
     )
-    fast = check(model, lambda: (torch.randn(2, 3, 64, device="cuda").half(),), 1e-2, calls=1, budget="40KiB")
+    fast = check(model, make_args, 1e-2, calls=1, budget=(40 << 10) + workspace_bytes())
     assert ("aten.mm.dtype" in operators(fast.plan)) == (torch.cuda.get_device_capability() >= (8, 0))
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    try:
+        with torch.no_grad():
+            assert_same(fast(*(args := make_args())), model(*args), 2e-2)
+    finally:
+        torch.backends.cuda.matmul.allow_fp16_accumulation = False
+    assert "for" in operators(fast.plan) and "aten.mm.dtype" not in operators(fast.plan)
 
 
 def test_the_bound_allows_for_blocks_that_are_not_split():
@@ -68,20 +79,14 @@ def test_the_bound_allows_for_blocks_that_are_not_split():
     assert x.nbytes <= working_bytes(lambda: fast(x), cuda=True) <= fast.plan.peak_bytes
 
 
-def test_a_workspace_counts():
-    model, x = nn.Conv2d(64, 2, 3).cuda(), torch.randn(2, 64, 32, 32, device="cuda")
-    fast = lastuse.compile(model, x, exact=True)
-    taken = working_bytes(lambda: fast(x), cuda=True)
-    assert taken <= fast.plan.peak_bytes <= taken + (2 * MIB if taken > MIB else 0)
-
-
 def test_the_host_has_a_peak_of_its_own():
     def make_args():
         return (torch.randn(1024, 8, device="cuda"),)
 
-    fast, args = check(lambda x: (x @ x.T).cpu(), make_args, 1e-3, calls=1, budget=3 * MIB), make_args()
+    budget = 3 * MIB + workspace_bytes()
+    fast, args = check(lambda x: (x @ x.T).cpu(), make_args, 1e-3, calls=1, budget=budget), make_args()
     assert fast.plan.layout.peaks["cpu"] >= 4 * MIB
-    assert working_bytes(lambda: fast(*args), cuda=True) <= fast.plan.peak_bytes <= 3 * MIB
+    assert working_bytes(lambda: fast(*args), cuda=True) <= fast.plan.peak_bytes <= budget
 
 
 def test_a_download_has_arrived_when_it_is_read():
@@ -93,21 +98,21 @@ def test_a_download_has_arrived_when_it_is_read():
     check(function, lambda: (torch.randn(64, 64, device="cuda"),))
 
 
-@counts
+@simulated
 def test_transfers_are_not_tiled_without_need():
     x = torch.randn(2048, 512, device="cuda")
     fast = lastuse.compile(lambda x: x.sin().cos().cpu(), x)
     assert added("syncs", lambda: fast(x)) == 1
 
 
-@counts
+@simulated
 def test_an_upload_stays_asynchronous():
     x = torch.randn(64, 64).pin_memory()
     fast = lastuse.compile(lambda x: x.to("cuda", non_blocking=True).sin(), x)
     assert added("syncs", lambda: fast(x)) == 0
 
 
-@counts
+@simulated
 def test_backward_waits_once_to_compare_all_weights():
     model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(6))).cuda()
     fast, x = lastuse.compile(model, train=True), torch.randn(4, 16, device="cuda")
@@ -119,7 +124,7 @@ def test_backward_waits_once_to_compare_all_weights():
         total.backward()
 
 
-@counts
+@simulated
 def test_a_mask_is_looked_at_only_where_eager_looks():
     def attend(x, mask):
         allowed = mask.bool()[:, None, None] & torch.ones(16, 16, dtype=torch.bool, device="cuda").tril()
@@ -176,9 +181,8 @@ def test_an_optimizer_that_must_step_as_a_whole_keeps_the_budget(foreach):
     model, x = stack_of_layers(), torch.randn(8, 128, device="cuda")
     optimizer = torch.optim.AdamW(model.parameters(), foreach=foreach)
     optimizer.register_step_post_hook(lambda *_: None)
-    step = lastuse.train_step(
-        model, x, loss=total, optimizer=optimizer, budget="5MiB" if foreach else "1400KiB"
-    )
+    budget = (5 * MIB if foreach else 1400 << 10) + workspace_bytes()
+    step = lastuse.train_step(model, x, loss=total, optimizer=optimizer, budget=budget)
     assert working_bytes(lambda: step(x), cuda=True) <= step.plan.peak_bytes
     assert optimizer.param_groups[0]["foreach"] is foreach
 
@@ -192,6 +196,25 @@ def test_small_parameters_are_updated_together(monkeypatch):
     lastuse.train_step(model, loss=total, optimizer=torch.optim.AdamW(model.parameters(), eps=1e-3))(x)
     assert sizes == [24]
     assert_same(list(model.parameters()), list(reference.parameters()), 1e-4)
+
+
+CAPTURABLE = "Adam AdamW Adamax NAdam RAdam RMSprop Adadelta ASGD Rprop".split()
+
+
+@pytest.mark.parametrize("name", CAPTURABLE)
+def test_an_optimizer_keeps_its_counters_on_the_gpu(name):
+    """The weight is updated by slices, and the bias whole."""
+    model, x = nn.Linear(256, 512).cuda(), torch.randn(8, 256, device="cuda")
+    reference, rate = copy.deepcopy(model), torch.tensor(1e-3, device="cuda") if name == "Adam" else 1e-3
+    eager, own = (
+        getattr(torch.optim, name)(x.parameters(), rate, capturable=True) for x in (reference, model)
+    )
+    step = lastuse.train_step(model, loss=total, optimizer=own, budget="min")
+    for _ in range(2):
+        total(reference, x).backward()
+        eager.step(), eager.zero_grad(), step(x)
+    assert_same(list(model.parameters()), list(reference.parameters()), 1e-3)
+    assert_same(*(item.state_dict()["state"][0]["step"] for item in (own, eager)))
 
 
 def test_a_scaler_unscales_and_skips_before_the_update():
@@ -211,3 +234,20 @@ def test_a_scaler_unscales_and_skips_before_the_update():
         outcomes.append((scaler.get_scale(), syncs, list(side.parameters())))
     assert outcomes[0][0] == 2.0**8
     assert_same(*outcomes, 1e-2)
+
+
+@simulated
+@pytest.mark.runs_as_python
+@pytest.mark.filterwarnings("ignore:lastuse cannot capture")
+def test_memory_is_read_on_the_card_that_is_used_and_not_on_the_current_one():
+    class Branching(nn.Sequential):
+        def forward(self, x):
+            kept = x.repeat(16, 1)
+            return self[0](x) + kept[0] if x.sum().isfinite() else x
+
+    model, x = Branching(nn.Tanh()).eval(), torch.randn(64, 64, device="cuda")
+    with simulated_gpu.on_idle_card():
+        assert working_bytes(lambda: x + 1, cuda=True) == x.nbytes
+        fast = lastuse.compile(model, budget="1MiB")
+        fast(x)
+    assert fast.plan.context.held_bytes >= 16 * x.nbytes

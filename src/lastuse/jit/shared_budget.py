@@ -15,6 +15,7 @@ from functools import cache
 import torch
 
 from lastuse.devices.cpu import arena
+from lastuse.devices.table import gpus
 from lastuse.errors import BudgetError
 from lastuse.ir.nodes import Block, Function
 from lastuse.jit.call import BoundCall
@@ -22,7 +23,7 @@ from lastuse.jit.dispatcher import Dispatcher
 from lastuse.jit.prepared import PreparedCall
 from lastuse.jit.settings import Settings
 from lastuse.jit.variants import Variant
-from lastuse.memory.ledger import ledger_for
+from lastuse.memory.ledger import HOST_LEDGER, ledger_for
 from lastuse.ops.table import TorchOperators
 from lastuse.plan.plan import Context, Plan
 from lastuse.plan.planner import Options, make_plan
@@ -58,7 +59,7 @@ class SharedBudget:
         self._is_limited = settings.budget is not None or settings.is_limited
         self.backwards = 0  # the parts so far that have one
         self.eager_parts: dict[str, None] = {}
-        self._start = {on_gpu: _allocated_bytes(on_gpu) for on_gpu in (False, True)}
+        self._start = {device: _allocated_bytes(device) for device in (HOST_LEDGER.space.device, *gpus())}
         self._highest: tuple[int, Plan] | None = None  # the bytes held beside the plan that set the peak
 
     @property
@@ -83,9 +84,10 @@ class SharedBudget:
         self, dispatcher: Dispatcher, call: BoundCall, variant: Variant, counted: int = 0
     ) -> PreparedCall:
         """`counted` are bytes that are alive already, but that the plan counts itself."""
-        ledger_for(call.inputs).eager_threads.add(threading.get_ident())
-        on_gpu = any(getattr(item, "is_cuda", False) for item in call.inputs)
-        held = max(_allocated_bytes(on_gpu) - self._start[on_gpu] - counted, 0)
+        ledger = ledger_for(call.inputs)
+        ledger.eager_threads.add(threading.get_ident())
+        device = ledger.space.device
+        held = max(_allocated_bytes(device) - self._start.get(device, 0) - counted, 0)
         if isinstance(self.budget, int):
             prepared = _within(self.budget, held, dispatcher, call, variant)
             layout = prepared.executable.plan.layout
@@ -139,8 +141,8 @@ def _reserves(budget: int, held: int, call: BoundCall, variant: Variant) -> Iter
         yield rounded
 
 
-def _allocated_bytes(on_gpu: bool) -> int:
-    return torch.cuda.memory_allocated() if on_gpu else arena.allocated_bytes()
+def _allocated_bytes(device: torch.device) -> int:
+    return torch.cuda.memory_allocated(device) if device.type == "cuda" else arena.allocated_bytes()
 
 
 def _own_bytes(plan: Plan) -> int:

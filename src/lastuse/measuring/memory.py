@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from lastuse.devices.table import gpus
 from lastuse.errors import UsageError
 from lastuse.support.available import status_bytes
 
@@ -42,15 +43,19 @@ def settle() -> int:
 def working_bytes(
     call: Callable[[], Any], release: Callable[[], Any] = lambda: None, warm_ups: int = 1, cuda: bool = False
 ) -> int:
-    """The most that `call()` adds. `release` frees what calls leave behind, such as arenas and gradients."""
+    """The most that `call()` adds, with `cuda` to any one GPU.
+
+    `release` frees what calls leave behind, such as arenas and gradients.
+    """
     for _ in range(warm_ups):
         call()
         release()
     if cuda:
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        held = {device: torch.cuda.memory_allocated(device) for device in gpus()}
+        for device in held:
+            torch.cuda.reset_peak_memory_stats(device)
         call()
-        return torch.cuda.max_memory_allocated() - before
+        return max(torch.cuda.max_memory_allocated(device) - held.get(device, 0) for device in gpus())
     before = settle()
     call()
     return status_bytes("VmHWM") - before

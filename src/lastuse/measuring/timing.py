@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from lastuse.devices.table import gpus
+
 _SHORTEST_SECONDS = 0.02  # a quicker call is repeated to fill this
 
 
@@ -50,6 +52,6 @@ def seconds(call: Callable[[], Any], repeats: int = 1) -> float:
     start = perf_counter()
     for _ in range(repeats):
         call()
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+    for device in filter(torch.cuda.memory_reserved, gpus()):  # a wait on any other would set it up
+        torch.cuda.synchronize(device)
     return (perf_counter() - start) / repeats

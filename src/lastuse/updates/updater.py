@@ -31,6 +31,7 @@ _ELEMENTWISE = (
     optim.Adadelta, optim.ASGD, optim.Rprop,
 )  # fmt: skip
 _BY_PARAMETER = (*_ELEMENTWISE, optim.Adafactor, optim.Muon)
+_NEED_A_DEVICE = ("fused", "capturable")  # options that a tensor without data is refused under
 _TEMPORARIES = 8  # tensors like its input that an update holds at once, at most, its first state included
 _STAGED = 4  # and a weight, its gradient and two moments, where those come from the host
 _FOREACH_TEMPORARIES = 3  # of a step whose state exists
@@ -196,7 +197,7 @@ class Updater:
         empty, state = torch.empty_like(parameter, device="meta"), dict[str, Any]()
         empty.grad = torch.empty_like(empty)
         with contextlib.suppress(RuntimeError):  # some need a value, by which time their state is made
-            self._step(empty, {**group, "fused": None} if "fused" in group else group, state)
+            self._step(empty, group | {key: False for key in _NEED_A_DEVICE if key in group}, state)
         return state
 
     def _is_sliced(self, parameter: Tensor) -> bool:

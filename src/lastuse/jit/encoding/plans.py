@@ -13,6 +13,7 @@ import torch
 from lastuse.devices.cpu import arena
 from lastuse.devices.cpu.kernels import kernel_library
 from lastuse.devices.settings import TorchSettings, torch_settings
+from lastuse.devices.table import gpus
 from lastuse.errors import ProgramError
 from lastuse.ir.nodes import Function, Var
 from lastuse.ir.operators import Footprint, HeapReason, ResultStorage, View
@@ -28,13 +29,12 @@ _RECORDS = (Plan, Context, Layout, Slot, Trace, Allocation, Footprint, ResultSto
 
 def machine(settings: TorchSettings | None = None) -> dict[str, str]:
     """Everything that a kernel's allocations, and the meaning of a stored plan, may depend on."""
-    gpus = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
     return {
         "lastuse": _own_version(),
         "records": " ".join(field.name for record in _RECORDS for field in fields(record)),
         "torch": str(torch.__version__),
         "processor": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()} {_processor_name()}",
-        "gpus": ", ".join(map(torch.cuda.get_device_name, range(gpus))),
+        "gpus": ", ".join(map(torch.cuda.get_device_name, gpus())),
         "settings": repr(settings or torch_settings()),
         "arena": str(arena.is_available()),
         "native": str(kernel_library() is not None),
