@@ -1,25 +1,25 @@
 """`memory=` on a GPU: weights and optimizer state wait on the host, and the model stays a model."""
 
 import copy
-import gc
 import io
 
 import pytest
 import simulated_gpu
 import torch
 from checks import assert_same
+from cuda_support import MIB, held_bytes, limit_with, needs_gpu, within, workspace_bytes
 from safetensors.torch import load_file, save_file
 from torch import nn
 
 import lastuse
 from lastuse.memory import offloading, spilling
+from lastuse.memory.link import Link
 from lastuse.memory.tensor import StoredTensor
 
 pytestmark = [
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU"),
+    needs_gpu,
     pytest.mark.filterwarnings("ignore:.*in training mode is called"),
 ]
-MIB = 1 << 20
 
 
 class Model(nn.Module):
@@ -43,25 +43,8 @@ def tokens(device="cuda"):
     return torch.arange(0, 256, 64, device=device)
 
 
-def held_bytes():
-    """After first products, for which cuBLAS takes lasting workspaces, in autograd's thread too."""
-    matrix = torch.ones(8, 8, device="cuda", requires_grad=True)
-    torch.addmm(matrix[0], matrix, matrix @ matrix).sum().backward()
-    del matrix
-    gc.collect()
-    torch.cuda.empty_cache()
-    return torch.cuda.memory_allocated()
-
-
-def within(limit, call):
-    torch.cuda.reset_peak_memory_stats()
-    result = call()
-    assert torch.cuda.max_memory_allocated() <= limit
-    return result
-
-
 def test_weights_that_do_not_fit_wait_on_the_host():
-    reference, limit = Model(24), held_bytes() * 8 // 7 + 96 * MIB
+    reference, limit = Model(24), limit_with(96 * MIB)
     model = copy.deepcopy(reference).cuda()
     fast = lastuse.compile(model, tokens(), memory=limit)
     plan = fast.plan
@@ -111,7 +94,7 @@ def by_own_loop(model, optimizer, limit):
 
 @pytest.mark.parametrize("make_step", [by_step, by_clipped_step, by_own_loop])
 def test_gradients_and_optimizer_state_wait_on_the_host(make_step):
-    reference, limit = Model(6), held_bytes() * 8 // 7 + 64 * MIB
+    reference, limit = Model(6), limit_with(64 * MIB)
     model = copy.deepcopy(reference).cuda()
     optimizers = [torch.optim.AdamW(item.parameters(), 1e-4, eps=1e-3) for item in (reference, model)]
     expected, step = by_own_loop(reference, optimizers[0], None), make_step(model, optimizers[1], limit)
@@ -122,12 +105,69 @@ def test_gradients_and_optimizer_state_wait_on_the_host(make_step):
         assert_same(found.detach().cpu() + 0, wanted.detach(), 1e-4)
 
 
+@pytest.mark.parametrize(("make_step", "is_capturable"), [(by_step, True), (by_own_loop, False)])
+def test_an_optimizers_state_is_loaded_inside_the_limit(make_step, is_capturable):
+    """The weights alone would fit."""
+    reference, limit = Model(8), limit_with(80 * MIB)
+    eager = torch.optim.AdamW(reference.parameters(), 1e-4, eps=1e-3)
+    (expected := by_own_loop(reference, eager, None))(tokens("cpu"))
+    model, saved = copy.deepcopy(reference).cuda(), copy.deepcopy(eager.state_dict())
+    saved["param_groups"][0]["capturable"] = is_capturable
+    step = make_step(model, optimizer := torch.optim.AdamW(model.parameters()), limit)
+    within(limit, lambda: optimizer.load_state_dict(saved))
+    for state in saved["state"].values():
+        state["exp_avg"].fill_(torch.nan)  # the optimizer has a copy
+    for _ in range(2):
+        assert_same(within(limit, lambda: step(tokens())).cpu(), expected(tokens("cpu")), 1e-3)
+    for found, wanted in zip(model.parameters(), reference.parameters(), strict=True):
+        assert_same(found.detach().cpu() + 0, wanted.detach(), 1e-4)
+        assert_same(optimizer.state[found]["exp_avg"].cpu() + 0, eager.state[wanted]["exp_avg"], 1e-3)
+
+
+def test_a_state_that_has_room_is_loaded_onto_the_gpu():
+    model = nn.Linear(1024, 1024).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+    saved = optimizer.state_dict() | {"state": {0: {"momentum_buffer": torch.ones(1024, 1024)}}}
+    with lastuse.limit("64GiB"):
+        optimizer.load_state_dict(saved)
+    loaded = optimizer.state[model.weight]["momentum_buffer"]
+    assert type(loaded) is torch.Tensor and loaded.is_cuda
+
+
+class Mixture(nn.Module):
+    """Each of 8 layers has 64 experts of 128 KiB."""
+
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ParameterList(torch.randn(64, 256, 256).bfloat16() / 16 for _ in range(8))
+
+    def forward(self, x, ends):
+        for weight in self.experts:
+            x = torch._grouped_mm(x, weight.transpose(1, 2), ends)
+        return x
+
+
+def test_only_the_experts_that_have_tokens_are_uploaded(monkeypatch):
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this GPU lacks grouped products")
+    reference, limit = Mixture().eval(), limit_with(80 * MIB)
+    fast, x = lastuse.compile(copy.deepcopy(reference).cuda(), memory=limit), torch.randn(3, 256).bfloat16()
+    crossed, upload = [], Link.upload
+    monkeypatch.setattr(Link, "upload", lambda *args: crossed.append(args[1].nbytes) or upload(*args))
+    for experts in ([0, 0, 1], [5, 63, 63]):
+        crossed.clear()
+        ends = torch.tensor(experts).bincount(minlength=64).cumsum(0).int()
+        found = within(limit, lambda ends=ends: fast(x.cuda(), ends.cuda()))
+        assert_same(found.cpu(), reference(x, ends).detach(), 3e-2)
+    assert 2 * (128 << 10) <= sum(crossed) < 8 * 2 * (128 << 10)  # some layers are pinned
+
+
 def test_a_checkpoint_is_read_straight_to_the_gpu(tmp_path):
     reference, before = Model(4).bfloat16(), held_bytes()
     save_file(reference.state_dict(), tmp_path / "weights.safetensors")
     model = lastuse.map_weights(Model(4), tmp_path / "weights.safetensors").cuda()
     assert torch.cuda.memory_allocated() == before
-    for options in ({"memory": before * 8 // 7 + 48 * MIB}, {}):
+    for options in ({"memory": limit_with(48 * MIB)}, {}):
         fast = lastuse.compile(model, **options)
         assert_same(fast(tokens()).cpu(), reference.float()(tokens("cpu")).detach(), 1e-4)
         assert (fast.plan.fetched_bytes > 0) == bool(options)
@@ -170,7 +210,8 @@ def test_activations_wait_on_the_host():
         return model(x).square().mean()
 
     eager, x = nn.Sequential(*(Layer(32, 32) for _ in range(8))).cuda(), torch.randn(2048, 32, device="cuda")
-    step = lastuse.train_step(model := copy.deepcopy(eager), loss=loss, budget="4500KiB", memory="auto")
+    budget = (4500 << 10) + workspace_bytes()
+    step = lastuse.train_step(model := copy.deepcopy(eager), loss=loss, budget=budget, memory="auto")
     step(x)
     loss(eager, x).backward()
     assert step.plan.spilled_bytes > 4 * x.nbytes

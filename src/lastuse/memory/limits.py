@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from lastuse.devices.cpu import arena
 from lastuse.errors import UsageError
 from lastuse.memory.ledger import HOST_LEDGER, Ledger
+from lastuse.memory.resuming import bound_loaded_state
 from lastuse.support.units import parse_memory
 
 
@@ -80,9 +81,7 @@ class ModelLimit:
 
     def impose(self, ledger: Ledger) -> None:
         """Put it in force there, beside the process's own."""
-        for other in _of_process:
-            if (id(other), ledger) not in IN_FORCE:
-                _impose(id(other), ledger, other.memory, is_of_model=False)
+        _impose_process_limits(ledger)
         if self.memory is not None and (id(self), ledger) not in IN_FORCE:
             self.lift()
             _impose(id(self), ledger, self.memory, is_of_model=True)
@@ -112,11 +111,19 @@ class ModelLimit:
             gc.collect()
 
 
+def _impose_process_limits(ledger: Ledger) -> None:
+    for other in _of_process:
+        if (id(other), ledger) not in IN_FORCE:
+            _impose(id(other), ledger, other.memory, is_of_model=False)
+
+
 def _entries(ledger: Ledger) -> list[_Entry]:
     return [entry for (_, place), entry in IN_FORCE.copy().items() if place is ledger]
 
 
 def _impose(key: int, ledger: Ledger, memory: int | str, is_of_model: bool) -> None:
+    if ledger is not HOST_LEDGER or not is_of_model:  # a GPU may come under it, and has no net
+        bound_loaded_state(_impose_process_limits)
     for (other, place), entry in IN_FORCE.copy().items():
         if place is ledger and entry.was_refused:
             lift(other)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from lastuse.internals import is_only_holder, swap_bodies
 from lastuse.memory.offloaded import OffloadedSource
 from lastuse.memory.recipes import Geometry
+from lastuse.memory.source import view_of
 from lastuse.memory.tensor import StoredTensor
 
 
@@ -40,6 +41,14 @@ def copy_of(tensor: Tensor) -> StoredTensor:
     source = source_of(made)
     assert source is not None
     source.write(Geometry.of(made), tensor)
+    return made
+
+
+def copy_from_host(tensor: Tensor, like: Tensor) -> StoredTensor:
+    """A GPU's tensor with the dtype and strides of `like`, made without crossing to the GPU."""
+    made = zeros_like(like)
+    with torch.no_grad():
+        view_of(made._source.make_writable(), Geometry.of(made)).copy_(tensor)
     return made
 
 

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 
 from torch import Tensor, nn, optim
 
+from lastuse.devices.table import gpus
 from lastuse.memory import net, scratch, spilling
 from lastuse.memory.ledger import HOST_LEDGER, Ledger, ledger_for
 from lastuse.memory.limits import ModelLimit, spread_net
@@ -29,8 +30,13 @@ _has_captured = threading.Event()
 
 
 def settle_in(limit: ModelLimit, models: Sequence[nn.Module]) -> None:
-    """Enter models in their device's ledger with their limit, and make room to compile them."""
+    """Enter models in their device's ledger with their limit, and make room to compile them.
+
+    Where there are no weights and a GPU is in use, only the first call says which device that is.
+    """
     weights = [item for model in models for item in model.parameters()]
+    if not weights and gpus():
+        return
     ledger = ledger_for(weights)
     ledger.add_models(models)
     limit.impose(ledger)

@@ -138,9 +138,13 @@ class GpuSpace:
         )
 
     def automatic_limit(self) -> int:
-        """A twentieth of what is free is left for the kernels and the libraries that CUDA loads later."""
-        free = torch.cuda.mem_get_info(self.device)[0]
-        return torch.cuda.memory_reserved(self.device) + free - free // 20
+        """A twentieth of what is free is left for the kernels and the libraries that CUDA loads later.
+
+        The process may have been given only a share of the card.
+        """
+        free, total = torch.cuda.mem_get_info(self.device)
+        share = int(total * torch.cuda.get_per_process_memory_fraction(self.device))
+        return min(torch.cuda.memory_reserved(self.device) + free - free // 20, share)
 
     def prepare(self, limit_bytes: int) -> None:
         link.suit(self.device, limit_bytes)
