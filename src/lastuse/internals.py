@@ -82,6 +82,8 @@ NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
 check = torch._check
 version_getter = torch.Tensor._version.__get__  # type: ignore[attr-defined]
 
+grouped_mm = torch._grouped_mm
+
 CLAMPS_SLICES = torch.__version__ >= "2.13"  # before, a fake slice to a variable end has an unknown size
 
 # Functions that a capture stands in for, each as its owner and its name.

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lastuse.internals import grouped_mm
 from lastuse.memory import access, offloading
 from lastuse.memory.files import unreadable
 from lastuse.memory.mappings import outside_arena
@@ -46,7 +47,7 @@ def grouped_product(
     """
     source, view = offloading.source_of(weight), Geometry.of(weight)
     if not input.is_cpu and (source is None or source.is_pinned):
-        return torch._grouped_mm(input, source.read(view) if source else access.ordinary(weight), ends)
+        return grouped_mm(input, source.read(view) if source else access.ordinary(weight), ends)
     made, product = input.new_zeros(len(input), weight.size(2)), _Product(weight, dtype, natively)
     for group, (first, end) in enumerate(pairwise([0, *ends.tolist()])):
         if first < end and source:
