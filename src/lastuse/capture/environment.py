@@ -15,9 +15,11 @@ from typing import Any
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-_REMEMBERED = """add sub mul mod floordiv int_floordiv sym_min sym_max neg eq ne lt le gt ge sym_and sym_or and_
-    or_ sym_not wrap_int wrap_bool is_int is_bool is_float is_nested_int is_constant is_symbolic has_hint bool_
-    maybe_as_int guard_bool guard_or_false guard_or_true guard_size_oblivious expect_true statically_known_true""".split()
+_REMEMBERED = """
+    add sub mul mod floordiv int_floordiv sym_min sym_max neg eq ne lt le gt ge sym_and sym_or and_ or_
+    sym_not wrap_int wrap_bool is_int is_bool is_float is_nested_int is_constant is_symbolic has_hint
+    maybe_as_int bool_ guard_bool guard_or_false guard_or_true guard_size_oblivious expect_true
+    statically_known_true""".split()
 
 
 class Environment(ShapeEnv):

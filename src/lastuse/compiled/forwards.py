@@ -221,8 +221,9 @@ class PlannedCall(Transparent):
         if not settings.unasked:
             self.group.warn_once(
                 "payoff",
-                f"lastuse has stopped compiling new calls of {name}, since they seldom come again. They run as "
-                f"Python{'' if is_small else ' around planned modules'}, with the same results. The cause: {reason}",
+                f"lastuse has stopped compiling new calls of {name}, since they seldom come again. They run "
+                f"as Python{'' if is_small else ' around planned modules'}, with the same results. "
+                f"The cause: {reason}",
             )
         return NotCaptured(f"{name}: {reason}", plans_parts=not is_small, is_told=True)
 

@@ -25,7 +25,7 @@ class Chooser:
     """
 
     def __init__(self, outline: Outline, habits: dict[tuple[int, ...], tuple[int, ...]]) -> None:
-        """`habits` has the seeds that last came for each set of possible ones. A model's captures share it."""
+        """`habits`, which a model's captures share, has the last seeds for each set of possible ones."""
         self.outline, self._habits = outline, habits
         scalars = [at for at in outline.incoming if outline.results[at].tensor.numel == 1]
         self.expected = habits.get(tuple(outline.incoming), (next(iter(scalars or outline.incoming)),))

@@ -186,6 +186,11 @@ class Pending:
         values = [*self.call.inputs, *saved.values]
         return _versions(values, saved.versions) == saved.versions and not self._overwritten(saved.versions)
 
+    def _is_unchanged(self) -> bool:
+        """Whether every input is as it was at the call."""
+        versions = self._versions
+        return _versions(self.call.inputs, versions) == versions and not self._overwritten(versions)
+
     def _overwritten(self, positions: Iterable[int]) -> list[int]:
         """The inputs that have other values than at the call, although their versions may be the same."""
         checked = sorted(self._fingerprints.keys() & set(positions))
@@ -196,18 +201,17 @@ class Pending:
         for position, before in self._before.items():
             inputs[position] = before.clone()
         call, variant = replace(self.call, inputs=inputs), Joint(seeds, self._outline, order=Order.REPLAY)
+        settings = self._dispatcher.settings
         if self._shared:
             counted = sum(item.nbytes for item in incoming)
             executable = self._shared.prepare(self._dispatcher, call, variant, counted).executable
-        elif self._dispatcher.settings.is_limited and self._dispatcher.settings.budget is None:
+        elif settings.is_limited and settings.budget is None and self._is_unchanged():
             variant = self._chooser.plain()  # the next call will need this plan anyway
             executable = self._dispatcher.prepare_bound(call, lambda _: variant).executable
         else:
             executable = prepare_beside(self._result_bytes, self._dispatcher, call, variant).executable
         assert executable.halves is not None
-        self._check_unchanged(
-            self._outline.reads if variant.order is Order.CUT else _read_by(executable, self._outline)
-        )
+        self._check_unchanged(_read_by(executable, self._outline))
         with self._generators.rewound() if self._generators else nullcontext():
             recorder, handed = self._dispatcher.recorder, len(executable.halves.cut.args[0])
             arguments = [*inputs, *executable.run(list(inputs), recorder)[handed:], totals, *incoming]

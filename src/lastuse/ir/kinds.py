@@ -1,6 +1,6 @@
 """Kinds of call. Two calls are of one kind if they differ only in which variables they read and make.
 
-The calls of a repeated layer are of the same few kinds, so what planning works out for a kind serves them all.
+The calls of repeated layers are of the same few kinds, so planning works out its answers once for each kind.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ def kind_of(call: Op) -> Kind:
     return kind
 
 
-def _described(arguments: tuple[Argument, ...]) -> Hashable:
+def _described(arguments: tuple[Argument, ...]) -> tuple[object, ...]:
     """A constant comes with its class, since 1, 1.0 and True are equal."""
     return tuple(
         [

@@ -125,7 +125,7 @@ class CaptureCache:
     def _checked(
         self, key: CallKey, leaves: Sequence[Any], found: tuple[Measure, ...]
     ) -> tuple[CacheEntry, Sizes] | str:
-        """A capture that holds although the model's state has been touched, or else what of that has changed."""
+        """A capture that holds although the model's state has been touched, or else what has changed."""
         reason = ""
         for entry in self._entries:
             if entry.key == key and (sizes := entry.guard.sizes(leaves, found)) is not None:

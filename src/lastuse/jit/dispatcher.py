@@ -159,7 +159,7 @@ class Dispatcher:
             may_leap=dynamic is None and not (is_bounded or call.capture.trained),
             is_bounded=is_bounded,
             has_example=bool(dynamic),
-            has_room=mover and partial(self._admission.has_room, call, mover.ledger),
+            has_room=partial(self._admission.has_room, call, mover.ledger) if mover else None,
         )
 
     def _key(self, call: BoundCall, variant: Variant, limit_bytes: int | None) -> PlanKey:

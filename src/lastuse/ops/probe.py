@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -20,7 +20,7 @@ from lastuse.ir.sizes import Sizes, evaluate, is_symbolic
 from lastuse.ir.types import BOOL, FLOAT, INT, SizeType, TensorType, Type, itemsize
 from lastuse.ops.facts import draws
 from lastuse.ops.resolve import argument_names, constant, kernel, name_of, overload
-from lastuse.ops.stand_ins import ZEROS, Stand, valid_rows
+from lastuse.ops.stand_ins import ZEROS, Stand, valid_rows, with_narrow_gaps
 
 _ANY_NUMBER: dict[Type, float] = {FLOAT: 1.0, BOOL: True, INT: 1}
 _GENERATOR = Name("generator")
@@ -61,23 +61,27 @@ def probe(
         return None
 
     def concrete(argument: Argument) -> Any:
-        if type(argument) is tuple:
-            return tuple(map(concrete, argument))
         if not isinstance(argument, Var):
             return evaluate(argument, sizes) if is_symbolic(argument) else argument
         value = values[argument]
         if isinstance(value, View):
-            return Stand(op.operands.index(argument), value, rows.get(argument, ZEROS))
+            return Stand(op.operands.index(argument), with_narrow_gaps(value), rows.get(argument, ZEROS))
         if value is None and isinstance(argument.type, SizeType):
             return evaluate(argument.type.size, sizes)
         return _ANY_NUMBER.get(argument.type) if value is None else value
 
-    given = concrete(safe.args), tuple((key, concrete(item)) for key, item in safe.kwargs.items())
+    given = _map_leaves(concrete, safe.args), _map_leaves(concrete, tuple(safe.kwargs.items()))
     limits = limit_bytes, limit_bytes if repeatable else None
     found = _probe(_Call(safe.name, *given, working_device(op), torch_settings(), repr(given), *limits))
     if found is None or not op.results:
         return found and replace(found, results=())
     return found if _is_credible(found, op, sizes) else None
+
+
+def _map_leaves(function: Callable[[Argument], Any], argument: Argument) -> Any:
+    if type(argument) is tuple:
+        return tuple([_map_leaves(function, item) for item in argument])
+    return function(argument)
 
 
 def _with_own_generator(op: Op) -> Op | None:

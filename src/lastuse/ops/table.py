@@ -19,7 +19,7 @@ from lastuse.ir.types import TensorType, Type
 from lastuse.ops import cost, facts, overwrite, resize, rules
 from lastuse.ops.footprints import SizedCall
 from lastuse.ops.hidden import hidden_scratch
-from lastuse.ops.scratch import scratch
+from lastuse.ops.scratch import multiplies, scratch
 
 _MOST_SIZES = 128  # for which answers are remembered
 
@@ -31,9 +31,8 @@ class _AtSizes:
     held_bytes: dict[Type, int] = field(default_factory=dict)
     seconds: dict[Kind, float] = field(default_factory=dict)
     scratch: dict[Kind, int] = field(default_factory=dict)
-    footprints: dict[Hashable, tuple[Footprint, float]] = field(
-        default_factory=dict
-    )  # each with its surprise
+    # Each footprint comes with the scratch that it has beyond the model's.
+    footprints: dict[Hashable, tuple[Footprint, float]] = field(default_factory=dict)
 
 
 class TorchOperators:
@@ -64,11 +63,13 @@ class TorchOperators:
         self._last: tuple[Sizes, _AtSizes] = {}, self._at_sizes[()]
         # Scratch that probing found beyond the model's, as a share of the call's largest tensor.
         self._surprises: dict[str, dict[Source, float]] = {}  # by the operator and its line
+        self._multiplying: set[str] = set()  # the further operators in which probing found the workspace
         self._learns_repeatably = False
         self.corrections = 0
 
     def forget(self, repeatably: bool = False) -> None:
         self._surprises.clear()
+        self._multiplying.clear()
         self._learns_repeatably = repeatably
         self._forget_answers()
 
@@ -148,7 +149,12 @@ class TorchOperators:
         total = scratch(op, sizes, self._threads)
         if space == HOST_SPACE:
             total += hidden_scratch(op, sizes, self._threads)
-        return total and device_named(space).block_bytes(total)
+        device = device_named(space)
+        workspace_bytes = device.workspace_bytes if self._multiplies(op) else 0
+        return sum(device.block_bytes(size) for size in (total, workspace_bytes) if size)
+
+    def _multiplies(self, op: Op) -> bool:
+        return multiplies(op) or op.name in self._multiplying
 
     def footprint(self, op: Op, operands: Sequence[Any], sizes: Sizes) -> Footprint:
         values = tuple(
@@ -170,10 +176,14 @@ class TorchOperators:
         values = dict(zip(op.operands, operands, strict=True))
         found = call.measured(values, self._budget)
         lesson = call.measured(values, 0, repeatable=True) if self._learns_repeatably else found
+        extra = call.scratch_in(lesson)
+        if extra.has_workspace and not self._multiplies(op):
+            self._multiplying.add(op.name)
+            self.corrections += 1
+            for answers in self._at_sizes.values():
+                answers.scratch.clear()
         space = working_device(op)
-        surprise = call.scratch_in(lesson) - device_named(space).block_bytes(
-            scratch(op, sizes, self._threads)
-        )
+        surprise = extra.growing_bytes - device_named(space).block_bytes(scratch(op, sizes, self._threads))
         return found, surprise / _scale(op, sizes) if surprise > 4096 and space in self._bounded else 0
 
 

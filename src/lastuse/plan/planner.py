@@ -259,9 +259,9 @@ class _Planner:
     def _smallest(self, slowdown: Slowdown, budget: int | None = None) -> Plan:
         """The smallest plan found, or the first that fits in `budget`.
 
-        A refusal names its peak, which must then work as a budget. So the solutions that are tried here do not
-        depend on the budget. Their peaks do, since a probe may have been stopped, but a higher budget only
-        lowers them, unless the kernel's scratch then joins the arena. So a plan without an arena is tried too.
+        A refusal names its peak, which must then work as a budget. So the solutions that are tried here do
+        not depend on the budget. Their peaks do, since a probe may have been stopped, but a higher budget
+        only lowers them, unless the kernel's scratch then joins the arena. So a plan without one is tried.
         """
         self.operators.forget(repeatably=budget is not None)
         plans: list[Plan] = []
@@ -333,9 +333,10 @@ class _Planner:
             layout = replace(layout, no_arena=_ARENA_TOO_LARGE) if is_waste else packed
         start, results = search.start, search.result_bytes
         slowdown = solution.seconds / start.seconds if start.seconds else 1.0
-        decisions = solution.policy and Decisions(
-            solution.policy, start.peak - results, solution.peak - results, packed.peak_bytes - solution.peak
-        )
+        decisions = None
+        if solution.policy:
+            unmodelled = packed.peak_bytes - solution.peak
+            decisions = Decisions(solution.policy, start.peak - results, solution.peak - results, unmodelled)
         plan = Plan(function, layout, self.sizes, self.eager, slowdown, decisions=decisions)
         return _Realised(plan, packed.peak_bytes)
 
