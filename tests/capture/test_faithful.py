@@ -217,7 +217,7 @@ def test_a_custom_function_keeps_its_backward_and_leaves_the_real_parameter_alon
         (lambda x, k: x[:, :k] if isinstance(k, int) and k > 3 else x * k, True),
         (lambda x, k: x * (2 if isinstance(x.size(0) / 2, float) else 3), True),
         (lambda x, k: (x.sum() * k**-0.5, k / 2, x.size(0)), True),
-        (lambda x, k: x[:, :k] if type(k) is int else x * k, False),
+        (lambda x, k: x[:, :k] if type(k) is int else x * k, True),
         (lambda x, k: x * {"7": 2.0}.get(f"{x.shape[0]}", 0.0), False),
         (lambda x, k: x * ("6" in str(x.shape)), False),
         (lambda x, k: x * {7: 2.0}.get(k, 0.0), False),

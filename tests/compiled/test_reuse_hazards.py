@@ -144,7 +144,7 @@ def test_sizes_that_change_never_meet_a_stale_plan(dynamic):
         doubled = x.squeeze() * count if flag else x - count
         return doubled[: x.size(0) // 2 + 1] if doubled.dim() else doubled, y.sum() / len(y), x.size(0)
 
-    fast = lastuse.compile(function, dynamic=dynamic, exact=True)
+    fast = lastuse.compile(function, dynamic=dynamic, exact=True, whole=True)
     calls = [
         (32, 32, 2, True),
         (1, 32, 2, True),

@@ -121,9 +121,9 @@ class Regions:
                         continue
                     producer = self._dependence.producer.get(var)
                     for other in self._touching(var):
-                        if other in splits and not paths.has(other):
+                        if other in splits and other not in paths.members:
                             # One that merely reads the same input saves nothing by joining, so it comes last.
-                            is_linked = other == producer or (producer in splits and paths.has(producer))
+                            is_linked = other == producer or producer in paths.members
                             heapq.heappush(queue, (-self._weight(var) * is_linked, next(tick), other))
             members += added
             if added and (not records or boundary.total < records[-1][1]):
@@ -145,54 +145,61 @@ def _notable(records: list[tuple[int, int]]) -> list[tuple[int, int]]:
     return chosen[::-1]
 
 
-class _Paths:
-    """The reachability that keeps a growing set convex.
+class _Reach:
+    """The operations that paths from a growing set reach in one direction, over a graph's `links`."""
 
-    Sets of labelled operations are integers, with a bit for each.
-    """
+    def __init__(self, links: dict[int, list[tuple[int, bool]]]) -> None:
+        self.links = links  # of each operation: its neighbours, and whether each edge is tight
+        self.reached: set[int] = set()
+        self.barred: set[int] = set()  # those to which some path is not tight
+
+    def spread(self, position: int) -> None:
+        """From a new member. Each operation is visited at most twice in all."""
+        pending = [position]
+        while pending:
+            is_barred = (current := pending.pop()) in self.barred
+            for other, is_tight in self.links[current]:
+                if other not in self.barred and (is_barred or not is_tight):
+                    self.barred.add(other)
+                elif other in self.reached:
+                    continue
+                self.reached.add(other)
+                pending.append(other)
+
+
+class _Paths:
+    """A growing set of operations that stays convex: all paths between two of them are tight, and inside."""
 
     def __init__(self, liveness: Liveness, dependence: Dependence, splits: dict[int, Split]) -> None:
-        self._positions = sorted(splits)
-        self._bits = {position: 1 << rank for rank, position in enumerate(self._positions)}
-        self._ancestors: dict[int, int] = {}
-        self._barred: dict[int, int] = {}  # ancestors with a path to here that is not tight
-        incoming = {}
-        for position in range(min(splits, default=0), max(splits, default=-1) + 1):
-            incoming[position] = list(edges(liveness, dependence, splits, position))
-            ancestors = barred = 0
-            for other, tight in incoming[position]:
-                if other in incoming:
-                    behind = self._ancestors[other] | self._bits.get(other, 0)
-                    ancestors |= behind
-                    barred |= self._barred[other] if tight else behind
-            self._ancestors[position], self._barred[position] = ancestors, barred
-        self._descendants = dict.fromkeys(incoming, 0)
-        for position in reversed(incoming):
-            ahead = self._descendants[position] | self._bits.get(position, 0)
-            for other, _ in incoming[position]:
-                if other in incoming:
-                    self._descendants[other] |= ahead
-        self._members = self._above = self._below = self._excluded = 0
-
-    def has(self, position: int) -> bool:
-        return bool(self._members & self._bits[position])
+        span = range(min(splits, default=0), max(splits, default=-1) + 1)
+        incoming = {
+            at: [edge for edge in edges(liveness, dependence, splits, at) if edge[0] in span] for at in span
+        }
+        outgoing: dict[int, list[tuple[int, bool]]] = {at: [] for at in span}
+        for position, found in incoming.items():
+            for other, is_tight in found:
+                outgoing[other].append((position, is_tight))
+        self._above, self._below = _Reach(incoming), _Reach(outgoing)
+        self.members: set[int] = set()
 
     def add(self, position: int) -> list[int]:
         """Add an operation and those between it and the set, if it may join. Returns all that are new."""
-        bit = self._bits[position]
-        if bit & (self._members | self._excluded) or self._barred[position] & self._members:
+        above, below = self._above, self._below
+        if position in self.members or position in above.barred or position in below.barred:
             return []
-        between = (self._ancestors[position] & self._below) | (self._descendants[position] & self._above)
-        new, added = (between | bit) & ~self._members, []
-        self._members |= new
-        while new:
-            lowest = new & -new
-            new ^= lowest
-            added.append(member := self._positions[lowest.bit_length() - 1])
-            self._above |= self._ancestors[member]
-            self._below |= self._descendants[member]
-            self._excluded |= self._barred[member]
-        return added
+        new = {position}
+        for links, beyond in ((above.links, below.reached), (below.links, above.reached)):
+            pending = [position]
+            while pending:
+                for other, _ in links[pending.pop()]:
+                    if other in beyond and other not in new and other not in self.members:
+                        new.add(other)
+                        pending.append(other)
+        self.members |= new
+        for member in new:
+            above.spread(member)
+            below.spread(member)
+        return sorted(new)
 
 
 def edges(

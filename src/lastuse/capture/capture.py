@@ -20,7 +20,7 @@ from lastuse.capture.sources import failing_line
 from lastuse.capture.specs import Instance, Same, Spec, Tuple, Value, leaf_paths, parts_in
 from lastuse.capture.state import StateGuard
 from lastuse.capture.survey import Survey
-from lastuse.capture.symbols import FillsCache, NotSymbolic, Symbols
+from lastuse.capture.symbols import FillsCache, FixesSizes, NotSymbolic, Symbols
 from lastuse.capture.tracing import Failure, Input, Manner, Ties, Traced, Tracer
 from lastuse.capture.trees import Flattened
 from lastuse.errors import CaptureError, Error
@@ -178,14 +178,17 @@ def _trace(trace: Callable[..., tuple[Traced, Run]], manner: Manner) -> tuple[Tr
     What it did with variable sizes must be what it does with fixed ones: it can tell them apart in ways
     that leave no condition behind.
     """
-    try:
-        traced, run = trace(manner)
-    except Failure as failure:
-        if not (failure.asked_if_compiling and _needs_value(failure.error)):
-            raise
-        traced, run = trace(manner := replace(manner, says_compiling=True))
-    if traced.has_fixed_sizes:
-        traced, run = trace(replace(manner, python_forms=True))
+    while True:
+        try:
+            traced, run = trace(manner)
+            break
+        except Failure as failure:
+            if isinstance(failure.error, FixesSizes):
+                manner = replace(manner, python_forms=True)
+            elif failure.asked_if_compiling and _needs_value(failure.error) and not manner.says_compiling:
+                manner = replace(manner, says_compiling=True)
+            else:
+                raise
     if traced.log is not None and traced.log != trace(replace(manner, is_fixed=True), run)[0].log:
         raise NotSymbolic("the model does something else when its sizes are fixed")
     return traced, run

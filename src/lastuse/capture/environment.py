@@ -7,7 +7,7 @@ environment keeps the condition that it rested on.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
@@ -29,11 +29,28 @@ class Environment(ShapeEnv):
 
     def __init__(self) -> None:
         super().__init__(duck_shape=False, specialize_zero_one=False)
+        self._nodes: dict[Hashable, SymNode] = {}
 
     def create_symintnode(self, *args: Any, **kwargs: Any) -> Any:
         size = super().create_symintnode(*args, **kwargs)
-        _remembering(getattr(size, "node", None))
+        self.remembering(getattr(size, "node", None))
         return size
+
+    def remembering(self, item: Any) -> Any:
+        """The one node for a size, if the item is one. More may yet be learnt of what depends on data."""
+        if type(item) is not SymNode or not item.has_hint():
+            return item
+        item.__class__ = _RememberingNode
+        return self._nodes.setdefault((item.pytype, item.expr, item.constant), item)
+
+    def forget(self) -> None:
+        """Once the run is over. The nodes refer to each other, and would wait for the collector."""
+        while self._nodes:
+            node = self._nodes.popitem()[1]
+            node.__class__ = SymNode
+            for name in vars(node).keys() & set(_REMEMBERED):
+                delattr(node, name)
+        self.on_unknown = None
 
     def suppress_guards(self) -> AbstractContextManager[None]:  # type: ignore[override]
         """Suppresses none: an answer that is remembered needs its condition."""
@@ -55,18 +72,13 @@ class _Remembered:
     def __init__(self, name: str) -> None:
         self._name, self._method = name, getattr(SymNode, name)
 
-    def __get__(self, node: SymNode, owner: type) -> Callable[..., Any]:
-        cached = vars(node)[self._name] = cache(lambda *args: _remembering(self._method(node, *args)))
+    def __get__(self, node: Any, owner: type) -> Callable[..., Any]:
+        cached = vars(node)[self._name] = cache(
+            lambda *args: node.shape_env.remembering(self._method(node, *args))
+        )
         return cached
 
 
 _RememberingNode = type(
     "SymNode", (SymNode,), {name: _Remembered(name) for name in _REMEMBERED if hasattr(SymNode, name)}
 )
-
-
-def _remembering(item: Any) -> Any:
-    """What depends on data is left as it is, since more may yet be learnt about it."""
-    if type(item) is SymNode and item.has_hint():
-        item.__class__ = _RememberingNode
-    return item

@@ -18,7 +18,7 @@ import torch
 from lastuse.capture.inference import Inferred
 from lastuse.capture.literals import UNKNOWN
 from lastuse.capture.stand_ins import ABSENT, Form, StandIn
-from lastuse.capture.symbols import SYMBOLIC
+from lastuse.capture.symbols import SYMBOLIC, FixesSizes
 from lastuse.errors import CaptureError
 from lastuse.internals import OpOverload, call_composite, check, is_composite, pushed, pytree
 from lastuse.ir.sizes import depends_on_data, is_symbolic
@@ -137,7 +137,8 @@ def _fixed_sizes(call: _Call) -> Any:
     """A kernel asks for variable sizes as plain integers, which makes their values conditions."""
     if call.recorder.depth > 1:
         raise RuntimeError("the sizes vary")
-    call.recorder.has_fixed_sizes = True
+    if not call.recorder.may_fix_sizes:
+        raise FixesSizes("a kernel needs the values of sizes that vary")
     found = getattr(call.args[0], call.op.__name__.partition(".")[0])()
     return tuple(map(int, found)) if isinstance(found, tuple) else int(found)
 

@@ -56,7 +56,7 @@ class Recorder(TorchDispatchMode):
         self.written: set[Var] = set()  # roots
         self.borrowed: dict[Var, torch.Tensor] = {}  # roots that are copies of memory which is not torch's
         self.failure: tuple[BaseException, str] | None = None  # the first, with its line
-        self.has_fixed_sizes = False  # some kernel has asked for variable sizes as plain integers
+        self.may_fix_sizes = False  # whether a kernel that asks for variable sizes as integers gets them
         self.depth = 0  # of calls inside one another
         self._sources, self._meta_device = sources, meta_device
         self._default_dtype = torch.get_default_dtype()

@@ -28,6 +28,7 @@ class Sources:
         self._boundary, self._module_paths = id(outermost), module_paths
         self._is_models: dict[CodeType, bool] = {}
         self._forward: dict[int, Source] = {}  # by the sequence number of autograd's node
+        self._sources: dict[tuple[str, int, str], Source] = {}
         self._caller = _innermost(outermost)
 
     def current(self) -> Source:
@@ -57,7 +58,8 @@ class Sources:
             elif module is None and code.co_name == "_call_impl":
                 module = self._module_paths.get(id(frame.f_locals.get("self")))
             frame = frame.f_back
-        return Source(*(place or (self._caller.file, self._caller.line)), module or "")
+        key = *(place or (self._caller.file, self._caller.line)), module or ""
+        return self._sources.get(key) or self._sources.setdefault(key, Source(*key))
 
 
 def _is_caught(code: CodeType, offset: int) -> bool:

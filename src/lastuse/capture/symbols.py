@@ -26,6 +26,10 @@ class FillsCache(CaptureError):
     """The model fills a cache under a size that varies. A capture for fixed sizes must do that first."""
 
 
+class FixesSizes(CaptureError):
+    """A native kernel asks for the values of variable sizes. Torch's Python form of it may not."""
+
+
 _OPERATORS: dict[str, Any] = {
     "Add": sympy.Add,
     "Mul": sympy.Mul,

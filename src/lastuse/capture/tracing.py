@@ -83,7 +83,6 @@ class Traced:
     symbols: Symbols
     held: Mapping[Var, int]
     log: list[Hashable] | None  # the function's calls, if anything could vary
-    has_fixed_sizes: bool  # some kernel has asked for the values of variable sizes
     questions: Questions
 
 
@@ -96,6 +95,7 @@ class Tracer:
         self.recorder = Recorder(
             self._environment, Sources(sys._getframe(1), manner.module_paths), manner.meta_device
         )
+        self.recorder.may_fix_sizes = manner.python_forms
         self._varies = any(item.varying or isinstance(item.example, int) for item in inputs)
         self.functions = Functions(self.recorder, manner.is_training, logs=self._varies)
         self._compiling = overrides.Compiling(manner.says_compiling)
@@ -141,7 +141,8 @@ class Tracer:
                     item.original = None
             for part in (recorder, self.functions):
                 vars(part).clear()
-            self._environment.on_unknown, self._given = None, ()
+            self._environment.forget()
+            self._given = ()
 
     @contextmanager
     def _modes(self) -> Iterator[None]:
@@ -271,7 +272,6 @@ class Tracer:
                 for var, at in recorder.lifetimes.held().items()
             },
             self.functions.log,
-            recorder.has_fixed_sizes,
             self.functions.questions,
         )
 

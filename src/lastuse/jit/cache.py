@@ -17,7 +17,7 @@ from lastuse.capture.variation import Variation
 from lastuse.devices.settings import TorchSettings, torch_settings
 from lastuse.internals import function_modes, saved_tensor_hooks
 from lastuse.ir.sizes import Sizes
-from lastuse.jit.payoff import MOST_DEBT, Account, Payoff, Unprofitable
+from lastuse.jit.payoff import Account, Payoff, Unprofitable
 from lastuse.jit.plans import PlanKey, PlanSet
 from lastuse.memory.limits import IN_FORCE
 from lastuse.memory.room import room_to_capture
@@ -166,9 +166,7 @@ class CaptureCache:
             raise Unprofitable(reason, eager_bytes)
         if not self._has_warned:
             self._has_warned = True
-            message = (
-                f"lastuse has captured the model {MOST_DEBT} times to little use, which is slow: {reason}"
-            )
+            message = f"lastuse has captured the model {self.count} times, mostly in vain: {reason}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def _add(

@@ -28,10 +28,13 @@ def known_ones(call: BoundCall, settings: Settings) -> tuple[Var, ...]:
 
 
 def _find_masks(block: Block) -> tuple[int, ...]:
-    if not any(map(is_attention, block.ops)):
+    calls = [at for at, op in enumerate(block.ops) if is_attention(op) and "backward" not in op.name]
+    if not calls:
         return ()
+    results = tuple(var for at in calls for var in block.ops[at].results[:1])
+    forward = Block(block.params, block.ops[: calls[-1] + 1], results)
     operators = TorchOperators(measure=False)
-    masks = padding_masks(canonicalise(block, operators), operators)
+    masks = padding_masks(canonicalise(forward, operators), operators)
     can_look = all(is_host(mask.tensor.device) or _eager_looks_at(mask, block) for mask in masks)
     return tuple(map(block.params.index, masks)) if can_look else ()
 

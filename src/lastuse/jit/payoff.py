@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-MOST_DEBT = 8
+_SOME_DEBT, _MOST_DEBT = 8, 18  # the first is enough where it has taken `_NOTICEABLE_SECONDS`
+_NOTICEABLE_SECONDS = 2
 _REMEMBERED = 128  # captures
 _SHARE = 1 / 32  # of the time, which compiling may take even if it never pays
 _LARGER = 2  # a call whose arguments are this many times larger than any so far may well need a plan
@@ -58,11 +59,13 @@ class Payoff:
     def pays(self, argument_bytes: int) -> bool:
         """Whether to capture a call whose tensor arguments have these bytes."""
         accounts = list(self._accounts)
-        if sum([1 / item.calls for item in accounts]) < MOST_DEBT:
+        debt = sum([1 / item.calls for item in accounts])
+        if debt < _SOME_DEBT or argument_bytes > _LARGER * max([item.argument_bytes for item in accounts]):
             return True
-        if argument_bytes > _LARGER * max([item.argument_bytes for item in accounts]):
+        # The first capture also pays for imports.
+        wasted_seconds = sum([item.seconds / item.calls for item in accounts[1:]])
+        if debt < _MOST_DEBT and wasted_seconds < _NOTICEABLE_SECONDS:
             return True
-        wasted_seconds = sum([item.seconds / item.calls for item in accounts])
         return wasted_seconds <= _SHARE * (time.monotonic() - accounts[0].began)
 
     @property

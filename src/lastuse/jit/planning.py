@@ -124,7 +124,7 @@ def _decoded(data: dict[str, Any], request: Request) -> Plan | BudgetError:
     recipe: Block | None = data["recipe"] and decode_function(data["recipe"], params).body
     function = decode_function(data["plan"]["function"], (*params, *(recipe.returned if recipe else ())))
     plan = decode_plan(data["plan"], function, defined(function.body))
-    return replace(plan, recipe=recipe, context=request.context)
+    return replace(plan, recipe=recipe, context=replace(request.context, recording=None))
 
 
 def _key(request: Request) -> str:

@@ -55,9 +55,9 @@ class Problem:
             stored=tuple((params[position], item) for position, item in key.stored.fetched),
         )
 
-    def plan(self, budget: int | str | None) -> Plan:
+    def plan(self, budget: int | str | None, search_bytes: int | None = None) -> Plan:
         settings, decisions = self._settings, self._decisions.get(self._variant)
-        options = replace(self.options, budget=budget, decisions=decisions)
+        options = replace(self.options, budget=budget, decisions=decisions, search_bytes=search_bytes)
         request = Request(
             self.function, self.sizes, options, self.context, self.ones, self._trained, settings.measure
         )

@@ -11,6 +11,8 @@ from bisect import bisect_left, bisect_right
 from itertools import accumulate, pairwise
 from math import inf
 
+import numpy as np
+
 from lastuse.ir.cut import find_cut
 from lastuse.ir.nodes import Var
 from lastuse.passes.recompute import HORIZON
@@ -104,21 +106,23 @@ def _dearest(
     tile_bytes: int | None,
 ) -> set[Var]:
     """The saved values that there is room to hold after all, by the time that a byte of each saves."""
-    levels, size, held = list(leanest.profile.during), profiled.root_bytes, set(saved)
+    levels, size, held = np.array(leanest.profile.during, np.int64), profiled.root_bytes, set(saved)
     if tile_bytes is not None:
-        levels = list(map(min, levels, (idle + tile_bytes for idle in leanest.recomputer.idle(HORIZON))))
+        levels = np.minimum(levels, np.array(leanest.recomputer.idle(HORIZON), np.int64) + tile_bytes)
     born, dies = leanest.liveness.born, leanest.liveness.dies
 
     def worth(root: Var) -> float:
         recipe = profiled.recomputer.recipe(root, profiled.liveness.born[root], held.__contains__)
         return inf if recipe is None else profiled.recomputer.seconds(recipe) / size[root]
 
-    kept = set()
+    kept, cut = set(), leanest.cut_beside_arena
     remade = [root for root in reversed(saved) if root in dies and copies.get(root) in born]
     for root in sorted(remade, key=worth, reverse=True):
-        gap = slice(dies[root] + 1, born[copies[root]])
-        if max(levels[gap], default=0) + size[root] <= limit:
-            levels[gap] = [level + size[root] for level in levels[gap]]
+        gap = levels[dies[root] + 1 : born[copies[root]]]
+        if cut is not None and dies[root] < cut < born[copies[root]]:  # it would lie beside the arena
+            gap = levels
+        if gap.max(initial=0) + size[root] <= limit:
+            gap += size[root]
             kept.add(root)
     profiled.estimator.work += 10 * len(remade)
     return kept

@@ -24,7 +24,7 @@ WHOLE = -1  # the `Slot.offset` of a result that has lent its memory
 _MOST_LENDERS = 16
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Slot:
     """The place of one allocation: a block of memory and an offset in it."""
 
@@ -53,7 +53,7 @@ class Layout:
     def arena_bytes(self) -> int:
         return self.block_sizes[ARENA]
 
-    @cached_property
+    @property
     def slots(self) -> list[list[Slot] | None]:
         """For each instruction, its slots; None if its allocations are not known and all take the heap."""
         table: list[list[Slot]] = [[] for _ in self.trace.instructions]

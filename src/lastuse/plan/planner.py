@@ -84,6 +84,7 @@ class Options:
     has_store: bool = False  # in which activations may wait
     is_optional: bool = False  # the call can run without a plan, so only one that is soon found will do
     decisions: Decisions | None = None  # those of the nearest earlier plan
+    search_bytes: int | None = None  # what the search itself may take
 
 
 def parse_budget(budget: object) -> int | str | None:
@@ -125,7 +126,8 @@ def make_plan(
     with _timed("verify"):
         verify(plan.function, plan.layout)
     _log.info("planned a peak of %d bytes, at a modelled slowdown of %.3f", plan.peak_bytes, plan.slowdown)
-    return replace(plan, budget=options.budget, context=context or Context(), recipe=recipe)
+    context = replace(context or Context(), recording=None)
+    return replace(plan, budget=options.budget, context=context, recipe=recipe)
 
 
 def _prepared(block: Block, known: PassContext, options: Options) -> tuple[Block, Block | None]:
@@ -187,7 +189,12 @@ class _Planner:
 
     def _search(self, has_arena: bool) -> Search:
         """A new one, with the present model of scratch."""
-        means = Means(tiles=not self.options.exact, store=self.options.has_store, arena=has_arena)
+        means = Means(
+            tiles=not self.options.exact,
+            store=self.options.has_store,
+            arena=has_arena,
+            bytes=self.options.search_bytes,
+        )
         with _timed("schedule"):
             return Search(self.function.body, self.estimator, self.sizes, self.given, means, self._fused)
 

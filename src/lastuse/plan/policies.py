@@ -31,6 +31,11 @@ class Policy:
     outer_loop: int | None = None
     puts_away: bool = False  # what is still idle after recomputation waits in a store
 
+    @property
+    def copies_program(self) -> bool:
+        """Whether it tries loops around most of the program, each of which is a copy of that."""
+        return self.outer_loop is not None or self.method is Method.PHASES
+
     def __str__(self) -> str:
         text = f"{self.method}, tile share {self.tile_share}, outer loop {self.outer_loop}"
         return text + ", puts away" * self.puts_away
@@ -121,6 +126,10 @@ FOR_HALF = Effort(policy=50_000, per_operation=40, bettering=100_000, hopeless=2
 FOR_NO_BUDGET = Effort(
     policy=30_000, per_operation=20, bettering=60_000, total=160_000, steps=5, is_thorough=False
 )
+
+# Of a policy that copies the program: the memory that a unit of its work takes, and its least work for each
+# operation. Under a limit it is cut short or left out by these. The others take about what the plan does.
+BYTES_PER_WORK, WORK_TO_COPY = 100, 40
 
 
 class Decisions(NamedTuple):

@@ -14,6 +14,7 @@ from lastuse.analysis.dependence import Dependence
 from lastuse.analysis.profile import Estimator, Profile
 from lastuse.analysis.splits import Cut
 from lastuse.ir.cut import find_cut
+from lastuse.ir.fetching import FETCH
 from lastuse.ir.nodes import Block, Op, Var
 from lastuse.ir.operators import may_slide_window
 from lastuse.ir.sizes import Size, Sizes, evaluate, exact_quotient, normal
@@ -44,17 +45,20 @@ class ProfiledBlock:
         self.profile = estimator.profile(self.liveness, sizes)
         self.result_bytes = max(self.profile.before[-1], 0) if depth == 0 else 0  # no rewrite can save these
         self._has_arena = has_arena
-        if has_arena and depth == 0 and (cut := find_cut(block.ops)) is not None:
-            self.profile = self._beside_arena(cut)
+        self.cut_beside_arena = find_cut(block.ops) if has_arena and depth == 0 else None
+        if self.cut_beside_arena is not None:
+            self.profile = self._beside_arena(self.cut_beside_arena)
 
     def _beside_arena(self, cut: int) -> Profile:
-        """The profile where temporaries lie in an arena, and what waits for backward on the heap.
+        """The profile where temporaries lie in an arena, and results, windows and saved values beside it.
 
-        The arena cannot use what the heap has freed, so the heap counts at its peak throughout.
+        The arena cannot use what those have freed, so they count at their peak throughout.
         """
         born, dies, ops = self.liveness.born, self.liveness.dies, self.block.ops
         on_heap = self.entering(
-            root for root in born if born[root] < cut < dies[root] or dies[root] == len(ops)
+            root
+            for root in born
+            if born[root] < cut < dies[root] or dies[root] == len(ops) or ops[born[root]].name == FETCH
         )
         most = max(on_heap)
         before = [level + most - held for level, held in zip(self.profile.before, on_heap, strict=True)]

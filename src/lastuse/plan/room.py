@@ -16,6 +16,9 @@ _WARM_MARGIN_BYTES = 8 * _MiB
 _BUDGET_STEP = 4 * _MiB  # budgets are rounded down to this, so that plans repeat
 _SLOW = 1.5  # weights leave memory sooner than a plan is slowed this much
 _WORTH_SPILLING = 8  # if that adds at least one part in this many to its room
+_LEAST_SEARCH_BYTES, _MOST_SEARCH_BYTES = 8 * _MiB, 64 * _MiB
+
+Maker = Callable[[int | str, int], Plan]  # from a budget, and the bytes that the search may take
 
 
 class NoRoom(BudgetError):
@@ -46,6 +49,12 @@ class Room(NamedTuple):
         wanted = free - min(free // 4, _HEADROOM_BYTES)
         return wanted - wanted % _BUDGET_STEP if wanted > 4 * _BUDGET_STEP else wanted
 
+    @property
+    def search_bytes(self) -> int:
+        """What the search for a plan may take. It is a power of two, so that plans repeat."""
+        share = min(max(self.free_bytes // 2, _LEAST_SEARCH_BYTES), _MOST_SEARCH_BYTES)
+        return 1 << share.bit_length() - 1
+
     def refusal(self, peak_bytes: int, details: str = "") -> NoRoom:
         needed = self.held_bytes + self.growth_bytes + peak_bytes + MARGIN_BYTES + _HEADROOM_BYTES
         smallest = int(needed / (1 - self.spare_share))
@@ -61,9 +70,7 @@ class Room(NamedTuple):
         return NoRoom(message.rstrip(), smallest)
 
 
-def plan_in_room(
-    make: Callable[[int | str], Plan], budget: int | str | None, measure: Callable[[], Room]
-) -> Plan:
+def plan_in_room(make: Maker, budget: int | str | None, measure: Callable[[], Room]) -> Plan:
     """A plan that fits, and keeps the user's `budget` too. Planning takes memory, so it measures again.
 
     Where there are movable weights, `NoRoom` also says that the plan would do better without them.
@@ -85,18 +92,16 @@ def plan_in_room(
             raise room.refusal(plan.layout.peak_bytes)
 
 
-def _within(
-    make: Callable[[int | str], Plan], budget: int | str | None, room: Room, measure: Callable[[], Room]
-) -> Plan:
+def _within(make: Maker, budget: int | str | None, room: Room, measure: Callable[[], Room]) -> Plan:
     free, wanted = room.free_bytes, max(room.budget_bytes, 0)
     if isinstance(budget, str) or (budget is not None and budget <= wanted):
-        return make(budget)
+        return make(budget, room.search_bytes)
     try:
-        return make(wanted)
+        return make(wanted, room.search_bytes)
     except BudgetError as error:
         smallest, details = error.smallest, str(error).partition("\n")[2]
     if budget is not None and budget < smallest:
-        return make(budget)
+        return make(budget, room.search_bytes)
     if smallest <= free:
-        return make(smallest)
+        return make(smallest, room.search_bytes)
     raise measure().refusal(smallest, details if free > 0 else "")

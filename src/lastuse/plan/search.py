@@ -45,11 +45,12 @@ class Goal(NamedTuple):
 
 
 class Means(NamedTuple):
-    """What a plan has at its disposal, besides making values again."""
+    """What a search has at its disposal, besides making values again."""
 
     tiles: bool
     store: bool  # in which activations may wait
     arena: bool
+    bytes: int | None = None  # for the search itself
 
 
 class Search:
@@ -161,6 +162,10 @@ class Search:
     ) -> tuple[Solution, bool]:
         """As far as one policy gets, and whether its `tile_share` made a difference."""
         work, began = effort.policy + effort.per_operation * len(self.start.block.ops), self._estimator.work
+        if self._means.bytes is not None and policy.copies_program:
+            work = min(work, self._means.bytes // policies.BYTES_PER_WORK)
+            if work < policies.WORK_TO_COPY * len(self.start.block.ops):
+                return self.start, False
         allowance = Allowance(self._estimator, most_seconds - self.start.seconds, work)
         fitted = Fitter(self._start, policy, allowance, self._phaser, self._means.tiles, {}).fit(limit)
         is_unchanged = fitted.profiled is self._start.profiled

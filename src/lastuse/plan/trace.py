@@ -6,6 +6,7 @@ allocation is named by its instruction and its rank there, and gets the largest 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from lastuse.ir.sizes import Sizes, evaluate
 from lastuse.ir.types import SizeType, TensorType
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Allocation:
     """One request for memory, with its size and lifetime.
 
@@ -55,7 +56,7 @@ class Trace:
     instructions: list[Op]
     allocations: list[Allocation] = field(default_factory=list)
     handed_over: list[Allocation] = field(default_factory=list)
-    footprints: dict[int, list[Footprint]] = field(default_factory=dict)
+    footprints: dict[int, Sequence[Footprint]] = field(default_factory=dict)
     ticks: list[int] = field(default_factory=list)  # the time at which each instruction starts, and the end
 
 
@@ -123,8 +124,11 @@ class _Tracer:
             if op.is_kernel:
                 self._kernel(op, sizes)
             elif op.name == "drop":
+                end = self._numbers[op], 0
                 for allocation in self._storage(op.args):
-                    allocation.end = max(allocation.end, (self._numbers[op], 0))
+                    allocation.end = max(allocation.end, end)
+                for var in op.args if block is self._function.body else ():  # an arm's other side may read it
+                    del self._values[var]
             elif op.name == "for":
                 self._loop(op, sizes)
             else:
@@ -152,9 +156,8 @@ class _Tracer:
         number, values = self._numbers[op], [self._values[var] for var in op.operands]
         operands = [value.view if isinstance(value, _Value) else value for value in values]
         footprint = self._operators.footprint(op, operands, sizes)
-        seen = self._trace.footprints.setdefault(number, [])
-        if footprint not in seen:
-            seen.append(footprint)
+        if footprint not in (seen := self._trace.footprints.get(number, ())):
+            self._trace.footprints[number] = (*seen, footprint)
         made = self._allocate(number, footprint)
         for var, stored in zip(op.results, footprint.results, strict=True):
             own = [] if stored.allocation is None else [made[stored.allocation]]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.metadata
 import platform
 from dataclasses import astuple, fields, replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from lastuse.plan.trace import Allocation, Trace
 from lastuse.plan.verifier import verify
 
 _RECORDS = (Plan, Context, Layout, Slot, Trace, Allocation, Footprint, ResultStorage, View)
+_FIELDS_OF_ALLOCATION = attrgetter(*(field.name for field in fields(Allocation)))
 
 
 def machine(settings: TorchSettings | None = None) -> dict[str, str]:
@@ -65,8 +67,9 @@ def encode_plan(plan: Plan) -> dict[str, Any]:
     kinds = list(dict.fromkeys(item for seen in trace.footprints.values() for item in seen))
     kind_numbers = {footprint: number for number, footprint in enumerate(kinds)}
 
-    def allocation(item: Allocation) -> dict[str, Any]:
-        return {**vars(item), "var": item.var and numbers.get(item.var)}
+    def allocation(item: Allocation) -> tuple[Any, ...]:
+        instruction, nth, size, var, *rest = _FIELDS_OF_ALLOCATION(item)
+        return instruction, nth, size, var and numbers.get(var), *rest
 
     return {
         "function": encode_function(plan.function),
@@ -119,11 +122,10 @@ def decode_values(data: dict[str, Any]) -> dict[str, int]:
 
 
 def _decode_layout(data: dict[str, Any], function: Function, variables: list[Var]) -> Layout:
-    def allocation(item: dict[str, Any]) -> Allocation:
-        var = None if item["var"] is None else variables[item["var"]]
-        return Allocation(
-            **{**item, "var": var, "end": tuple(item["end"]), "outside": _decode_reason(item["outside"])}
-        )
+    def allocation(row: list[Any]) -> Allocation:
+        instruction, nth, size, var, outside, end, *rest = row
+        var = None if var is None else variables[var]
+        return Allocation(instruction, nth, size, var, _decode_reason(outside), tuple(end), *rest)
 
     placed = tuple(Slot(allocation(item), int(block), int(offset)) for item, block, offset in data["slots"])
     kinds = list(map(_decode_footprint, data["kinds"]))
