@@ -5,13 +5,16 @@ import warnings
 import pytest
 import simulated_gpu
 import torch
-from checks import check, check_training, operators
+from checks import assert_same, check, check_training, operators
 from cuda_support import needs_gpu, simulated, workspace_bytes
 from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 import lastuse
+from lastuse.devices.cuda import draws
+from lastuse.devices.cuda.attention import attention, draws_by_head
 from lastuse.ir.attention import FUSED, FUSED_BACKWARD, PLACES, described
 from lastuse.measuring.memory import working_bytes
 
@@ -115,7 +118,56 @@ def test_dropout_in_attention_gives_eager_masks(kernel):
     dtype = KERNELS[kernel][1]
     model = Attention(dropout_p=0.3, is_causal=True).to("cuda", dtype)
     step = check_training(model, sequences(4, dtype), tolerance=TOLERANCES[dtype], budget="min")
-    assert operators(step.plan).count(FUSED) == 1
+    if kernel != "flash":  # cuDNN's masks, and those of an odd number of scores, cannot be drawn in parts
+        assert operators(step.plan).count(FUSED) == 1
+
+
+@pytest.mark.parametrize("batch", [1, 12], ids=["by heads", "by batch"])
+@pytest.mark.parametrize("kernel", ["flash", "efficient"], indirect=True)
+def test_attention_with_dropout_runs_in_tiles_with_eager_masks(kernel, batch):
+    class Twice(nn.Sequential):
+        def forward(self, x):
+            return self[0](x) + self[0](functional.dropout(x, 0.2))
+
+    dtype, options = KERNELS[kernel][1], {"is_causal": True} if kernel == "flash" else {"mask": banded}
+    model = Twice(Attention(layer=Spread, dropout_p=0.3, **options)).to("cuda", dtype)
+    step = train_in_tiles(model, sequences(batch, dtype, 96 // (1 + batch // 6)), TOLERANCES[dtype], 0.4)
+    assert FUSED_BACKWARD in in_loops(step) and (batch == 1 or FUSED in in_loops(step))
+
+
+def test_some_heads_of_several_sequences_have_their_masks_while_another_thread_draws(monkeypatch):
+    query = torch.randn(3, 4, 8, 8, device="cuda")
+    options = torch.randn(4, 1, 8, device="cuda"), 0.5, False, None, "efficient"
+    torch.manual_seed((1 << 64) - 5)
+    expected = attention(query, query, query, *options)[0][:, 2:]
+    torch.manual_seed((1 << 64) - 5)
+    starts = draws.draw_states(3, 4, 64, "cuda:0")[:, 2:]
+    torch.manual_seed(1)
+    turns, set_state = iter([True, False, True]), draws.set_state
+
+    def set_and_be_disturbed(device, state):
+        set_state(device, state)
+        if state.seed != 1 and next(turns, False):
+            torch.rand(4, device="cuda")
+
+    monkeypatch.setattr(draws, "set_state", set_and_be_disturbed)
+    part = query[:, 2:]
+    assert_same(attention(part, part, part, options[0][2:], *options[1:], starts, 4)[0], expected, 1e-5)
+    assert draws.state_of(query.device) == (1, 0)
+
+
+@simulated
+def test_a_kernel_that_draws_in_another_order_is_left_whole(monkeypatch):
+    monkeypatch.setattr(
+        "simulated_gpu.kernels._Draws.uniform", lambda self, shape: self._from(self.offset, shape)
+    )
+    draws_by_head.cache_clear()
+    try:
+        model = Attention(dropout_p=0.3).cuda()
+        step = check_training(model, sequences(4, length=32), tolerance=1e-3, calls=1, budget="min")
+    finally:
+        draws_by_head.cache_clear()
+    assert FUSED not in in_loops(step)
 
 
 @pytest.mark.parametrize("backend", ["efficient", "cudnn"])
@@ -226,3 +278,12 @@ def test_miopens_batch_norm_trains_in_tiles(is_training):
         step = train_in_tiles(model, lambda: (torch.randn(6, 2, 24, 24, device="cuda"),), 2e-3, 0.7)
     assert any("batch_norm_backward" in name for name in in_loops(step))
     assert not any("miopen" in name for name in operators(step.plan))
+
+
+def test_a_checkpoint_draws_attentions_masks_again():
+    model = Attention(dropout_p=0.3).cuda()
+
+    def loss(model, x):
+        return checkpoint(model, x, use_reentrant=False) + model(x)
+
+    check_training(model, sequences(4, length=32), loss, 1e-3)

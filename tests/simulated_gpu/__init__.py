@@ -74,6 +74,47 @@ def _library():
     return load_library("simulated_gpu", source, [*flags, "-lc10", "-ltorch_cpu"], key)
 
 
+class Generator:
+    """The device's seed and offset. Attention draws by these. Other kernels move the offset on, but take
+    their numbers from the CPU's generator."""
+
+    seed = 0
+
+    @property
+    def _offset(self):
+        return ctypes.c_int64.in_dll(_library(), "simulated_offset")
+
+    def initial_seed(self):
+        return self.seed
+
+    def manual_seed(self, seed):
+        self.seed, self._offset.value = seed % (1 << 64), 0
+
+    def get_offset(self):
+        return self._offset.value
+
+    def set_offset(self, offset):
+        if offset % 4:
+            raise RuntimeError("offset must be a multiple of 4")
+        self._offset.value = offset
+
+    def take(self, count):
+        """The signed seed, and the offset from which a kernel may use `count` numbers."""
+        self.set_offset((offset := self.get_offset()) + count + -count % 4)
+        return ctypes.c_int64(self.seed).value, offset
+
+    def get_state(self):
+        own = torch.tensor(self.take(0), device="cpu").view(torch.uint8)
+        return torch.cat([own, torch.get_rng_state()])
+
+    def set_state(self, state):
+        seed, offset = state[:16].clone().view(torch.int64).tolist()
+        self.manual_seed(seed), self.set_offset(offset), torch.set_rng_state(state[16:].clone())
+
+
+generator = Generator()
+
+
 def counters():
     numbers = (ctypes.c_int64 * len(Counters._fields))()
     _library().simulated_read(numbers)
@@ -169,6 +210,7 @@ def _replace_module(library):
     """The parts of `torch.cuda` whose C++ the CPU build lacks."""
     replacements = {
         "_lazy_init": lambda: None,
+        "_initialized": True,
         "is_available": lambda: True,
         "is_initialized": lambda: True,
         "device_count": lambda: 1 + _current[0],
@@ -181,9 +223,10 @@ def _replace_module(library):
         "is_current_stream_capturing": lambda: False,
         "synchronize": lambda device=None: torch.accelerator.synchronize(),
         "current_stream": lambda device=None: torch.accelerator.current_stream(),
-        "manual_seed_all": lambda seed: None,  # the device draws from the CPU's generator
-        "get_rng_state": lambda device="cuda": torch.get_rng_state(),
-        "set_rng_state": lambda state, device="cuda": torch.set_rng_state(state),
+        "default_generators": (generator,),
+        "manual_seed_all": generator.manual_seed,
+        "get_rng_state": lambda device="cuda": generator.get_state(),
+        "set_rng_state": lambda state, device="cuda": generator.set_state(state),
         "memory_stats": _memory_stats,
         "reset_peak_memory_stats": lambda device=None: _is_idle(device) or library.simulated_reset_peaks(),
         "get_allocator_backend": lambda: "native",

@@ -19,6 +19,10 @@
 #include "blocks.h"
 #include "timeline.h"
 
+extern "C" {
+int64_t simulated_offset = 0;  // of the device's generator, which each draw moves on
+}
+
 namespace {
 
 using at::Tensor;
@@ -278,6 +282,7 @@ void launch(const c10::OperatorHandle& op, c10::Stack* stack) {
     });
   }
   raise_fault();
+  if (op.hasTag(at::Tag::nondeterministic_seeded)) simulated_offset += 4;
   {
     c10::impl::ExcludeDispatchKeyGuard plain(c10::autograd_dispatch_keyset_with_ADInplaceOrView |
                                              c10::autocast_dispatch_keyset);

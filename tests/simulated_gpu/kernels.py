@@ -5,6 +5,7 @@ Where a real kernel would silently misread an operand, this one raises.
 
 import math
 import warnings
+from typing import NamedTuple
 
 import torch
 from torch.nn import functional
@@ -73,6 +74,7 @@ _KERNELS["mm.dtype"] = _wide_product
 # Attention
 
 _BY_POSITION = (0, 2, 1, 3)
+_FLASH_DRAWS = 32  # for each head
 _EFFICIENT_BACKWARD = aten._scaled_dot_product_efficient_attention_backward.default
 _EFFICIENT_SHAPES = torch._meta_registrations.meta__scaled_dot_product_efficient_backward
 
@@ -92,36 +94,54 @@ def _check_half(query):
     _require(query.dtype in (torch.half, torch.bfloat16), "this kernel takes only half precision")
 
 
-def _new_seed(dropout_p):
-    return int(torch.randint(1 << 62, (), device="cpu")) if dropout_p else 0
+class _Draws(NamedTuple):
+    """Where a call's random numbers start, and how many each head has. Without those, they are the call's."""
+
+    seed: int
+    offset: int
+    each: int | None
+
+    def uniform(self, shape):
+        if self.each is None:
+            return self._from(self.offset, shape)
+        heads = [self._from(self.offset + at * self.each, shape[2:]) for at in range(shape[0] * shape[1])]
+        return torch.stack(heads).view(shape)
+
+    def _from(self, offset, shape):
+        source = torch.Generator("cpu").manual_seed(hash((self.seed, offset)) % (1 << 32))
+        return torch.rand(shape, generator=source, device="cpu")
 
 
-def _dropped(query, key, value, bias, dropout_p, is_causal, scale, seed):
-    """The mask depends on each score's place in the whole call, as with Philox."""
+def _new_draws(dropout_p, query, each):
+    count = query.size(0) * query.size(1) * each if each else 16
+    return _Draws(*simulated_gpu.generator.take(count if dropout_p else 0), each)
+
+
+def _dropped(query, key, value, bias, dropout_p, is_causal, scale, draws):
+    """The mask depends on each head's place in the whole call, as with Philox."""
     key, value = (item.repeat_interleave(query.size(1) // key.size(1), 1).float() for item in (key, value))
     scores = query.float() @ key.mT * (scale or 1 / math.sqrt(query.size(-1))) + (0 if bias is None else bias)
     if is_causal:
         scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -math.inf)
-    draws = torch.rand(scores.shape, generator=torch.Generator("cpu").manual_seed(seed), device="cpu")
-    return scores, (draws >= dropout_p) / (1 - dropout_p), key, value
+    return scores, (draws.uniform(scores.shape) >= dropout_p) / (1 - dropout_p), key, value
 
 
-def _forward(tensors, dropout_p, is_causal, scale, seed):
+def _forward(tensors, dropout_p, is_causal, scale, draws):
     query, key, value, bias = map(_twin, tensors)
     if not dropout_p and query.size(-1) == value.size(-1):
         flash = aten._scaled_dot_product_flash_attention_for_cpu
         return flash(query, key, value, 0.0, is_causal, attn_mask=bias, scale=scale)
-    scores, kept, _, value = _dropped(query, key, value, bias, dropout_p, is_causal, scale, seed)
+    scores, kept, _, value = _dropped(query, key, value, bias, dropout_p, is_causal, scale, draws)
     return (scores.softmax(-1) * kept @ value).to(query.dtype), scores.logsumexp(-1)
 
 
-def _backward(tensors, dropout_p, is_causal, scale, seed, wants_bias=False):
+def _backward(tensors, dropout_p, is_causal, scale, draws, wants_bias=False):
     """The gradients of the query, the key, the value and perhaps the bias, on the host."""
     grad, query, key, value, bias, out, total = map(_twin, tensors)
     if not dropout_p and not wants_bias and query.size(-1) == value.size(-1):
         flash = aten._scaled_dot_product_flash_attention_for_cpu_backward
         return flash(grad, query, key, value, out, total, 0.0, is_causal, attn_mask=bias, scale=scale)
-    scores, kept, keys, values = _dropped(query, key, value, bias, dropout_p, is_causal, scale, seed)
+    scores, kept, keys, values = _dropped(query, key, value, bias, dropout_p, is_causal, scale, draws)
     weights, grad = (scores - total[..., None]).exp(), grad.float()
     by_score = weights * (grad @ values.mT * kept - (grad * out).sum(-1, keepdim=True))
     scaled = by_score * (scale or 1 / math.sqrt(query.size(-1)))
@@ -144,9 +164,9 @@ def _scaled_dot_product_flash_attention(
     _check_half(query)
     _check_aligned(query=query, key=key, value=value)
     _require(not is_causal or query.size(2) == key.size(2), "flash attention is causal from the last key")
-    seed = _new_seed(dropout_p)
-    out, total = _forward((query, key, value, None), dropout_p, is_causal, scale, seed)
-    state = _uploaded(torch.tensor([seed, 0], device="cpu").view(torch.uint64))
+    draws = _new_draws(dropout_p, query, _FLASH_DRAWS)
+    out, total = _forward((query, key, value, None), dropout_p, is_causal, scale, draws)
+    state = _uploaded(torch.tensor(draws[:2], device="cpu").view(torch.uint64))
     lengths = query.size(2), key.size(2)
     return (
         _uploaded(out, query),
@@ -190,8 +210,8 @@ def _scaled_dot_product_flash_attention_backward(
     scratch = [_accumulator(query), *(item.transpose(1, 2).contiguous() for item in (grad, out))]
     if key.size(1) != query.size(1):
         scratch += [key.new_empty(*query.shape[:2], *key.shape[2:]) for _ in range(2)]
-    seed = int(_twin(state).view(torch.int64)[0]) if dropout_p else 0
-    found = _backward((grad, query, key, value, None, out, total), dropout_p, is_causal, scale, seed)
+    draws = _Draws(*_twin(state).view(torch.int64).tolist(), _FLASH_DRAWS)
+    found = _backward((grad, query, key, value, None, out, total), dropout_p, is_causal, scale, draws)
     return tuple(map(_uploaded, found, (query, key, value)))
 
 
@@ -207,14 +227,14 @@ def _scaled_dot_product_efficient_attention(
     query, key, value, bias, compute_log_sumexp, dropout_p=0.0, is_causal=False, *, scale=None
 ):
     _check_efficient(query, key, value, bias)
-    seed = _new_seed(dropout_p)
-    out, total = _forward((query, key, value, bias), dropout_p, is_causal, scale, seed)
+    draws = _new_draws(dropout_p, query, query.size(2) * key.size(2))
+    out, total = _forward((query, key, value, bias), dropout_p, is_causal, scale, draws)
     total = (
         functional.pad(total, (0, -total.size(2) % 32), value=math.inf)
         if compute_log_sumexp
         else total[..., :0]
     )
-    on_host = (torch.tensor(number, device="cpu") for number in (seed, 0))
+    on_host = (torch.tensor(number, device="cpu") for number in draws[:2])
     return _uploaded(out, order=_BY_POSITION), _uploaded(total), *on_host
 
 
@@ -231,7 +251,8 @@ def _scaled_dot_product_efficient_attention_backward(
     _require(not dropout_p or seed.is_cpu, "the seed is read on the host")
     _scratch = _accumulator(query), grad.transpose(1, 2).contiguous()
     tensors = grad, query, key, value, bias, out, total[..., : query.size(2)]
-    found = _backward(tensors, dropout_p, is_causal, scale, int(seed) if dropout_p else 0, wanted[3])
+    draws = _Draws(int(seed), int(offset), query.size(2) * key.size(2))
+    found = _backward(tensors, dropout_p, is_causal, scale, draws, wanted[3])
     gradients = [_uploaded(item, order=_BY_POSITION) for item in found[:3]]
     if not wanted[3]:
         return *gradients, None
@@ -253,11 +274,11 @@ def _scaled_dot_product_cudnn_attention(
 ):
     _check_half(query)
     _check_aligned(query=query, key=key, value=value)
-    seed = _new_seed(dropout_p)
-    out, total = _forward((query, key, value, bias), dropout_p, is_causal, scale, seed)
+    draws = _new_draws(dropout_p, query, None)
+    out, total = _forward((query, key, value, bias), dropout_p, is_causal, scale, draws)
     out = _uploaded(out, query if out.shape == query.shape else None)
     total = _uploaded(total[..., None]) if compute_log_sumexp else None
-    state = (_uploaded(torch.tensor(number, device="cpu")) for number in (seed, 0))
+    state = (_uploaded(torch.tensor(number, device="cpu")) for number in draws[:2])
     return out, total, None, None, query.size(2), key.size(2), *state, None
 
 
@@ -287,7 +308,7 @@ def _scaled_dot_product_cudnn_attention_backward(
     _require(total.is_contiguous() and total.shape == (*query.shape[:3], 1), "the statistics are contiguous")
     _scratch = _accumulator(query)
     tensors = grad, query, key, value, bias, out, total[..., 0]
-    found = _backward(tensors, p, is_causal, scale, int(_twin(seed)) if p else 0)
+    found = _backward(tensors, p, is_causal, scale, _Draws(int(_twin(seed)), int(_twin(offset)), None))
     return tuple(map(_uploaded, found, (query, key, value)))
 
 

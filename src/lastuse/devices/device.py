@@ -15,6 +15,7 @@ from lastuse.devices.settings import TorchSettings, torch_settings
 from lastuse.internals import FakeTensorMode, no_autocast
 from lastuse.ir.devices import AttentionCall, Feature
 from lastuse.ir.operators import View
+from lastuse.ir.sizes import Size
 from lastuse.ir.types import aligned
 
 _ATTENTION_KERNELS = {"FlashAttention": "flash", "EfficientAttention": "efficient", "Cudnn": "cudnn"}
@@ -70,6 +71,9 @@ class TorchDevice:
     def attention_kernel(self, call: AttentionCall) -> str | None:
         is_known = isinstance(call.width, int) and isinstance(call.value_width, int)
         return _attention_kernel(self.name, call, torch_settings()) if is_known else None
+
+    def draws_per_head(self, kernel: str, scores: Size, heads: int) -> int | None:
+        return None
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, is_causal: bool, scale: float | None) -> Any:
         """Fused attention and its log-sum-exp, for a call that `attention_kernel` has a kernel for."""

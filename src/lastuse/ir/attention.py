@@ -9,6 +9,9 @@ A GPU has three fused kernels, each with results and demands of its own. Two ope
         -> the gradients of query, key and value, and with `of_mask` that of the mask, one for each score
 
 They take any strides and a mask that broadcasts, and `logsumexp` has one number for each query.
+
+With dropout both draw, and so stay whole and in their places. Where the draw has been taken out, both end in
+two more arguments and have no state: `starts`, from `draw_states`, and the whole call's number of `heads`.
 """
 
 from __future__ import annotations
@@ -42,6 +45,7 @@ PLACES = {
     FUSED: Places(0, 3, 4, 5, kernel=7),
     FUSED_BACKWARD: Places(1, 4, 7, 8, kernel=10),
 }
+_ARGUMENTS = {FUSED: 8, FUSED_BACKWARD: 13}  # without `starts` and `heads`
 
 
 def query_key_value(op: Op) -> tuple[Var, ...]:
@@ -52,6 +56,11 @@ def query_key_value(op: Op) -> tuple[Var, ...]:
 def with_key_value(op: Op, key: Var, value: Var) -> Op:
     first = PLACES[op.name].query
     return op.with_arg(first + 1, key).with_arg(first + 2, value)
+
+
+def is_drawing(op: Op) -> bool:
+    """Whether a call of `FUSED` or `FUSED_BACKWARD` has dropout whose mask depends on the whole call."""
+    return described(op).has_dropout and len(op.args) == _ARGUMENTS[op.name]
 
 
 def mask_of(op: Op) -> Var | None:

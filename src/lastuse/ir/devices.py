@@ -49,6 +49,12 @@ class Device(Protocol):
     def attention_kernel(self, call: AttentionCall) -> str | None:
         """The fused kernel that torch would choose; None if it would make the whole matrix of scores."""
 
+    def draws_per_head(self, kernel: str, scores: Size, heads: int) -> int | None:
+        """How many random numbers dropout takes for each of a call's `heads`, of all its sequences.
+
+        None unless some of the heads can draw their masks without the others.
+        """
+
 
 def space_of(device: str) -> str:
     """A tensor without data stands for one on the host."""

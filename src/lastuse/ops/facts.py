@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from lastuse.internals import DispatchKey
-from lastuse.ir.attention import FUSED, FUSED_BACKWARD, described
+from lastuse.ir.attention import FUSED, FUSED_BACKWARD, is_drawing
 from lastuse.ir.cut import CUT
 from lastuse.ir.fetching import FETCH, PUT_AWAY, STORED_GRADIENT
 from lastuse.ir.nodes import Op, Var, variables
@@ -148,7 +148,7 @@ def _own_facts(op: Op) -> Facts:
     if op.name.endswith("_"):
         return Facts(views=(op.args[0],), allocates=False, writes=(op.args[0],))
     if op.name in (FUSED, FUSED_BACKWARD):
-        return Facts(ordered=described(op).has_dropout)
+        return Facts(ordered=is_drawing(op))
     if op.name == FETCH:
         return Facts(read_only=True)
     if op.name == CUT:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lastuse.devices.cuda.attention import attention, attention_backward
+from lastuse.devices.cuda.draws import draw_states
 from lastuse.devices.table import device_named
 from lastuse.ir.operators import LOGSUMEXP, MAX, MEAN, MIN
 from lastuse.memory import gradients
@@ -169,6 +170,7 @@ def cross_entropy_backward(
 
 _kernel(attention)
 _kernel(attention_backward)
+_kernel(draw_states)
 
 
 @_kernel

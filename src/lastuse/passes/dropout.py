@@ -7,16 +7,19 @@ is among the other draws but reads nothing, and the scaling is plain arithmetic 
 from __future__ import annotations
 
 from dataclasses import replace
+from math import prod
 
+from lastuse.ir.attention import FUSED, FUSED_BACKWARD, is_drawing
 from lastuse.ir.builder import Builder, dense, narrowed
-from lastuse.ir.devices import Feature, is_host
+from lastuse.ir.devices import HOST_SPACE, Feature, is_host
 from lastuse.ir.nodes import Block, Name, Op, Var
 from lastuse.ir.operators import Operators
-from lastuse.ir.sizes import floor_divide, is_symbolic
+from lastuse.ir.sizes import Size, Sizes, floor_divide, is_symbolic
 from lastuse.ir.types import TensorType, tensor
 from lastuse.passes.views import PERMUTE
 
 _BITS = 8
+_KERNEL, _STATE = 7, 11  # among the arguments of fused attention, and of its backward
 _EMPTY = ("aten.empty_like.default", "aten.empty.memory_format")
 
 
@@ -53,6 +56,40 @@ def split_fused_dropout(block: Block) -> Block:
         else:
             ops.append(op)
     return block.with_ops(ops)
+
+
+def split_attention_dropout(block: Block, operators: Operators, sizes: Sizes) -> Block:
+    """Take the draw out of a GPU's fused attention, which can then be tiled by batch and head, or repeated.
+
+    out, total, seed, offset = attention(q, ...)   =>   starts = draw_states(batch, heads, ...)
+    attention_backward(..., (seed, offset), ...)        out, total = attention(q, ..., starts, heads)
+                                                        attention_backward(..., (), ..., starts, heads)
+    """
+    read = {*block.returned, *(var for op in block.ops if op.name != FUSED_BACKWARD for var in op.uses)}
+    drawn: dict[tuple[Var, ...], tuple[Var, Size]] = {}  # by the state that forward gave
+    ops: list[Op] = []
+    for op in block.ops:
+        if op.name == FUSED and is_drawing(op) and read.isdisjoint(state := op.results[2:]):
+            if starts := _draw_states(op, Builder(op.source, ops), operators, sizes):
+                drawn[state] = starts, starts.tensor.shape[1]
+                op = replace(op, args=(*op.args, *drawn[state]), results=op.results[:2])
+        elif op.name == FUSED_BACKWARD and (more := drawn.get(op.args[_STATE])):
+            op = replace(op, args=(*op.with_arg(_STATE, ()).args, *more))
+        ops.append(op)
+    return block.with_ops(ops) if drawn else block
+
+
+def _draw_states(op: Op, builder: Builder, operators: Operators, sizes: Sizes) -> Var | None:
+    query, key = (var.tensor for var in op.args[:2])
+    if query.depends_on_data or key.depends_on_data:
+        return None
+    batch, heads, rows, _ = query.shape
+    count = prod(query.sizes_at(sizes)[:2])
+    each = operators.device(query.device).draws_per_head(op.args[_KERNEL], rows * key.shape[2], count)
+    if each is None:
+        return None
+    type_ = tensor("int64", (batch, heads, 1, 2), HOST_SPACE)
+    return builder.call("lastuse.draw_states", type_, batch, heads, each, query.device)
 
 
 def _is_plain_draw(op: Op) -> bool:

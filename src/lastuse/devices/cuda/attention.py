@@ -7,12 +7,24 @@ Each operand is copied here if, and only if, it lacks what the kernel assumes.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+
+from lastuse.devices.cuda.draws import (
+    State,
+    draw_states,
+    drawn_from,
+    draws_per_head,
+    holding_state,
+    set_state,
+    state_of,
+)
+from lastuse.internals import no_autocast
 
 _aten = torch.ops.aten
 _ALIGNMENT = 16  # bytes, for the start of each row
@@ -29,7 +41,16 @@ def attention(
     is_causal: bool,
     scale: float | None,
     kernel: str,
+    starts: Tensor | None = None,
+    heads: int = 0,
 ) -> tuple[Tensor, ...]:
+    if starts is not None:
+        each, found = draws_per_head(kernel, query.size(2) * key.size(2)), []
+        for start, part in _consecutive((query, key, value, _for_each(attn_mask, query)), starts, heads):
+            arguments: list[Any] = [*part, dropout_p, is_causal, scale, kernel]
+            count = part[0].size(0) * part[0].size(1) * each
+            found.append(drawn_from(query.device, start, count, partial(attention, *arguments))[:2])
+        return _joined(found)
     tensors = tuple(map(_aligned, (query, key, value)))
     if kernel == "efficient":
         bias = _full_bias(attn_mask, query, key)
@@ -63,7 +84,16 @@ def attention_backward(
     kernel: str,
     state: Sequence[Tensor],
     of_mask: bool,
+    starts: Tensor | None = None,
+    heads: int = 0,
 ) -> tuple[Tensor, ...]:
+    if starts is not None:
+        options = dropout_p, is_causal, scale, kernel
+        operands, parts = (grad, query, key, value, _for_each(attn_mask, query), out, logsumexp), []
+        for start, part in _consecutive(operands, starts, heads):
+            arguments: list[Any] = [*part, *options, _as_saved(start, kernel, query), of_mask]
+            parts.append(attention_backward(*arguments))
+        return _joined(parts)
     query, key, value = map(_aligned, (query, key, value))
     state = state or _unread_state(kernel, query)
     sizes = None, None, query.size(2), key.size(2), dropout_p, is_causal
@@ -100,6 +130,37 @@ def attention_backward(
             grad, query, key, value, out, _packed(logsumexp, range(3)), *sizes, *state, scale=scale
         )
     return tuple(found[: 3 + of_mask])
+
+
+def _consecutive(
+    tensors: Sequence[Tensor | None], starts: Tensor, heads: int
+) -> Iterator[tuple[State, list[Any]]]:
+    """The parts of a tile whose heads draw one after another, each after the state at which it starts.
+
+    That is all of it, unless it has only some of the `heads` of several sequences.
+    """
+    step = len(starts) if starts.size(1) == heads else 1
+    for first in range(0, len(starts), step):
+        part = [None if item is None else item[first : first + step] for item in tensors]
+        yield State(*starts[first, 0, 0].tolist()), part
+
+
+def _for_each(mask: Tensor | None, query: Tensor) -> Tensor | None:
+    """The mask with a dimension for the sequences."""
+    return None if mask is None else mask[(None,) * (4 - mask.dim())].expand(len(query), -1, -1, -1)
+
+
+def _joined(parts: Sequence[Sequence[Tensor]]) -> tuple[Tensor, ...]:
+    return tuple(parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True)))
+
+
+def _as_saved(state: State, kernel: str, like: Tensor) -> tuple[Tensor, Tensor]:
+    """The two tensors in which forward would have left the state. Filling them waits for nothing."""
+    if kernel == "efficient":
+        return torch.tensor(state.seed, device="cpu"), torch.tensor(state.offset, device="cpu")
+    both = like.new_full((2,), state.seed, dtype=torch.int64)
+    both[1].fill_(state.offset)
+    return both.view(torch.uint64), both.view(torch.uint64)
 
 
 def _unread_state(kernel: str, like: Tensor) -> tuple[Tensor, Tensor]:
@@ -141,3 +202,28 @@ def _full_bias(mask: Tensor | None, query: Tensor, key: Tensor) -> Tensor | None
     if not _is_aligned(mask) or any(stride % 8 for stride in mask.stride()[:-1]):
         mask = mask.new_empty(*mask.shape[:-1], -(-columns // 8) * 8)[..., :columns].copy_(mask)
     return mask.expand(*query.shape[:3], columns)
+
+
+@cache
+def draws_by_head(kernel: str, device: torch.device) -> bool:
+    """Whether tiles of a small call, forward and backward, have the masks of the whole on this GPU."""
+    options = 0.5, False, None, kernel
+    with holding_state(device), no_autocast(), torch.no_grad():
+        dtype = torch.half if kernel == "flash" else torch.float32
+        data = torch.arange(2 * 3 * 16 * 8, device=device).sin().to(dtype).view(2, 3, 16, 8)
+        start = state_of(device)
+        try:
+            out, total, *state = attention(data, data, data, None, *options)
+            end = state_of(device)
+            whole = out, *attention_backward(data, data, data, data, None, out, total, *options, state, False)
+            set_state(device, start)
+            starts = draw_states(2, 3, draws_per_head(kernel, 16 * 16), str(device))[:, 1:]
+            part = data[:, 1:]
+            out, total = attention(part, part, part, None, *options, starts, 3)
+            saved = out, total, *options, (), False, starts, 3
+            tile = out, *attention_backward(part, part, part, part, None, *saved)
+        except RuntimeError:  # it lacks the kernel, or keeps its state in another form
+            return False
+        pairs = zip(whole, tile, strict=True)
+        is_same = all(torch.allclose(one[:, 1:], other, rtol=1e-2, atol=1e-2) for one, other in pairs)
+        return is_same and state_of(device) == end

@@ -9,12 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lastuse.devices.cuda.attention import attention
+from lastuse.devices.cuda import draws
+from lastuse.devices.cuda.attention import attention, draws_by_head
 from lastuse.devices.cuda.blocks import SMALL_BYTES, UNIT_BYTES, Scratch, may_be_same_request, measure
 from lastuse.devices.device import Rates, Recorded, TorchDevice
 from lastuse.internals import has_cuda_kernel, kernel_switches, no_autocast, pytree
 from lastuse.ir.devices import AttentionCall, Feature
 from lastuse.ir.operators import View
+from lastuse.ir.sizes import Size
+
+_MOST_DRAWS = 1 << 32  # the efficient kernel finds a head's place among them in 32 bits
 
 
 class Cuda(TorchDevice):
@@ -60,6 +64,15 @@ class Cuda(TorchDevice):
         products = (lambda: torch.mm(matrix, matrix), lambda: torch.addmm(matrix[0], matrix, matrix))
         with no_autocast():
             return frozenset(measure(product, self.name)[1].bytes for product in products) - {0}
+
+    def draws_per_head(self, kernel: str, scores: Size, heads: int) -> int | None:
+        """cuDNN and AMD's kernels draw otherwise. A head's share must be known to be a valid offset."""
+        if kernel == "cudnn" or torch.version.hip or (kernel == "efficient" and not isinstance(scores, int)):
+            return None
+        each = draws.draws_per_head(kernel, scores)
+        if each % draws.OFFSET_UNIT or not 0 < each * heads < _MOST_DRAWS or not torch.cuda.is_initialized():
+            return None
+        return each if draws_by_head(kernel, torch.device(self.name)) else None
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, is_causal: bool, scale: float | None) -> Any:
         """Not by cuDNN, which builds a kernel for each length. Where that runs, flash attention does too."""

@@ -145,7 +145,7 @@ def attention(call: KernelCall) -> Iterator[Axis]:
         return
     for dim in range(rank - 2):
         yield call.axis(dim, **call.broadcast(dim))
-    if not call["is_causal"] or _splits_causally(call):
+    if not call["dropout_p"] and (not call["is_causal"] or _splits_causally(call)):
         yield call.axis(rank - 2, query=rank - 2, **call.broadcast(rank - 2, "attn_mask"))
 
 
