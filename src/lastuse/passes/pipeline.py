@@ -18,7 +18,7 @@ from lastuse.passes.attention import restore_attention
 from lastuse.passes.counts import spell_out_counts
 from lastuse.passes.dead_code import remove_dead_code
 from lastuse.passes.diagonals import hoist_diagonals
-from lastuse.passes.dropout import split_dropout, split_fused_dropout
+from lastuse.passes.dropout import split_attention_dropout, split_dropout, split_fused_dropout
 from lastuse.passes.gpu_forms import (
     define_saved_statistics,
     plain_batch_norm,
@@ -72,6 +72,11 @@ PREPARE = Stage(
         Pass("purify_pieces", lambda block, context: purify_pieces(block, context.operators), when=inexact),
         Pass("plain_batch_norm", lambda block, _: plain_batch_norm(block), when=inexact),
         Pass("split_fused_dropout", lambda block, _: split_fused_dropout(block), when=inexact),
+        Pass(
+            "split_attention_dropout",
+            lambda block, context: split_attention_dropout(block, context.operators, context.sizes),
+            when=inexact,
+        ),
         Pass("repeat_heads", lambda block, context: repeat_heads(block, context.operators), when=inexact),
         Pass("split_cross_entropy", lambda block, _: split_cross_entropy(block)),
         Pass(
