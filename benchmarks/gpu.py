@@ -1,6 +1,6 @@
 """Run the CUDA tests, and measure lastuse beside eager, checkpointing and Inductor, into one JSON file.
 
-    ./run gpu [CASE ...] [--out FILE] [--minutes 7.5] [--simulated]
+    ./run gpu [CASE ...] [--out FILE] [--minutes 7.5] [--card SIZE] [--simulated]
 
 Each part runs in a process of its own, with a share of the time, so one that fails or hangs stops no other.
 `--simulated` uses the tests' simulated device and small models. Its times mean nothing.
@@ -14,7 +14,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 from xml.etree import ElementTree
 
 import torch
@@ -22,7 +24,6 @@ from gpu_cases import CASES
 
 HOME = Path(__file__).parents[1]
 TESTS = [str(path) for path in sorted((HOME / "tests/devices").glob("test_cuda*.py"))]
-TESTS_SHARE, INDUCTOR_SHARE = 0.3, 0.25  # of the time; the other sides get the rest
 MIB = 1 << 20
 
 
@@ -62,10 +63,11 @@ def run_tests(simulated, seconds):
     return {**found, "error": failure} if failure else found
 
 
-def run_case(name, sides, simulated, seconds):
-    output, failure = run(
-        [str(HOME / "benchmarks/gpu_cases.py"), name, *sides, *["--simulated"] * simulated], seconds
-    )
+def run_case(name, sides, size, options, seconds):
+    """The figures of each side, and the case's `size`, which an earlier process may have found."""
+    flags = ["--halvings", str(size.get("halvings", 0)), *["--simulated"] * options.simulated]
+    flags += ["--card", options.card] if options.card else []
+    output, failure = run([str(HOME / "benchmarks/gpu_cases.py"), name, *sides, *flags], seconds)
     found = {side: {"error": failure} for side in sides}
     for line in output.splitlines():
         if line.startswith('{"'):
@@ -73,22 +75,65 @@ def run_case(name, sides, simulated, seconds):
     return found
 
 
-def own_sides(name):
-    """Inductor comes later, since it may compile for minutes. `memory` moves the weights, so it is last."""
+def limited_sides(name):
+    """`memory` moves the weights, so it is the last of its process."""
+    return ["eager", "budget", *["memory"] * ("llama" in name)]
+
+
+def other_sides(name):
     checkpoints = CASES[name].trains and "resnet" not in name  # transformers' ResNet has no checkpointing
-    return ["eager", *["checkpointing"] * checkpoints, "budget", "default", *["memory"] * ("llama" in name)]
+    return ["default", *["checkpointing"] * checkpoints]
+
+
+class Stage(NamedTuple):
+    """One round of the cases, or without `sides` the tests. It has a share of the time."""
+
+    share: float
+    sides: Callable | None = None
+
+
+# What matters most comes first. Inductor may compile for minutes.
+STAGES = (
+    Stage(0.4, limited_sides),
+    Stage(0.25),
+    Stage(0.2, other_sides),
+    Stage(0.15, lambda _: ["inductor"]),
+)
 
 
 def show(name, sides):
     for side, figures in sides.items():
         if "error" in figures:
             print(f"{name:18} {side:14} {figures['error'].strip().splitlines()[0][:80]}", flush=True)
-        else:
+        elif side != "size":
             memory = (
                 f"{figures[key] / MIB:9.1f}"
                 for key in ("working_bytes", "max_memory_allocated", "max_memory_reserved")
             )
-            print(f"{name:18} {side:14}", *memory, f"{1e3 * figures['seconds']:9.1f}", flush=True)
+            errors = (
+                f"{figures[key]:8.1e}" for key in ("relative_error", "gradient_error") if key in figures
+            )
+            print(f"{name:18} {side:14}", *memory, f"{1e3 * figures['seconds']:9.1f}", *errors, flush=True)
+
+
+def run_stage(stage, results, options, end):
+    """Yields whenever `results` has more. A case may take up to twice its share of the time until `end`."""
+    if stage.sides is None:
+        tests = results["tests"] = run_tests(options.simulated, end - time.monotonic())
+        print(
+            f"tests: {tests['passed']} passed, {len(tests['failed'])} failed",
+            tests.get("error", ""),
+            flush=True,
+        )
+        yield
+        return
+    for place, (name, found) in enumerate(results["cases"].items()):
+        waiting = len(results["cases"]) - place
+        seconds = (end - time.monotonic()) * (1 if waiting == 1 else min(2 / waiting, 0.7))
+        sides = run_case(name, stage.sides(name), found.get("size", {}), options, seconds)
+        found.update(sides)
+        show(name, sides)
+        yield
 
 
 def main():
@@ -98,6 +143,7 @@ def main():
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of: tests {' '.join(CASES)}")
     parser.add_argument("--out", type=Path, default=Path("gpu.json"))
     parser.add_argument("--minutes", type=float, default=7.5)
+    parser.add_argument("--card", metavar="SIZE", help="size the cases for this much of the GPU")
     parser.add_argument("--simulated", action="store_true")
     options = parser.parse_args()
     chosen = options.cases or ["tests", *CASES]
@@ -108,36 +154,15 @@ def main():
             f"torch {torch.__version__} sees no GPU; set PYTHON to one that does, or pass --simulated"
         )
 
-    total, names = 60 * options.minutes, [name for name in chosen if name in CASES]
-    end = time.monotonic() + total
+    end, names = time.monotonic() + 60 * options.minutes, [name for name in chosen if name in CASES]
     device = "simulated" if options.simulated else torch.cuda.get_device_name()
     results = {"device": device, "torch": torch.__version__, "cases": {name: {} for name in names}}
-
-    def save():
-        options.out.write_text(json.dumps(results, indent=1))
-
-    save()
-    if "tests" in chosen:
-        tests = results["tests"] = run_tests(options.simulated, total * (TESTS_SHARE if names else 1))
-        print(
-            f"tests: {tests['passed']} passed, {len(tests['failed'])} failed",
-            tests.get("error", ""),
-            flush=True,
-        )
-        save()
-    print(f"{'':33}   working allocated  reserved (MiB)  ms")
-    for is_inductor in (False, True):
-        for place, name in enumerate(names):
-            left = end - time.monotonic() - (0 if is_inductor else total * INDUCTOR_SHARE)
-            seconds = left * min(
-                2 / (len(names) - place), 1 if place == len(names) - 1 else 0.7
-            )  # up to twice its share
-            sides = run_case(
-                name, ["inductor"] if is_inductor else own_sides(name), options.simulated, seconds
-            )
-            results["cases"][name].update(sides)
-            show(name, sides)
-            save()
+    stages = [stage for stage in STAGES if (names if stage.sides else "tests" in chosen)]
+    print(f"{'':33}   working allocated  reserved (MiB)  ms    error of gradients")
+    for place, stage in enumerate(stages):
+        share, now = stage.share / sum(item.share for item in stages[place:]), time.monotonic()
+        for _ in run_stage(stage, results, options, now + share * (end - now)):
+            options.out.write_text(json.dumps(results, indent=1))
     print(f"wrote {options.out}")
     return int("error" in results.get("tests", {}))
 

@@ -1,8 +1,9 @@
 """What `gpu.py` measures: models built from configurations, and each way to run them. One case a process.
 
-    python benchmarks/gpu_cases.py CASE SIDE... [--simulated]
+    python benchmarks/gpu_cases.py CASE SIDE... [--simulated] [--card SIZE] [--halvings N]
 
-Prints one line of JSON for each side as soon as it is measured.
+A case is halved until eager fits on the card, and every side is compared with eager at that size. Prints one
+line of JSON for the size, and one for each side as soon as it is measured.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -20,13 +21,16 @@ from typing import NamedTuple
 import torch
 
 import lastuse
+from lastuse.support.units import parse_bytes
 
 ROUNDS = 5
 SHARE = 5  # the budgeted plan gets eager's working memory divided by this
+EAGER_SHARE = 0.8  # of the card, in which eager must fit, so that the other sides have some room
+MOST_HALVINGS = 10
 
 
 class Case(NamedTuple):
-    """`build(small)` gives a model on the current device and its keyword arguments."""
+    """`build(small, halvings)` gives a model on the current device and its keyword arguments."""
 
     build: Callable
     trains: bool = False
@@ -40,9 +44,20 @@ def transformers():
     return transformers
 
 
-def llama(small, shape, **arguments):
+def halved(halvings, *sizes):
+    """Each size comes with its least. The first is halved until it is there, and then the next."""
+    found = []
+    for size, least in sizes:
+        while halvings and size >= 2 * least:
+            size, halvings = size // 2, halvings - 1
+        found.append(size)
+    return found
+
+
+def llama(small, halvings, shape, **arguments):
     """The sizes of Llama 3.2 1B, in bfloat16."""
     width, layers, words, heads = (128, 2, 2000, 8) if small else (2048, 16, 128256, 32)
+    *shape, layers = halved(halvings, (shape[0], 1), (shape[1], 512), (layers, 2))
     config = transformers().LlamaConfig(
         vocab_size=words,
         hidden_size=width,
@@ -58,27 +73,30 @@ def llama(small, shape, **arguments):
     return model, {"input_ids": ids, "use_cache": False, **(arguments or {"labels": ids})}
 
 
-def gpt2(small):
+def gpt2(small, halvings):
     """With its dropout."""
     sizes = {"n_embd": 32, "n_layer": 2, "n_head": 2, "vocab_size": 2000} if small else {}
     model = transformers().GPT2LMHeadModel(transformers().GPT2Config(**sizes))
-    ids = torch.randint(model.config.vocab_size, (4, 64) if small else (16, 1024))
+    batch, length = (4, 64) if small else (16, 1024)
+    ids = torch.randint(model.config.vocab_size, halved(halvings, (batch, 1), (length, 64)))
     return model, {"input_ids": ids, "labels": ids, "use_cache": False}
 
 
-def bert(small):
+def bert(small, halvings):
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 128}
     model = transformers().BertForSequenceClassification(transformers().BertConfig(**sizes if small else {}))
-    ids = torch.randint(model.config.vocab_size, (16, 64) if small else (256, 512))
+    batch, length = (16, 64) if small else (256, 512)
+    ids = torch.randint(model.config.vocab_size, halved(halvings, (batch, 2), (length, 64)))
     mask = torch.ones_like(ids)
     mask[::2, ids.size(1) // 2 :] = 0
     return model.half(), {"input_ids": ids, "attention_mask": mask}
 
 
-def resnet50(small):
+def resnet50(small, halvings):
     sizes = {"embedding_size": 8, "hidden_sizes": [32, 64], "depths": [1, 1]} if small else {}
     model = transformers().ResNetForImageClassification(transformers().ResNetConfig(num_labels=1000, **sizes))
-    images = torch.randn((8, 3, 48, 48) if small else (128, 3, 224, 224))
+    batch, side = (8, 48) if small else (128, 224)
+    images = torch.randn(*halved(halvings, (batch, 2)), 3, side, side)
     return model, {"pixel_values": images, "labels": torch.randint(1000, images.shape[:1])}
 
 
@@ -99,10 +117,10 @@ def sample(tensor):
 class Runner:
     """The sides of one case. Each gives a function that makes one call and returns a tensor to compare."""
 
-    def __init__(self, case, small):
+    def __init__(self, case, small, halvings):
         torch.manual_seed(0)
         with torch.device("cuda"):
-            self.model, self.inputs = case.build(small)
+            self.model, self.inputs = case.build(small, halvings)
         self.model.train(case.trains)
         self.case, self.planned, self.eager_bytes, self.expected = case, None, None, {}
 
@@ -150,11 +168,6 @@ class Runner:
             yield self.with_lastuse()
 
     def budget(self):
-        """Eager's working memory is estimated where the card is too small to measure it."""
-        if self.eager_bytes is None:
-            with self.autocast():
-                estimate = lastuse.estimate(self.model, (), self.inputs, train=self.case.trains)
-            self.eager_bytes = estimate.eager_bytes
         return self.eager_bytes // SHARE
 
     def within(self, option, size):
@@ -210,21 +223,47 @@ class Runner:
         return figures
 
 
+def allow(card_bytes):
+    torch.cuda.set_per_process_memory_fraction(min(card_bytes / torch.cuda.mem_get_info()[1], 1.0))
+
+
+def fitted(case, small, first_halvings, rounds):
+    """The runner of the largest size at which eager fits, how often that is halved, and eager's figures."""
+    for halvings in range(first_halvings, MOST_HALVINGS + 1):
+        with suppress(torch.OutOfMemoryError):
+            runner = Runner(case, small, halvings)
+            return runner, halvings, runner.measure("eager", rounds)
+        runner = None
+        gc.collect()
+        torch.cuda.empty_cache()
+    raise SystemExit("eager does not fit on this card at the smallest size")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=CASES)
     parser.add_argument("sides", nargs="+")
     parser.add_argument("--simulated", action="store_true")
+    parser.add_argument("--card", help="use no more of the GPU than this")
+    parser.add_argument("--halvings", type=int, default=0, help="of the first size to try")
     options = parser.parse_args()
     if options.simulated:
         sys.path.append(str(Path(__file__).parents[1] / "tests"))
         import simulated_gpu
 
         simulated_gpu.install()
-    runner = Runner(CASES[options.case], small=options.simulated)
+    rounds, card_bytes = 1 if options.simulated else ROUNDS, torch.cuda.mem_get_info()[0]
+    if options.card:
+        card_bytes = min(card_bytes, parse_bytes(options.card, "--card"))
+    allow(EAGER_SHARE * card_bytes)
+    runner, halvings, eager = fitted(CASES[options.case], options.simulated, options.halvings, rounds)
+    allow(card_bytes)
+    shapes = {name: list(item.shape) for name, item in runner.inputs.items() if torch.is_tensor(item)}
+    weights = sum(item.numel() for item in runner.model.parameters())
+    print(json.dumps({"size": {"halvings": halvings, "weights": weights, **shapes}}), flush=True)
     for side in options.sides:
         try:
-            figures = runner.measure(side, 1 if options.simulated else ROUNDS)
+            figures = eager if side == "eager" else runner.measure(side, rounds)
         except Exception as error:  # such as running out of memory, which the next side may not
             figures = {"error": f"{type(error).__name__}: {error}"[:2000]}
         print(json.dumps({side: figures}), flush=True)
