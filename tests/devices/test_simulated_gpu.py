@@ -35,10 +35,15 @@ FOR_THE_HOST = """custom_operator_keeps planned_call_inside_another memory_level
     bool(torch.version.cuda or torch.version.hip) or simulated_gpu.is_installed(),
     reason="needs torch's CPU build",
 )
-def test_on_the_simulated_device(monkeypatch):
+@pytest.mark.parametrize("release", simulated_gpu.BUILDS)
+def test_on_the_simulated_device(release, monkeypatch):
+    """The tests for any device have budgets with no room for a workspace that each product takes."""
     monkeypatch.delenv("PYTHONWARNINGS")  # each test there is checked for fallbacks by itself
-    chosen = [*sorted(TESTS.glob("devices/test_cuda*.py")), *(TESTS / name for name in FOR_ANY_DEVICE)]
+    chosen = sorted(TESTS.glob("devices/test_cuda*.py"))
+    if simulated_gpu.BUILDS[release].keeps_workspace:
+        chosen += [TESTS / name for name in FOR_ANY_DEVICE]
     options = ["-q", "-rs", "--simulated-gpu", "--on-gpu", "-k", f"not ({' or '.join(FOR_THE_HOST)})"]
+    options += ["--simulated-release", release]
     command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *options, *map(str, chosen)]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout[-20_000:] + done.stderr[-2000:]
