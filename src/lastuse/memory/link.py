@@ -11,8 +11,9 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ from torch import Tensor
 _SLOTS = 8
 _LEAST_BYTES, _USUAL_BYTES, _MOST_BYTES = 256 << 10, 32 << 20, 256 << 20
 SHARE = 16  # of a limit on memory, the ring takes at most one part in this many
+_MOST_FILLERS, _LEAST_PART_BYTES = 4, 1 << 20
 
 _lock = threading.RLock()
 _links: dict[torch.device, Link] = {}
@@ -119,6 +121,32 @@ class Link:
         with self._side:
             target.copy_(source, non_blocking=True)
         slot.copied.record(self._side)
+
+
+def fillers() -> int:
+    """How many threads fill a slot together. One alone copies more slowly than the link carries."""
+    return min(torch.get_num_threads(), _MOST_FILLERS)
+
+
+def in_threads(fill: ChunkHandler) -> ChunkHandler:
+    """`fill`, with a large chunk shared out. That is for reads of a file: torch's copies have its threads."""
+
+    def fill_together(start: int, chunk: Tensor) -> None:
+        first, *others = chunk.chunk(max(min(fillers(), chunk.nbytes // _LEAST_PART_BYTES), 1))
+        jobs = [_helpers().submit(fill, start + at * len(first), part) for at, part in enumerate(others, 1)]
+        try:
+            fill(start, first)
+        finally:
+            wait(jobs)  # the slot must not be written once its turn is over
+        for job in jobs:
+            job.result()
+
+    return fill_together
+
+
+@cache
+def _helpers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_MOST_FILLERS - 1, thread_name_prefix="lastuse-fill")
 
 
 def link_to(device: torch.device) -> Link:

@@ -76,7 +76,8 @@ class OffloadedSource(Source):
             for box, part in _boxes(ordered, start, chunk):
                 recipe.read_into(part, box)
 
-        link.link_to(self.device).upload(made.permute(view.order).view(-1), recipe.dtype, fill)
+        filler = link.in_threads(fill) if self.on_host is None else fill
+        link.link_to(self.device).upload(made.permute(view.order).view(-1), recipe.dtype, filler)
         return made
 
     def fetch(self, view: Geometry, must_copy: bool) -> Tensor:

@@ -14,7 +14,7 @@ from lastuse.ir.nodes import Op
 from lastuse.ir.operators import HeapReason
 from lastuse.ir.sizes import Sizes, evaluate
 from lastuse.ir.types import itemsize
-from lastuse.memory import access
+from lastuse.memory import access, link
 from lastuse.memory.gradients import BLOCK_BYTES
 from lastuse.memory.recipes import WINDOW_BYTES
 from lastuse.ops import streamed
@@ -39,12 +39,12 @@ def seconds(op: Op, sizes: Sizes) -> float:
     """A tile with gaps pays for them too, since pages are read whole."""
     made = op.result.tensor.bytes_at(sizes)
     if not is_host(device := op.result.tensor.device):
-        rates = device_named(device).rates
+        rates, ring_rate = device_named(device).rates, _ring_rate(device)
         if op.name == GROUPED_PRODUCT:
-            each = _CALL_SECONDS + _matrix_bytes(op, sizes) / rates.link_bytes
+            each = _CALL_SECONDS + _matrix_bytes(op, sizes) / ring_rate
             rate = rates.product_flops[itemsize(op.result.tensor.dtype)]
             return rates.sync_seconds + _matrices(op, sizes) * each + _flops(op, sizes) / rate
-        return _CALL_SECONDS + rates.sync_seconds * (op.name == READ_ROWS) + made / rates.link_bytes
+        return _CALL_SECONDS + rates.sync_seconds * (op.name == READ_ROWS) + made / ring_rate
     if op.name == PUT_AWAY:
         return _CALL_SECONDS + made / _ROUND_TRIP_BYTES
     if op.name == READ_ROWS:
@@ -76,7 +76,7 @@ def uploaded_bytes(product: Op, sizes: Sizes) -> int:
 def adding_seconds(addition: Op, sizes: Sizes) -> float:
     """What an addition takes for having its total in a store."""
     total = addition.args[0].tensor
-    rate = _WRITTEN_BYTES if is_host(total.device) else device_named(total.device).rates.link_bytes / 2
+    rate = _WRITTEN_BYTES if is_host(total.device) else _ring_rate(total.device) / 2
     return _CALL_SECONDS + total.bytes_at(sizes) / rate
 
 
@@ -94,6 +94,11 @@ def adding_scratch(addition: Op, sizes: Sizes) -> int:
     return (
         staged + (2 - term.is_contiguous) * term.bytes_at(sizes) + 4 * addition.args[2].tensor.bytes_at(sizes)
     )
+
+
+def _ring_rate(device: str) -> float:
+    """The bytes a second that reach a GPU: the host copies them into the ring, and the link carries them."""
+    return min(device_named(device).rates.link_bytes, _COPIED_BYTES * link.fillers())
 
 
 def _spanned_bytes(op: Op, sizes: Sizes) -> int:
