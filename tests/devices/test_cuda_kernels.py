@@ -1,11 +1,12 @@
 """CUDA's own operators: they tile, their masks are proved causal, and the results are eager's."""
 
+import copy
 import warnings
 
 import pytest
 import simulated_gpu
 import torch
-from checks import assert_same, check, check_training, operators
+from checks import assert_same, assert_same_gradients, check, check_training, operators
 from cuda_support import needs_gpu, simulated, workspace_bytes
 from torch import nn
 from torch.nn import functional
@@ -287,3 +288,14 @@ def test_a_checkpoint_draws_attentions_masks_again():
         return checkpoint(model, x, use_reentrant=False) + model(x)
 
     check_training(model, sequences(4, length=32), loss, 1e-3)
+
+
+def test_attention_with_dropout_is_differentiable_at_many_lengths():
+    model = Attention(layer=Spread, dropout_p=0.3, is_causal=True).to("cuda", torch.half)
+    reference, fast = copy.deepcopy(model), lastuse.compile(model, train=True, dynamic=True, budget="min")
+    for length in (64, 33, 50):
+        (x,) = sequences(6, torch.half, length)()
+        for side in (reference, fast):
+            torch.manual_seed(length)
+            side(x).backward()
+        assert_same_gradients(model, reference, 1e-2)

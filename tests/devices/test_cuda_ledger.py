@@ -84,6 +84,20 @@ def test_two_models_share_the_processs_limit():
     assert any(offloading.is_on_host(weight) for item in models for weight in item.parameters())
 
 
+def test_a_loop_of_the_users_own_trains_inside_the_processs_limit():
+    reference, x = layers(8).train().requires_grad_(), torch.randn(4, 1024)
+    limit, _taken = filling(96 * MIB)
+    with lastuse.limit(limit):
+        model = copy.deepcopy(reference).cuda()
+        lastuse.apply(model, train=True)
+        for side, data in ((reference, x), (model, x.cuda())):
+            optimizer = torch.optim.AdamW(side.parameters(), 1e-4, eps=1e-3)
+            for _ in range(2):
+                within(limit, lambda side=side, data=data: side(data).square().sum().backward())
+                within(limit, optimizer.step), optimizer.zero_grad()
+    assert_same([item.detach().cpu() + 0 for item in model.parameters()], list(reference.parameters()), 1e-3)
+
+
 def test_pins_give_way_to_what_the_caller_has_made(ledger):
     reference, x, limit = layers(24), torch.randn(4, 1024), limit_with(96 * MIB)
     fast = lastuse.compile(copy.deepcopy(reference).cuda(), memory=limit)
@@ -95,13 +109,13 @@ def test_pins_give_way_to_what_the_caller_has_made(ledger):
 
 def test_threads_take_turns_at_the_room():
     """Each call takes over half of it."""
-    model = nn.Sequential(nn.Linear(8, 4096), nn.Softmax(0), nn.Linear(4096, 1)).cuda().eval()
-    x = torch.randn(2048, 8, device="cuda")
+    model = nn.Sequential(nn.Linear(8, 4096), nn.ReLU(), nn.Linear(4096, 1)).cuda().eval()
+    x = torch.randn(4096, 8, device="cuda")
     with ThreadPoolExecutor(3) as pool:
         expected, *_ = pool.map(lambda _: model(x).detach(), range(3))  # each thread has its workspace now
-        limit = limit_with(128 * MIB)
+        limit = limit_with(144 * MIB)
         fast = lastuse.compile(model, x, memory=limit, budget=72 * MIB + workspace_bytes(), exact=True)
-        assert fast.plan.peak_bytes > 32 * MIB
+        assert fast.plan.peak_bytes > 64 * MIB
         for found in within(limit, lambda: list(pool.map(fast, [x] * 6))):
             assert_same(found, expected, 1e-4)
 

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import threading
 
 import pytest
 import simulated_gpu
@@ -12,7 +13,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import lastuse
-from lastuse.memory import offloading, spilling
+from lastuse.memory import link, offloading, spilling
+from lastuse.memory.files import File
 from lastuse.memory.link import Link
 from lastuse.memory.tensor import StoredTensor
 
@@ -162,6 +164,21 @@ def test_only_the_experts_that_have_tokens_are_uploaded(monkeypatch):
     assert 2 * (128 << 10) <= sum(crossed) < 8 * 2 * (128 << 10)  # some layers are pinned
 
 
+def test_experts_train_on_the_host():
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this GPU lacks grouped products")
+    reference, limit = Mixture(), limit_with(80 * MIB)
+    x, ends = torch.randn(16, 256).bfloat16(), torch.arange(64).ge(9).int() * 8 + 8
+    model = copy.deepcopy(reference).cuda()
+    step = lastuse.train_step(model, loss=lambda model, *args: model(*args).float().sum(), memory=limit)
+    within(limit, lambda: step(x.cuda(), ends.int().cuda()))
+    reference(x, ends.int()).float().sum().backward()
+    assert offloading.is_on_host(model.experts[0].grad)
+    assert_same(
+        [item.grad.cpu() + 0 for item in model.experts], [item.grad for item in reference.experts], 3e-2
+    )
+
+
 def test_a_checkpoint_is_read_straight_to_the_gpu(tmp_path):
     reference, before = Model(4).bfloat16(), held_bytes()
     save_file(reference.state_dict(), tmp_path / "weights.safetensors")
@@ -171,6 +188,19 @@ def test_a_checkpoint_is_read_straight_to_the_gpu(tmp_path):
         fast = lastuse.compile(model, **options)
         assert_same(fast(tokens()).cpu(), reference.float()(tokens("cpu")).detach(), 1e-4)
         assert (fast.plan.fetched_bytes > 0) == bool(options)
+
+
+def test_several_threads_read_a_checkpoint_into_the_ring(tmp_path, monkeypatch):
+    reference, readers, read_into = nn.Linear(1023, 1025), set(), File.read_into
+    save_file(reference.state_dict(), tmp_path / "weights.safetensors")
+    model = lastuse.map_weights(nn.Linear(1023, 1025), tmp_path / "weights.safetensors").cuda()
+    link.suit(model.weight.device, 1024 * MIB)
+    monkeypatch.setattr(link, "fillers", lambda: 3)
+    monkeypatch.setattr(
+        File, "read_into", lambda *args: readers.add(threading.get_ident()) or read_into(*args)
+    )
+    assert_same((model.weight.detach() + 0).cpu(), reference.weight.detach())
+    assert len(readers) > 1
 
 
 @pytest.mark.parametrize("is_pinned", [False, True])

@@ -1,10 +1,11 @@
 """cuDNN's recurrent layers run and train with eager's results, by parts of the batch."""
 
+import copy
 import warnings
 
 import pytest
 import torch
-from checks import check, check_training, operators
+from checks import assert_same_gradients, check, check_training, operators
 from cuda_support import needs_gpu, workspace_bytes
 from torch import nn
 from torch.utils._pytree import tree_leaves
@@ -83,3 +84,12 @@ def test_the_weights_stay_where_cudnn_reads_them():
 def test_a_layer_trains_under_autocast():
     with torch.autocast("cuda"):
         check_training(nn.LSTM(8, 16).cuda(), sequences(), loss, 1e-2, calls=1)
+
+
+def test_a_differentiable_call_serves_many_batches():
+    model = nn.GRU(8, 16, **DEEP).cuda()
+    reference, fast = copy.deepcopy(model), lastuse.compile(model, train=True, dynamic=True, whole=True)
+    for batch in (6, 3):
+        (x,) = sequences(batch, 4)()
+        loss(reference, x).backward(), loss(fast, x).backward()
+        assert_same_gradients(model, reference, 1e-4)

@@ -7,10 +7,11 @@ from functools import cache, partial, wraps
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, optim
+from torch import Tensor, nn, optim
 
 from lastuse.memory import offloading, scratch, spilling
 from lastuse.memory.ledger import Ledger, ledger_of
+from lastuse.memory.tensor import StoredTensor
 
 _PLANS_SHARE = 4  # loaded state leaves one part in this many of the limit free, for the plans to come
 
@@ -67,9 +68,14 @@ def _places(
     numbers = (number for group in groups for number in group["params"])
     weights = (weight for group in optimizer.param_groups for weight in group["params"])
     for number, weight in zip(numbers, weights, strict=False):
-        is_large = weight.is_cuda and weight.is_floating_point() and weight.nbytes >= scratch.LEAST_BYTES
-        if is_large and type(state := states.get(number)) is dict:
+        if _may_wait(weight) and type(state := states.get(number)) is dict:
             yield from (_Place(state, key, weight) for key, item in state.items() if _is_like(item, weight))
+
+
+def _may_wait(weight: Tensor) -> bool:
+    """Whether it is a GPU's large weight, of no subclass that keeps its elements in a way of its own."""
+    is_plain = type(weight) in (Tensor, nn.Parameter, StoredTensor) and weight.layout == torch.strided
+    return is_plain and weight.is_cuda and weight.is_floating_point() and weight.nbytes >= scratch.LEAST_BYTES
 
 
 def _is_like(item: Any, weight: Tensor) -> bool:

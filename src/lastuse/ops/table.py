@@ -104,8 +104,10 @@ class TorchOperators:
         if self._surprises and (share := self._surprises.get((op.name, op.source))):
             total += int(share * _scale(op, sizes))
         device = device_named(space)
-        workspace_bytes = device.workspace_bytes if self._multiplies(op) else 0
-        return sum(device.block_bytes(size) for size in (total, workspace_bytes) if size)
+        total = total and device.block_bytes(total)
+        if space != HOST_SPACE and self._multiplies(op):
+            total += device.block_bytes(device.workspace_bytes)
+        return total
 
     def _multiplies(self, op: Op) -> bool:
         return multiplies(op) or op.name in self._multiplying

@@ -15,7 +15,7 @@ from lastuse.internals import can_watch_gpu_blocks, watching_gpu_blocks
 UNIT_BYTES, SMALL_BYTES = 512, 1 << 20
 
 
-class Scratch(NamedTuple):
+class Temporaries(NamedTuple):
     """What a call held at its peak beyond what it has kept."""
 
     bytes: int
@@ -23,7 +23,7 @@ class Scratch(NamedTuple):
     freed: tuple[int, ...]  # the size of each block that it gave back at any time, as far as that is known
 
 
-def measure(call: Callable[[], Any], device: str) -> tuple[Any, Scratch]:
+def measure(call: Callable[[], Any], device: str) -> tuple[Any, Temporaries]:
     """The call's result and its scratch."""
     if not can_watch_gpu_blocks():
         return _by_statistics(call, device)
@@ -32,7 +32,7 @@ def measure(call: Callable[[], Any], device: str) -> tuple[Any, Scratch]:
     changes = list(_own(reported))
     large = (1 if change > 0 else -1 for change in changes if abs(change) > SMALL_BYTES)
     freed = tuple(-change for change in changes if change < 0)
-    return result, Scratch(_given_back(changes), _given_back(large), freed)
+    return result, Temporaries(_given_back(changes), _given_back(large), freed)
 
 
 def may_be_same_request(first_bytes: int, second_bytes: int) -> bool:
@@ -56,7 +56,7 @@ def _given_back(changes: Iterable[int]) -> int:
     return max(levels) - levels[-1]
 
 
-def _by_statistics(call: Callable[[], Any], device: str) -> tuple[Any, Scratch]:
+def _by_statistics(call: Callable[[], Any], device: str) -> tuple[Any, Temporaries]:
     """The statistics are the whole device's, so what other threads allocate meanwhile counts too."""
     torch.cuda.reset_peak_memory_stats(device)
     result = call()
@@ -65,4 +65,4 @@ def _by_statistics(call: Callable[[], Any], device: str) -> tuple[Any, Scratch]:
         figures.get(f"{name}.peak", 0) - figures.get(f"{name}.current", 0)
         for name in ("allocated_bytes.all", "allocation.large_pool")
     )
-    return result, Scratch(taken, blocks, (taken,) if taken else ())
+    return result, Temporaries(taken, blocks, (taken,) if taken else ())

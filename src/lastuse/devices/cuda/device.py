@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lastuse.devices.cuda import draws
 from lastuse.devices.cuda.attention import attention, draws_by_head
-from lastuse.devices.cuda.blocks import SMALL_BYTES, UNIT_BYTES, Scratch, may_be_same_request, measure
+from lastuse.devices.cuda.blocks import SMALL_BYTES, UNIT_BYTES, Temporaries, may_be_same_request, measure
 from lastuse.devices.device import Rates, Recorded, TorchDevice
 from lastuse.internals import has_cuda_kernel, kernel_switches, no_autocast, pytree
 from lastuse.ir.devices import AttentionCall, Feature
@@ -105,7 +105,7 @@ class Cuda(TorchDevice):
         events = (*made.values(), *taken, *(~nth for nth, _ in enumerate(taken, len(made))))
         return Recorded(result, events, {address: nth for nth, address in enumerate(made)})
 
-    def _parts_of(self, scratch: Scratch) -> tuple[int, int]:
+    def _parts_of(self, scratch: Temporaries) -> tuple[int, int]:
         """The workspace and the rest. `block_bytes` allows each of them one block that was not split."""
         workspaces = (
             block
