@@ -156,3 +156,15 @@ def test_an_idle_arena_goes_with_the_last_plan_that_could_fill_it():
     del large
     gc.collect()
     assert arena.mapped_bytes() - before < MIB
+
+
+def test_a_tight_limit_gets_the_pages_that_loading_the_libraries_has_touched():
+    script = """
+        model, x = nn.Linear(8, 8).eval(), torch.ones(2, 8)
+        expected = lastuse.compile(model)(x)
+        before = status_bytes("RssFile")
+        assert torch.equal(lastuse.compile(model, memory=held() + 16 * MIB)(x), expected)
+        pause(before - status_bytes("RssFile"))
+    """
+    (last,) = pauses_of(script)
+    assert last.note > 16 * MIB

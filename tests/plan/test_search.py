@@ -15,7 +15,7 @@ from lastuse.ir.nodes import Op, Var
 from lastuse.ir.types import tensor
 from lastuse.ops import table
 from lastuse.plan import planner
-from lastuse.plan.policies import FOR_A_BUDGET, FOR_THE_LEAST, Effort
+from lastuse.plan.policies import FOR_A_FIRST_LOOK, FOR_A_REFUSAL, Effort
 
 
 @pytest.fixture(autouse=True)
@@ -38,20 +38,18 @@ def loss(model, x):
 
 
 def test_the_simple_plan_serves_where_the_search_has_no_allowance(monkeypatch):
-    monkeypatch.setattr(planner, "FOR_A_BUDGET", Effort(policy=0, per_operation=0, bettering=0, hopeless=-1))
-    monkeypatch.setattr(
-        planner, "FOR_THE_LEAST", Effort(policy=100_000, per_operation=0, bettering=0, steps=0)
-    )
+    for name in ("FOR_A_FIRST_LOOK", "FOR_A_BUDGET", "FOR_A_REFUSAL"):
+        monkeypatch.setattr(planner, name, Effort(policy=100_000, per_operation=0, bettering=0, hopeless=-1))
     step = check_training(Coupled(12), lambda: [torch.randn(512, 16)], loss, 1e-3, budget="3MiB")
     assert step.plan.decisions.policy.method == "checkpoints" and step.plan.eager_bytes > 6 << 20
 
 
 def test_a_refusal_keeps_to_the_allowance_of_work(caplog):
     with caplog.at_level(logging.INFO, "lastuse.plan.search"), pytest.raises(lastuse.BudgetError):
-        lastuse.train_step(Coupled(24), torch.randn(512, 16), loss=loss, budget="1100KiB")
+        lastuse.train_step(Coupled(24), torch.randn(512, 16), loss=loss, budget="200KiB")
     work = sum(int(re.search(r"work (\d+)", message)[1]) for message in caplog.messages)
-    efforts = (FOR_A_BUDGET, FOR_THE_LEAST, FOR_THE_LEAST)
-    assert 0 < work <= sum(effort.total + effort.hopeless + effort.policy for effort in efforts) / 2
+    first, last = FOR_A_FIRST_LOOK, FOR_A_REFUSAL
+    assert 0 < work <= first.hopeless + first.policy + last.total + last.hopeless + last.policy
 
 
 def test_a_search_leaves_no_operations_to_the_collector():

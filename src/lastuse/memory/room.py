@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from torch import Tensor, nn, optim
 
 from lastuse.devices.table import gpus
-from lastuse.memory import net, scratch, spilling
+from lastuse.memory import access, net, scratch, spilling
 from lastuse.memory.ledger import HOST_LEDGER, Ledger, ledger_for
 from lastuse.memory.limits import ModelLimit, spread_net
 from lastuse.memory.turns import Claim
@@ -44,6 +44,10 @@ def settle_in(limit: ModelLimit, models: Sequence[nn.Module]) -> None:
     if ledger.limit_bytes is None:
         return
     needed = _FIRST_CAPTURE_BYTES if ledger is HOST_LEDGER else 0
+    in_files = sum(item.nbytes for item in weights if access.recipe_of(item))
+    if not ledger.turns.running and ledger.lacking_bytes(needed + in_files, is_warm=False):
+        ledger.space.shrink_libraries()
+        ledger.tidy()
     if weights and ledger.lacking_bytes(needed, is_warm=False):
         with ledger.alone():
             mover = Mover(ledger, weights, weights)

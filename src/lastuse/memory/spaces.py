@@ -43,6 +43,9 @@ class Space(Protocol):
     def release_idle(self) -> None:
         """Give back what is kept for the next call. That is quick."""
 
+    def shrink_libraries(self) -> None:
+        """Give back what loading them has left. Compiling follows, and brings back what is needed."""
+
     def put_away(self, pinned_bytes: int) -> None:
         """Take out what earlier code has touched of the store. No call is running."""
 
@@ -79,7 +82,6 @@ class HostSpace:
             libc().mallopt(_MMAP_THRESHOLD, _LARGE_BLOCK)
             libc().mallopt(_TRIM_THRESHOLD, 4 * _LARGE_BLOCK)
         kernel_caches.bound(limit_bytes)
-        drop_library_pages()
         scratch_files.prepare_net()
 
     def enforce(self, limit_bytes: int | None, reserved_bytes: int, warns: bool) -> None:
@@ -94,6 +96,10 @@ class HostSpace:
 
     def release_idle(self) -> None:
         arena.release()
+
+    def shrink_libraries(self) -> None:
+        drop_library_pages()
+        self._libraries_bytes = 0
 
     def put_away(self, pinned_bytes: int) -> None:
         net.put_away()
@@ -155,6 +161,9 @@ class GpuSpace:
 
     def release_idle(self) -> None:
         """Torch's cache does not count as held."""
+
+    def shrink_libraries(self) -> None:
+        """They do not count as held."""
 
     def put_away(self, pinned_bytes: int) -> None:
         """What code uploads dies with its tensor."""

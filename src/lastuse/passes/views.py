@@ -16,7 +16,7 @@ from lastuse.ir.sizes import depends_on_data, same
 from lastuse.ir.types import TensorType
 
 RESHAPE, PERMUTE = "aten.reshape.default", "aten.permute.default"
-_SLICE = "aten.slice.Tensor"
+_SLICES = ("aten.slice.Tensor", "aten.alias.default")
 _RESHAPES = frozenset(
     "view _unsafe_view reshape flatten unflatten squeeze unsqueeze view_as reshape_as ravel".split()
 )
@@ -39,7 +39,7 @@ def simplify_views(block: Block, operators: Operators) -> Block:
     ops = []
     for original, facts in zip(block.ops, aliases.facts, strict=True):
         op = original.substitute(renamed)
-        if op.name == _SLICE and op.result not in results and _changes_nothing(op):
+        if op.name in _SLICES and op.result not in results and _changes_nothing(op):
             renamed[op.result] = op.args[0]  # it is its operand, whatever is written to either
             continue
         if _is_simple(op) and aliases.is_plain(original.args[0]) and aliases.is_plain(op.result):

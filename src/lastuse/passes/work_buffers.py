@@ -19,7 +19,7 @@ from lastuse.ir.operators import Operators
 
 _PRODUCTS = {f"aten.{name}.out": f"aten.{name}.default" for name in ("mm", "bmm", "addmm")}
 _COPY = "aten.copy_.default"
-_SLICES = ("aten.slice.Tensor", "aten.narrow.default", "aten.select.int")
+_SLICES = ("aten.slice.Tensor", "aten.narrow.default", "aten.select.int", "aten.alias.default")
 
 
 def split_work_buffers(block: Block, operators: Operators) -> Block:

@@ -39,6 +39,8 @@ from lastuse.plan.policies import (
     AS_THE_NET,
     BEARABLE,
     FOR_A_BUDGET,
+    FOR_A_FIRST_LOOK,
+    FOR_A_REFUSAL,
     FOR_A_TRY,
     FOR_HALF,
     FOR_NO_BUDGET,
@@ -61,7 +63,11 @@ _log = logging.getLogger(__name__)
 
 _MODELLED_SHARE = 0.94  # of a plan's bytes, which measured scratch and packing add to
 _ABOUT = 1.1  # peaks within this ratio count as alike
-_NEAR = 4  # a program whose temporaries are within this ratio of another's takes over its decisions
+_SLACK = 1.03  # tiles at other sizes do not come out at quite the same share
+# A program whose temporaries are within this ratio of another's takes over its decisions. Without a budget
+# those include how far memory goes down, which changes more with the sizes.
+_NEAR, _NEAR_BY_DEFAULT = 8, 2
+_HOPELESS = 2  # a budget is not searched for any further if the smallest plan takes this many times as much
 _TRIES_FOR_HALF = 3
 _ROUNDS = 2  # of a search for the least memory; the second knows the scratch that the first has measured
 _WORK_TO_REALISE = 40  # for each instruction: its fusion, its trace and its layout
@@ -167,25 +173,32 @@ class _Planner:
         return bounded_spaces(self.function.body.walk()) == {HOST_SPACE}
 
     def plan(self) -> Plan:
-        budget, has_arena = self.options.budget, self.options.arena and self.is_on_host
-        if budget is None:
-            return self._by_default(self._search(has_arena), has_arena)
+        budget = self.options.budget
         if isinstance(budget, str):
-            return self._smallest(MINIMAL if self.is_on_host else MINIMAL_ON_GPU)
-        if self.options.is_optional:
-            if plan := self._within(budget, has_arena, FOR_A_TRY, AS_THE_NET):
+            return self._smallest(MINIMAL if self.is_on_host else MINIMAL_ON_GPU, FOR_THE_LEAST)
+        search = self._search(has_arena=self.options.arena and self.is_on_host)
+        if budget is None:
+            return self._by_default(search)
+        if not self.options.is_optional:
+            return self._within(search, budget, FOR_A_FIRST_LOOK) or self._at_any_cost(search, budget)
+        if plan := self._within(search, budget, FOR_A_TRY, AS_THE_NET):
+            return plan
+        needed = max(self.eager.peak_bytes, 2 * budget)  # what the call takes as it is written
+        raise BudgetError("a brief search has found no plan that fits", needed)
+
+    def _at_any_cost(self, search: Search, budget: int) -> Plan:
+        """For a budget that the first policies have missed. It is refused if the smallest plan is far off."""
+        smallest = self._smallest(BEARABLE, FOR_A_REFUSAL, budget)
+        if smallest.peak_bytes <= _HOPELESS * budget:
+            self.operators.forget()
+            plan = self._within(search, budget, FOR_A_BUDGET)
+            if plan is None and search.means.arena and find_cut(self.function.body.ops) is not None:
+                plan = self._within(self._search(has_arena=False), budget, FOR_A_TRY)
+            if plan := _faster(plan, smallest, budget):
                 return plan
-            needed = max(self.eager.peak_bytes, 2 * budget)  # what the call takes as it is written
-            raise BudgetError("a brief search has found no plan that fits", needed)
-        plan = self._within(budget, has_arena, FOR_A_BUDGET, BEARABLE)
-        if plan is None and has_arena and find_cut(self.function.body.ops) is not None:
-            plan = self._within(budget, False, FOR_A_TRY, BEARABLE)
-        plan = plan or self._smallest(BEARABLE, budget)
-        if plan.peak_bytes > budget:
-            raise BudgetError(
-                explain_no_fit(plan, self.operators, budget, self.options.exact), plan.peak_bytes
-            )
-        return plan
+        raise BudgetError(
+            explain_no_fit(smallest, self.operators, budget, self.options.exact), smallest.peak_bytes
+        )
 
     def _search(self, has_arena: bool) -> Search:
         """A new one, with the present model of scratch."""
@@ -202,10 +215,12 @@ class _Planner:
         native = self.options.native
         return use_native_kernels(block, self.operators, self.sizes, native) if native else block
 
-    def _within(self, budget: int, has_arena: bool, effort: Effort, slowdown: Slowdown) -> Plan | None:
+    def _within(
+        self, search: Search, budget: int, effort: Effort, slowdown: Slowdown = BEARABLE
+    ) -> Plan | None:
         """The fastest plan found that fits in `budget`, with its arena or without."""
-        search, began = self._search(has_arena), self.estimator.work
-        earlier, inherited = self.options.decisions, self._inherited(search)
+        has_arena, began = search.means.arena, self.estimator.work
+        earlier, inherited = self.options.decisions, self._inherited(search, _NEAR)
         favourite, miss = (earlier.policy, earlier.unmodelled_bytes) if earlier else (None, 0)
         attempts: list[Attempt] = []
         missed: list[Solution] = []
@@ -257,13 +272,13 @@ class _Planner:
                 return _faster(best, plan, budget)
         return best
 
-    def _inherited(self, search: Search) -> Decisions | None:
+    def _inherited(self, search: Search, ratio: float) -> Decisions | None:
         """The decisions of an earlier plan, if its program was of about this size."""
         earlier, now = self.options.decisions, search.start.peak - search.result_bytes
-        is_near = earlier and max(now, earlier.bytes_before) <= _NEAR * min(now, earlier.bytes_before)
+        is_near = earlier and max(now, earlier.bytes_before) <= ratio * min(now, earlier.bytes_before)
         return earlier if is_near else None
 
-    def _smallest(self, slowdown: Slowdown, budget: int | None = None) -> Plan:
+    def _smallest(self, slowdown: Slowdown, effort: Effort, budget: int | None = None) -> Plan:
         """The smallest plan found, or the first that fits in `budget`.
 
         A refusal names its peak, which must then work as a budget. So the solutions that are tried here do
@@ -275,7 +290,7 @@ class _Planner:
         for _round in range(_ROUNDS):
             search, corrections = self._search(has_arena=False), self.operators.corrections
             with _timed("search"):
-                solution = search.leanest(slowdown.of(search.start.seconds), FOR_THE_LEAST)
+                solution = search.leanest(slowdown.of(search.start.seconds), effort)
             plan = self._realise(search, solution, int(_ABOUT * solution.peak)).plan
             if budget is not None and budget < plan.peak_bytes:
                 heap = on_heap(plan.layout.trace, _ARENA_TOO_LARGE)
@@ -287,15 +302,17 @@ class _Planner:
                 break
         return min(plans, key=lambda plan: plan.peak_bytes)
 
-    def _by_default(self, search: Search, has_arena: bool) -> Plan:
+    def _by_default(self, search: Search) -> Plan:
         """The least memory in unnoticed time; or half of eager's, if the arena wins that time back."""
         if self._is_lean(search):
             return self._unbudgeted(search, search.start)
         unnoticed, half = UNNOTICED.of(search.start.seconds), self.eager.peak_bytes // 2
+        if solution := self._as_before(search, unnoticed * WITHOUT_ARENA):
+            return replace(self._unbudgeted(search, solution), decisions=self.options.decisions)
         with _timed("search"):
-            solution = self._as_before(search, unnoticed) or search.leanest(unnoticed, FOR_NO_BUDGET)
+            solution = search.leanest(unnoticed, FOR_NO_BUDGET)
         limit, plans = int(_MODELLED_SHARE * half), list[Plan]()
-        while has_arena and len(plans) < _TRIES_FOR_HALF:
+        while search.means.arena and len(plans) < _TRIES_FOR_HALF:
             with _timed("search"):
                 goal = Goal(limit, unnoticed * WITHOUT_ARENA, favourite=solution.policy)
                 smaller = solution if solution.peak <= limit else search.fastest(goal, FOR_HALF)
@@ -309,9 +326,9 @@ class _Planner:
 
     def _as_before(self, search: Search, most_seconds: float) -> Solution | None:
         """By an earlier plan's policy, to the same share of the temporaries."""
-        if (earlier := self._inherited(search)) is None:
+        if (earlier := self._inherited(search, _NEAR_BY_DEFAULT)) is None:
             return None
-        share = _ABOUT * earlier.bytes_after / earlier.bytes_before
+        share = _SLACK * earlier.bytes_after / max(earlier.bytes_before, 1)
         limit = search.result_bytes + int(share * (search.start.peak - search.result_bytes))
         return search.fastest(Goal(limit, most_seconds, most_seconds, earlier.policy), FOR_NO_BUDGET)
 

@@ -5,7 +5,7 @@ All of the search's tuned numbers are here. `docs/architecture.md` has a worked 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from math import inf
 from typing import NamedTuple
@@ -121,6 +121,8 @@ FOR_A_BUDGET = Effort(
 FOR_THE_LEAST = Effort(
     policy=100_000, per_operation=100, bettering=200_000, hopeless=600_000, total=1_050_000, steps=7
 )
+FOR_A_FIRST_LOOK = replace(FOR_A_BUDGET, hopeless=400_000)
+FOR_A_REFUSAL = replace(FOR_THE_LEAST, hopeless=300_000, total=600_000)
 FOR_A_TRY = Effort(policy=100_000, per_operation=60, bettering=250_000, hopeless=350_000)
 FOR_HALF = Effort(policy=50_000, per_operation=40, bettering=100_000, hopeless=250_000)
 FOR_NO_BUDGET = Effort(

@@ -68,7 +68,8 @@ class Search:
         means: Means,
         fuse: Callable[[Block], Block],
     ) -> None:
-        self._estimator, self._means, self._phaser = estimator, means, Phaser()
+        self._estimator, self.means, self._phaser = estimator, means, Phaser()
+        self._failed: set[tuple[Policy, int, float]] = set()  # each with its limit and its most seconds
         profiled = ProfiledBlock(estimator, block, tuple(given), sizes, has_arena=means.arena)
         reordered = profiled.inner(schedule(profiled.liveness, sizes), sizes, 0)
         # Loops need the scheduled order, in which each addition to a gradient stands beside its term.
@@ -102,9 +103,13 @@ class Search:
             if policy in skipped or not self._is_worth_trying(policy, best, goal, effort, began):
                 continue
             most_seconds = best.seconds if best else goal.most_seconds
+            if (policy, goal.limit, most_seconds) in self._failed:
+                continue
             found, used_share = self._fitted(policy, goal.limit, most_seconds, effort)
             if found.peak <= goal.limit and found.seconds <= most_seconds:
                 best = found
+            else:
+                self._failed.add((policy, goal.limit, most_seconds))
             if best and best.seconds <= enough_seconds:
                 break
             if not used_share and policy.tile_share is not None and effort.is_thorough:
@@ -141,7 +146,7 @@ class Search:
         return best
 
     def _order(self, favourite: Policy | None, effort: Effort) -> list[Policy]:
-        table, storing = self._policies, policies.WITH_A_STORE if self._means.store else ()
+        table, storing = self._policies, policies.WITH_A_STORE if self.means.store else ()
         listed = (*table.first, *storing[:1], *table.others, *storing) if effort.is_thorough else table.quick
         return list(dict.fromkeys((favourite, *listed) if favourite else listed))
 
@@ -162,12 +167,12 @@ class Search:
     ) -> tuple[Solution, bool]:
         """As far as one policy gets, and whether its `tile_share` made a difference."""
         work, began = effort.policy + effort.per_operation * len(self.start.block.ops), self._estimator.work
-        if self._means.bytes is not None and policy.copies_program:
-            work = min(work, self._means.bytes // policies.BYTES_PER_WORK)
+        if self.means.bytes is not None and policy.copies_program:
+            work = min(work, self.means.bytes // policies.BYTES_PER_WORK)
             if work < policies.WORK_TO_COPY * len(self.start.block.ops):
                 return self.start, False
         allowance = Allowance(self._estimator, most_seconds - self.start.seconds, work)
-        fitted = Fitter(self._start, policy, allowance, self._phaser, self._means.tiles, {}).fit(limit)
+        fitted = Fitter(self._start, policy, allowance, self._phaser, self.means.tiles, {}).fit(limit)
         is_unchanged = fitted.profiled is self._start.profiled
         found = self.start if is_unchanged else self._solution(fitted.profiled, policy)
         _log.info(
