@@ -41,7 +41,7 @@ def test_a_fixed_capture_takes_over_the_decisions_of_the_last(budget, caplog):
         tried.append([message.split(", ", 1)[1].partition(":")[0] for message in logged(caplog, "limit")])
         model.zero_grad() if rows == 400 else assert_same_gradients(model, eager, 1e-5)
         eager.zero_grad()
-    assert len(set(tried[0])) > 1 and set(tried[1]) == {str(fast.plan.decisions.policy)}
+    assert 0 < 3 * len(tried[1]) <= len(tried[0]) and tried[1][0] in tried[0]
 
 
 def test_a_padded_batch_is_taken_to_vary_in_training(caplog):

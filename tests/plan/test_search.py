@@ -39,7 +39,11 @@ def loss(model, x):
 
 def test_the_simple_plan_serves_where_the_search_has_no_allowance(monkeypatch):
     for name in ("FOR_A_FIRST_LOOK", "FOR_A_BUDGET", "FOR_A_REFUSAL"):
-        monkeypatch.setattr(planner, name, Effort(policy=100_000, per_operation=0, bettering=0, hopeless=-1))
+        monkeypatch.setattr(
+            planner,
+            name,
+            Effort(policy=100_000, per_operation=0, bettering=0, hopeless=-1, keeps_misses=True),
+        )
     step = check_training(Coupled(12), lambda: [torch.randn(512, 16)], loss, 1e-3, budget="3MiB")
     assert step.plan.decisions.policy.method == "checkpoints" and step.plan.eager_bytes > 6 << 20
 

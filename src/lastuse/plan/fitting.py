@@ -6,8 +6,8 @@ highest first, gets the loop that costs least. A loop whose single trip is too l
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from lastuse.analysis.profile import Estimator, iteration
@@ -103,7 +103,9 @@ class Fitter:
     allowance: Allowance
     phaser: Phaser
     may_tile: bool
-    precedents: dict[object, _Precedent]
+    keeps_misses: bool  # it applies the loops that it has chosen even if the allowance then runs out
+    tiled: set[Hashable]  # the profiles of the blocks that other policies have tiled under this limit
+    precedents: dict[object, _Precedent] = field(default_factory=dict)
 
     def fit(self, limit: int) -> Fitted:
         profiled = self.start.profiled
@@ -145,6 +147,10 @@ class Fitter:
             self.allowance.extend(
                 min(max(len(remade.block.ops) / len(profiled.block.ops), 1), _MOST_GROWTH) - 1
             )
+        if profiled is self.start.profiled:
+            if (key := (self.policy.method, tuple(remade.profile.during))) in self.tiled:
+                return Fitted(profiled, used_share)
+            self.tiled.add(key)
         profiled = remade
         try:
             profiled = self._tile(profiled, limit)
@@ -175,7 +181,12 @@ class Fitter:
                 continue
             stop = taken.find(1, position)
             free = range(taken.rfind(1, 0, position) + 1, stop if stop >= 0 else len(taken))
-            found = self._lower(loops, position, free, limit)
+            try:
+                found = self._lower(loops, position, free, limit)
+            except _Exhausted:
+                if not (self.keeps_misses and replacements) or loops.profiled.depth:
+                    raise
+                found = None
             if found is None:
                 break
             replacements.append(found)

@@ -153,6 +153,13 @@ class _Realised(NamedTuple):
     packed_bytes: int  # its peak with an arena
 
 
+class _Leanest(NamedTuple):
+    """The solution with the lowest peak, and the search that has found it."""
+
+    search: Search
+    solution: Solution
+
+
 @dataclass(frozen=True)
 class _Planner:
     """The searches for one prepared function, and the layout of what they find."""
@@ -175,7 +182,8 @@ class _Planner:
     def plan(self) -> Plan:
         budget = self.options.budget
         if isinstance(budget, str):
-            return self._smallest(MINIMAL if self.is_on_host else MINIMAL_ON_GPU, FOR_THE_LEAST)
+            slowdown = MINIMAL if self.is_on_host else MINIMAL_ON_GPU
+            return self._smallest(self._leanest(slowdown, FOR_THE_LEAST), slowdown, FOR_THE_LEAST)
         search = self._search(has_arena=self.options.arena and self.is_on_host)
         if budget is None:
             return self._by_default(search)
@@ -188,17 +196,29 @@ class _Planner:
 
     def _at_any_cost(self, search: Search, budget: int) -> Plan:
         """For a budget that the first policies have missed. It is refused if the smallest plan is far off."""
-        smallest = self._smallest(BEARABLE, FOR_A_REFUSAL, budget)
-        if smallest.peak_bytes <= _HOPELESS * budget:
-            self.operators.forget()
-            plan = self._within(search, budget, FOR_A_BUDGET)
-            if plan is None and search.means.arena and find_cut(self.function.body.ops) is not None:
-                plan = self._within(self._search(has_arena=False), budget, FOR_A_TRY)
-            if plan := _faster(plan, smallest, budget):
+        self.operators.forget()
+        leanest = self._leanest(BEARABLE, FOR_A_REFUSAL)
+        if leanest.solution.peak <= _HOPELESS * budget:
+            if plan := self._within(search, budget, FOR_A_BUDGET):
                 return plan
-        raise BudgetError(
-            explain_no_fit(smallest, self.operators, budget, self.options.exact), smallest.peak_bytes
-        )
+            has_cut = find_cut(self.function.body.ops) is not None
+            if (
+                search.means.arena
+                and has_cut
+                and (plan := self._within(self._search(False), budget, FOR_A_TRY))
+            ):
+                return plan
+        plan = self._smallest(leanest, BEARABLE, FOR_A_REFUSAL, budget)
+        if plan.peak_bytes > budget:
+            raise BudgetError(
+                explain_no_fit(plan, self.operators, budget, self.options.exact), plan.peak_bytes
+            )
+        return plan
+
+    def _leanest(self, slowdown: Slowdown, effort: Effort) -> _Leanest:
+        search = self._search(has_arena=False)
+        with _timed("search"):
+            return _Leanest(search, search.leanest(slowdown.of(search.start.seconds), effort))
 
     def _search(self, has_arena: bool) -> Search:
         """A new one, with the present model of scratch."""
@@ -243,6 +263,7 @@ class _Planner:
                 self.operators.forget()
                 search = self._search(has_arena)
                 continue
+            effort = FOR_A_BUDGET if effort is FOR_A_FIRST_LOOK else effort  # the budget is within reach
             favourite, corrections = solution.policy or favourite, self.operators.corrections
             plan, packed_bytes = self._realise(search, solution, budget)
             is_corrected = packed_bytes > budget and self.operators.corrections != corrections
@@ -278,7 +299,9 @@ class _Planner:
         is_near = earlier and max(now, earlier.bytes_before) <= ratio * min(now, earlier.bytes_before)
         return earlier if is_near else None
 
-    def _smallest(self, slowdown: Slowdown, effort: Effort, budget: int | None = None) -> Plan:
+    def _smallest(
+        self, first: _Leanest, slowdown: Slowdown, effort: Effort, budget: int | None = None
+    ) -> Plan:
         """The smallest plan found, or the first that fits in `budget`.
 
         A refusal names its peak, which must then work as a budget. So the solutions that are tried here do
@@ -287,10 +310,9 @@ class _Planner:
         """
         self.operators.forget(repeatably=budget is not None)
         plans: list[Plan] = []
-        for _round in range(_ROUNDS):
-            search, corrections = self._search(has_arena=False), self.operators.corrections
-            with _timed("search"):
-                solution = search.leanest(slowdown.of(search.start.seconds), effort)
+        for number in range(_ROUNDS):
+            search, solution = self._leanest(slowdown, effort) if number else first
+            corrections = self.operators.corrections
             plan = self._realise(search, solution, int(_ABOUT * solution.peak)).plan
             if budget is not None and budget < plan.peak_bytes:
                 heap = on_heap(plan.layout.trace, _ARENA_TOO_LARGE)

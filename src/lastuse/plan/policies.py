@@ -109,17 +109,24 @@ class Effort:
     policy: int  # for one policy at one limit, with `per_operation` more for each operation of the program
     per_operation: int
     bettering: int  # for one limit; after that, a search that has an answer takes it
-    hopeless: float = inf  # for one limit; after that, the search ends even without one
+    hopeless: float = inf  # for one limit; after that, a search that has none gives up
     total: int = 0  # for all limits; after that, a search that has an answer tries no other limit
     steps: int = 0  # of a bisection on the limit
     is_thorough: bool = True  # it tries every policy, and not only the quick ones
+    keeps_misses: bool = False  # a block that stays above its limit counts if it is the smallest yet
 
 
 FOR_A_BUDGET = Effort(
     policy=300_000, per_operation=100, bettering=400_000, hopeless=1_500_000, total=1_200_000
 )
 FOR_THE_LEAST = Effort(
-    policy=100_000, per_operation=100, bettering=200_000, hopeless=600_000, total=1_050_000, steps=7
+    policy=100_000,
+    per_operation=100,
+    bettering=200_000,
+    hopeless=600_000,
+    total=1_050_000,
+    steps=7,
+    keeps_misses=True,
 )
 FOR_A_FIRST_LOOK = replace(FOR_A_BUDGET, hopeless=400_000)
 FOR_A_REFUSAL = replace(FOR_THE_LEAST, hopeless=300_000, total=600_000)

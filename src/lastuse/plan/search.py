@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -93,30 +93,9 @@ class Search:
         """The fastest solution found under the limit, or the first that is fast enough."""
         if self.start.peak <= goal.limit:
             return self.start
-        if goal.limit <= self.result_bytes:
-            return None
-        best: Solution | None = None
-        began, skipped = self._estimator.work, set[Policy]()
-        enough_seconds = max(goal.enough_seconds, AS_FAST.of(self.start.seconds))
-        order = self._order(goal.favourite, effort)
-        for policy in order:
-            if policy in skipped or not self._is_worth_trying(policy, best, goal, effort, began):
-                continue
-            most_seconds = best.seconds if best else goal.most_seconds
-            if (policy, goal.limit, most_seconds) in self._failed:
-                continue
-            found, used_share = self._fitted(policy, goal.limit, most_seconds, effort)
-            if found.peak <= goal.limit and found.seconds <= most_seconds:
-                best = found
-            else:
-                self._failed.add((policy, goal.limit, most_seconds))
-            if best and best.seconds <= enough_seconds:
-                break
-            if not used_share and policy.tile_share is not None and effort.is_thorough:
-                alike = (other for other in order if replace(other, tile_share=policy.tile_share) == policy)
-                skipped.update(
-                    other for other in alike if other.tile_share is not None and other not in policies.BY_HAND
-                )
+        best = None
+        for found in self._tries(goal, effort):
+            best = found if found.peak <= goal.limit else best
         return best
 
     def leanest(self, most_seconds: float, effort: Effort) -> Solution:
@@ -125,9 +104,9 @@ class Search:
         A thorough search sets out from the simple plan, so it has an answer however soon its work runs out.
         """
         best, began, floor, failed = self.start, self._estimator.work, self.result_bytes, 0.0
-        if effort.is_thorough:
-            limit = floor + (best.peak - floor) // _SIMPLE_SHARE
-            simple = self._fitted(self._policies.simple, limit, most_seconds, effort)[0]
+        if effort.keeps_misses:
+            goal = Goal(floor + (best.peak - floor) // _SIMPLE_SHARE, most_seconds, most_seconds)
+            simple = self._fitted(self._policies.simple, goal, effort, set())[0]
             best = simple if simple.peak < best.peak and simple.seconds <= most_seconds else best
         for _ in range(effort.steps):
             high = best.peak - floor
@@ -136,14 +115,37 @@ class Search:
             is_spent = best is not self.start and self._estimator.work - began > effort.total
             if high <= max(1.1 * low, _FINEST) or is_spent:
                 break
-            middle = (low * high) ** 0.5
-            if found := self.fastest(
-                Goal(floor + int(middle), most_seconds, most_seconds, best.policy), effort
-            ):
-                best = found
-            else:
-                failed = middle
+            limit = floor + int(middle := (low * high) ** 0.5)
+            for found in self._tries(Goal(limit, most_seconds, most_seconds, best.policy), effort):
+                if found.peak <= limit or (effort.keeps_misses and found.peak < best.peak):
+                    best = found
+            failed = failed if best.peak <= limit else middle
         return best
+
+    def _tries(self, goal: Goal, effort: Effort) -> Iterator[Solution]:
+        """What each policy makes of the block, unless that is slower than the last that was under the limit."""
+        if goal.limit <= self.result_bytes:
+            return
+        best: Solution | None = None
+        began, skipped, tiled = self._estimator.work, set[Policy](), set[Hashable]()
+        enough_seconds = max(goal.enough_seconds, AS_FAST.of(self.start.seconds))
+        order = self._order(goal.favourite, effort)
+        for policy in order:
+            aim = goal._replace(most_seconds=best.seconds) if best else goal
+            if policy in skipped or (policy, aim.limit, aim.most_seconds) in self._failed:
+                continue
+            if not self._is_worth_trying(policy, best, goal, effort, began):
+                continue
+            found, used_share = self._fitted(policy, aim, effort, tiled)
+            if found.seconds <= aim.most_seconds:
+                best = found if found.peak <= goal.limit else best
+                yield found
+            if best is not found:
+                self._failed.add((policy, aim.limit, aim.most_seconds))
+            elif found.seconds <= enough_seconds:
+                return
+            if not used_share and effort.is_thorough:
+                skipped.update(other for other in order if _differs_by_share(policy, other))
 
     def _order(self, favourite: Policy | None, effort: Effort) -> list[Policy]:
         table, storing = self._policies, policies.WITH_A_STORE if self.means.store else ()
@@ -155,7 +157,7 @@ class Search:
     ) -> bool:
         work = self._estimator.work - began
         takes_any = goal.enough_seconds >= goal.most_seconds
-        if work > effort.hopeless:
+        if best is None and work > effort.hopeless:
             return False
         if work <= effort.bettering or not (best or takes_any):
             return True
@@ -163,16 +165,20 @@ class Search:
         return effort.is_thorough and is_slow and (policy in policies.BY_HAND or policy.puts_away)
 
     def _fitted(
-        self, policy: Policy, limit: int, most_seconds: float, effort: Effort
+        self, policy: Policy, goal: Goal, effort: Effort, tiled: set[Hashable]
     ) -> tuple[Solution, bool]:
         """As far as one policy gets, and whether its `tile_share` made a difference."""
-        work, began = effort.policy + effort.per_operation * len(self.start.block.ops), self._estimator.work
+        operations, limit, began = len(self.start.block.ops), goal.limit, self._estimator.work
+        work = effort.policy + effort.per_operation * operations
         if self.means.bytes is not None and policy.copies_program:
             work = min(work, self.means.bytes // policies.BYTES_PER_WORK)
-            if work < policies.WORK_TO_COPY * len(self.start.block.ops):
+            if work < policies.WORK_TO_COPY * operations:
                 return self.start, False
-        allowance = Allowance(self._estimator, most_seconds - self.start.seconds, work)
-        fitted = Fitter(self._start, policy, allowance, self._phaser, self.means.tiles, {}).fit(limit)
+        allowance = Allowance(self._estimator, goal.most_seconds - self.start.seconds, work)
+        fitter = Fitter(
+            self._start, policy, allowance, self._phaser, self.means.tiles, effort.keeps_misses, tiled
+        )
+        fitted = fitter.fit(limit)
         is_unchanged = fitted.profiled is self._start.profiled
         found = self.start if is_unchanged else self._solution(fitted.profiled, policy)
         _log.info(
@@ -184,3 +190,12 @@ class Search:
     def _solution(self, profiled: ProfiledBlock, policy: Policy | None = None) -> Solution:
         seconds = self._estimator.seconds(profiled.block.ops, profiled.sizes)
         return Solution(profiled.block, profiled.profile.peak, seconds, policy)
+
+
+def _differs_by_share(policy: Policy, other: Policy) -> bool:
+    has_shares = policy.tile_share is not None and other.tile_share is not None
+    return (
+        has_shares
+        and other not in policies.BY_HAND
+        and replace(other, tile_share=policy.tile_share) == policy
+    )
