@@ -135,7 +135,8 @@ CONVOLUTIONS = """
     import os
     os.environ["LASTUSE_PLAN_CACHE"] = "0"
     widths = [4, 32, 48, 64, 32, 8]
-    blocks = ((nn.Conv2d(a, b, 3, padding=1), nn.GroupNorm(8, b), nn.SiLU()) for a, b in zip(widths, widths[1:]))
+    pairs = zip(widths, widths[1:])
+    blocks = ((nn.Conv2d(a, b, 3, padding=1), nn.GroupNorm(8, b), nn.SiLU()) for a, b in pairs)
     model = nn.Sequential(*(layer for block in blocks for layer in block))
     lastuse.compile(nn.Linear(2, 2), train=True)(torch.ones(2, 2)).sum().backward()  # imports
     limit = held() + 24 * MIB

@@ -57,7 +57,7 @@ def test_a_correction_that_leaves_no_plan_gives_way_to_a_lower_limit(monkeypatch
     monkeypatch.setattr(TorchOperators, "scratch", lambda self, *_: len(self._surprises) << 40)
     model = nn.Sequential(nn.Conv2d(8, 32, 3), nn.ReLU(), nn.Conv2d(32, 1, 3)).eval()
     images = torch.randn(64, 8, 32, 32)
-    with caplog.at_level(logging.INFO, "lastuse.plan.planner"):
+    with caplog.at_level(logging.INFO, "lastuse.plan"):
         fast = lastuse.compile(model, images, budget="4MiB")
     attempts = [message for message in caplog.messages if message.startswith("attempt")]
     assert "corrected" in attempts[0] and "nothing found" in attempts[1]

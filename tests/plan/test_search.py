@@ -14,7 +14,7 @@ from lastuse.ir.kinds import kind_of
 from lastuse.ir.nodes import Op, Var
 from lastuse.ir.types import tensor
 from lastuse.ops import table
-from lastuse.plan import planner
+from lastuse.plan import by_budget
 from lastuse.plan.policies import FOR_A_FIRST_LOOK, FOR_A_REFUSAL, Effort
 
 
@@ -40,7 +40,7 @@ def loss(model, x):
 def test_the_simple_plan_serves_where_the_search_has_no_allowance(monkeypatch):
     for name in ("FOR_A_FIRST_LOOK", "FOR_A_BUDGET", "FOR_A_REFUSAL"):
         monkeypatch.setattr(
-            planner,
+            by_budget,
             name,
             Effort(policy=100_000, per_operation=0, bettering=0, hopeless=-1, keeps_misses=True),
         )

@@ -26,7 +26,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
 def plan_options(budget: str | None, memory: str | None, exact: bool, train: bool) -> dict[str, Any]:
-    from lastuse.plan.planner import parse_budget
+    from lastuse.plan.options import parse_budget
 
     if exact and train:
         raise UsageError("--exact is for inference: a training step adds its gradients in another order")

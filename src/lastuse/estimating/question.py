@@ -32,8 +32,8 @@ from lastuse.memory.scratch import LEAST_BYTES
 from lastuse.ops.resolve import name_of
 from lastuse.ops.table import TorchOperators
 from lastuse.plan.eager import EagerUse, eager_use, undo_capture
+from lastuse.plan.options import parse_budget
 from lastuse.plan.plan import Context, Plan
-from lastuse.plan.planner import parse_budget
 from lastuse.plan.room import NoRoom, Room, plan_in_room
 from lastuse.support.units import parse_memory
 from lastuse.training.optimizers import listed

@@ -18,6 +18,7 @@ from lastuse.devices.cpu import arena
 from lastuse.errors import LossError, UnsupportedCall, UsageError
 from lastuse.internals import free_after_fork, no_autocast
 from lastuse.ir.sizes import Sizes
+from lastuse.jit.ahead import Outlook
 from lastuse.jit.cache import CacheEntry, CaptureCache
 from lastuse.jit.call import BoundCall
 from lastuse.jit.dropped import trainable_in
@@ -25,7 +26,7 @@ from lastuse.jit.executable import Executable, StatsRecorder
 from lastuse.jit.frozen import Shared
 from lastuse.jit.limit import Admission, untouched_bytes
 from lastuse.jit.masks import known_ones
-from lastuse.jit.plans import Outlook, PlanKey, PlanSet
+from lastuse.jit.plans import PlanKey, PlanSet
 from lastuse.jit.prepared import PreparedCall
 from lastuse.jit.problem import Problem
 from lastuse.jit.settings import Settings

@@ -25,8 +25,9 @@ from lastuse.jit.encoding.plans import decode_plan, encode_plan, machine
 from lastuse.jit.encoding.programs import decode_function, defined, encode_function, refusal
 from lastuse.ops import registry
 from lastuse.ops.table import TorchOperators
+from lastuse.plan.options import Options
 from lastuse.plan.plan import Context, Plan
-from lastuse.plan.planner import Options, make_plan
+from lastuse.plan.planner import make_plan
 from lastuse.plan.trace import trace
 from lastuse.support.build import cache_directory
 from lastuse.support.file_cache import FileCache

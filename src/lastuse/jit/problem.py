@@ -15,8 +15,8 @@ from lastuse.jit.settings import Settings
 from lastuse.jit.strides import with_copies
 from lastuse.jit.variants import Variant
 from lastuse.ops import native
+from lastuse.plan.options import Options
 from lastuse.plan.plan import Plan
-from lastuse.plan.planner import Options
 
 
 class Problem:

@@ -8,7 +8,7 @@ from typing import Any
 from lastuse.engines import check_engine
 from lastuse.errors import UsageError
 from lastuse.memory.limits import IN_FORCE, ModelLimit
-from lastuse.plan.planner import parse_budget
+from lastuse.plan.options import parse_budget
 from lastuse.support.units import parse_memory
 
 

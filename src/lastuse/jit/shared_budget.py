@@ -25,8 +25,9 @@ from lastuse.jit.settings import Settings
 from lastuse.jit.variants import Variant
 from lastuse.memory.ledger import HOST_LEDGER, ledger_for
 from lastuse.ops.table import TorchOperators
+from lastuse.plan.options import Options
 from lastuse.plan.plan import Context, Plan
-from lastuse.plan.planner import Options, make_plan
+from lastuse.plan.planner import make_plan
 from lastuse.support.units import format_bytes
 
 _STEPS = 8  # what is held is rounded up to one such part of the budget, so that like calls share a plan

@@ -1,6 +1,6 @@
 """The strategies that the search tries, in their order, and how much work and slowdown it may spend.
 
-All of the search's tuned numbers are here. `docs/architecture.md` has a worked example.
+`docs/architecture.md` has a worked example.
 """
 
 from __future__ import annotations

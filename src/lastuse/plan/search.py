@@ -69,7 +69,7 @@ class Search:
         fuse: Callable[[Block], Block],
     ) -> None:
         self._estimator, self.means, self._phaser = estimator, means, Phaser()
-        self._failed: set[tuple[Policy, int, float]] = set()  # each with its limit and its most seconds
+        self._failed: set[tuple[Policy, int, float]] = set()  # a memo: by limit and most seconds
         profiled = ProfiledBlock(estimator, block, tuple(given), sizes, has_arena=means.arena)
         reordered = profiled.inner(schedule(profiled.liveness, sizes), sizes, 0)
         # Loops need the scheduled order, in which each addition to a gradient stands beside its term.
@@ -101,7 +101,7 @@ class Search:
     def leanest(self, most_seconds: float, effort: Effort) -> Solution:
         """The lowest peak found within `most_seconds`, by bisecting on the limit.
 
-        A thorough search sets out from the simple plan, so it has an answer however soon its work runs out.
+        One that `keeps_misses` sets out from the simple plan, so it has an answer however little it may work.
         """
         best, began, floor, failed = self.start, self._estimator.work, self.result_bytes, 0.0
         if effort.keeps_misses:
@@ -123,7 +123,7 @@ class Search:
         return best
 
     def _tries(self, goal: Goal, effort: Effort) -> Iterator[Solution]:
-        """What each policy makes of the block, unless that is slower than the last that was under the limit."""
+        """What each policy makes of the block, unless that is slower than the best under the limit."""
         if goal.limit <= self.result_bytes:
             return
         best: Solution | None = None
