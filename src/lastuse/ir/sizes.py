@@ -133,6 +133,7 @@ def evaluator(size: Size | tuple[Size, ...]) -> Callable[[Sizes], Any]:
     return function
 
 
+@lru_cache(maxsize=1 << 12)
 def size_text(size: Size) -> str:
     """`size` as a Python expression over integers, built from checked parts only."""
     if isinstance(size, int | sympy.Integer):

@@ -24,6 +24,9 @@ def known_ones(call: BoundCall, settings: Settings) -> tuple[Var, ...]:
         entry.masks = () if settles else masks
     if entry.masks and _are_ones(call, entry.masks):
         return tuple(block.params[position] for position in entry.masks)
+    if entry.masks and call.sizes and call.capture.trained and not settings.exact:
+        # Training on varied lengths goes on meeting padding, and a second set of plans would cost too much.
+        entry.masks, entry.plans = (), {key: item for key, item in entry.plans.items() if not key.for_ones}
     return ()
 
 

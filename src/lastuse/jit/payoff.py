@@ -2,6 +2,7 @@
 
 A capture that has served one call is a debt of 1, and one that has served ten a debt of a tenth. Once the
 debts have piled up, compiling gets a small share of the time, and calls without a capture run as Python.
+While those are the most, a capture that serves again proves nothing, so all the time spent counts.
 """
 
 from __future__ import annotations
@@ -51,6 +52,7 @@ class Payoff:
 
     def __init__(self) -> None:
         self._accounts: deque[Account] = deque(maxlen=_REMEMBERED)
+        self._declined = 0  # calls for which a capture would not pay
 
     def add(self, account: Account) -> Account:
         self._accounts.append(account)
@@ -59,15 +61,19 @@ class Payoff:
     def pays(self, argument_bytes: int) -> bool:
         """Whether to capture a call whose tensor arguments have these bytes."""
         accounts = list(self._accounts)
-        debt = sum([1 / item.calls for item in accounts])
-        if debt < _SOME_DEBT or argument_bytes > _LARGER * max([item.argument_bytes for item in accounts]):
+        if not accounts or argument_bytes > _LARGER * max([item.argument_bytes for item in accounts]):
             return True
+        is_rare = self._declined > sum([item.calls for item in accounts])
+        debts = [1 if is_rare else 1 / item.calls for item in accounts]
         # The first capture also pays for imports.
-        wasted_seconds = sum([item.seconds / item.calls for item in accounts[1:]])
-        if debt < _MOST_DEBT and wasted_seconds < _NOTICEABLE_SECONDS:
+        wasted_seconds = sum([item.seconds * debt for item, debt in zip(accounts, debts, strict=True)][1:])
+        if sum(debts) < (_MOST_DEBT if wasted_seconds < _NOTICEABLE_SECONDS else _SOME_DEBT):
             return True
-        return wasted_seconds <= _SHARE * (time.monotonic() - accounts[0].began)
+        pays = wasted_seconds <= _SHARE * (time.monotonic() - accounts[0].began)
+        self._declined += not pays
+        return pays
 
     @property
     def eager_bytes(self) -> int:
-        return _LARGER * max([item.eager_bytes for item in list(self._accounts)], default=0)
+        """About the most that a declined call takes. Attention grows with the square of its arguments."""
+        return _LARGER**2 * max([item.eager_bytes for item in list(self._accounts)], default=0)
