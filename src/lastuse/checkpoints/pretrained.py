@@ -10,6 +10,7 @@ import copy
 import json
 import os
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ _HUB_DEFAULTS = {
     "cache_dir": None, "force_download": False, "local_files_only": False, "proxies": None,
     "revision": "main", "subfolder": "", "token": None,
 }  # fmt: skip
-_READ_EVERYTHING = ("device_map", "quantization_config", "gguf_file", "tp_plan", "distributed_config")
+_READ_EVERYTHING = ("device_map", "quantization_config", "tp_plan", "distributed_config")
 _SHOWN = 3
 
 
@@ -42,21 +43,31 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], cls: Any = None, **o
     config, generation = options.pop("config", None) or name, options.pop("generation_config", None)
     if transformers.utils.find_adapter_config_file(name, **hub):
         raise UsageError(f"{name} has an adapter; load its base model, and give that to peft's PeftModel")
+    gguf_file = options.pop("gguf_file", None)
+    if gguf_file is not None:  # its header is checked before transformers believes it
+        gguf, gguf_file = _import_gguf(), os.fspath(gguf_file)
+        contents = gguf.open_gguf(gguf_file, partial(_find, name, hub))
     if not isinstance(config, transformers.PreTrainedConfig):
+        options |= {"gguf_file": gguf_file} if gguf_file and config == name else {}
         reader = getattr(cls, "config_class", None) or transformers.AutoConfig
         options |= code if reader is transformers.AutoConfig else {}
         config, options = reader.from_pretrained(config, return_unused_kwargs=True, **hub, **options)
-        options.pop("name_or_path", None)
+        options = {key: item for key, item in options.items() if key not in ("name_or_path", "gguf_file")}
+    if gguf_file is not None:
+        gguf.complete(config := copy.deepcopy(config), contents)
     if getattr(config, "quantization_config", None):
         raise UsageError(f"{name} is quantized; load it with transformers, and give lastuse.apply memory=")
     is_trusted = bool(code["trust_remote_code"])
     cls, config = _resolved(cls or named_class(config, is_trusted), config, name, hub, **code)
-    saved, listed_dtype = _checkpoint(name, _weights_names(config, variant, use_safetensors), config, hub)
+    if gguf_file is None:
+        saved, listed_dtype = _checkpoint(name, _weights_names(config, variant, use_safetensors), config, hub)
+    else:
+        saved, listed_dtype = gguf.state_dict_of(contents, cls, config, gguf_file), "float32"
     if dtype == "auto" and config.dtype is None:
         dtype = listed_dtype or "auto"
     model = built_from(saved, cls, name, is_strict=False, config=config, dtype=dtype, **options)
     model.name_or_path = model.config.name_or_path = name
-    if model.can_generate():
+    if model.can_generate() and (gguf_file is None or generation):
         model.adjust_generation_fn(generation, False, None, name, **hub, trust_remote_code=is_trusted)
     return model.to(device)
 
@@ -67,6 +78,24 @@ def import_transformers() -> Any:
     except ImportError:
         raise UsageError("this needs transformers: install lastuse with its extra `hf`") from None
     return transformers
+
+
+def _import_gguf() -> Any:
+    try:
+        from lastuse.checkpoints import gguf_models
+    except ImportError:
+        raise UsageError(
+            "gguf_file= needs gguf and a recent transformers: install lastuse with its extra `gguf`"
+        ) from None
+    return gguf_models
+
+
+def _find(name: str, hub: Mapping[str, Any], file: str) -> Path | None:
+    """A file of a folder or of the hub."""
+    found = import_transformers().utils.cached_file(
+        name, file, _raise_exceptions_for_missing_entries=False, **hub
+    )
+    return Path(found) if found else None
 
 
 def named_class(config: Any, is_trusted: bool = False) -> Any:
@@ -140,12 +169,7 @@ def _checkpoint(
     name: str, files: Sequence[str], config: Any, hub: Mapping[str, Any]
 ) -> tuple[dict[str, Tensor], str | None]:
     """The tensors, and the dtype that an index of shards may give."""
-
-    def find(file: str) -> Path | None:
-        utils = import_transformers().utils
-        found = utils.cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
-        return Path(found) if found else None
-
+    find = partial(_find, name, hub)
     path = next(filter(None, map(find, files)), None)
     if path is None:
         raise FormatError(f"{name} has no weights: none of {', '.join(files)}")

@@ -106,7 +106,8 @@ class Extent(NamedTuple):
     def copy_to(self, target: Tensor) -> None:
         """`target` has its shape. A large extent is halved until each half fits in a window."""
         record, geometry = self
-        is_direct = geometry.is_run and target.is_contiguous() and target.dtype == record.dtype
+        can_cast = target.dtype == record.dtype or record.encoding.decode is not None
+        is_direct = geometry.is_run and target.is_contiguous() and can_cast
         is_at_hand = record.is_pinned and record.is_plain
         if is_direct and not is_at_hand:
             record.read_into(target, geometry.offset)

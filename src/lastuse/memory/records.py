@@ -12,7 +12,7 @@ from lastuse.memory.encodings import Encoding
 from lastuse.memory.mappings import bytes_of, outside_arena
 from lastuse.memory.store import Store
 
-_DECODED_BYTES = 1 << 20  # the most that is decoded at once
+_READ_BYTES = 1 << 20  # the most that is read at once to be decoded
 
 
 @dataclass(eq=False)
@@ -32,7 +32,7 @@ class Record:
 
     @property
     def nbytes(self) -> int:
-        return len(self.encoding.blocks_of(0, self.count)) * self.encoding.block_bytes
+        return self.encoding.bytes_of(self.count)
 
     @property
     def is_plain(self) -> bool:
@@ -58,15 +58,32 @@ class Record:
         size = self.encoding.block_bytes
         return self.store.window(self.offset + start * size, count * size).view(self.dtype)
 
-    def read_into(self, target: Tensor, start: int) -> None:
-        """Fill a contiguous tensor of the record's dtype, without mapping anything."""
+    def encoded(self, start: int, count: int) -> Tensor:
+        """The bytes of the whole blocks that hold these elements, to be read and not written."""
         self.uses += 1
-        if self.encoding.decode is None:
-            self.store.read_into(bytes_of(target), self.offset + start * self.encoding.block_bytes)
+        first, length = self.encoding.bytes_of(start), self.encoding.bytes_of(count)
+        if (pinned := self.pinned) is None:
+            return self.store.window(self.offset + first, length)
+        pinned = pinned if pinned.dtype is torch.uint8 else pinned.view(torch.uint8)
+        return pinned if count == self.count else pinned[first : first + length]
+
+    def read_into(self, target: Tensor, start: int) -> None:
+        """Fill a contiguous tensor, without mapping anything. For a plain record it has that one's dtype."""
+        self.uses += 1
+        encoding, size = self.encoding, self.encoding.block_elements
+        if encoding.decode is None:
+            self.store.read_into(bytes_of(target), self.offset + start * encoding.block_bytes)
             return
-        step = _DECODED_BYTES // self.dtype.itemsize
-        for number, part in enumerate(target.view(-1).split(step)):
-            part.copy_(self._decoded(start + number * step, len(part)))
+        rest = target.view(-1)
+        while len(rest):
+            count = min(len(rest) // size, _READ_BYTES // encoding.block_bytes) * size
+            if count and start % size == 0:
+                self._decode_into(rest[:count], start)
+            else:  # part of a block
+                self._decode_into(block := outside_arena((size,), self.dtype), start - start % size)
+                count = min(len(rest), size - start % size)
+                rest[:count] = block[start % size :][:count]
+            rest, start = rest[count:], start + count
 
     def pin(self) -> None:
         if self.pinned is None and (self.is_plain or self.encoding.decode):
@@ -77,15 +94,12 @@ class Record:
         self.pinned = None
         self.store.unpin()
 
-    def _decoded(self, start: int, count: int) -> Tensor:
-        """The blocks at its two ends are decoded whole."""
-        encoding, blocks = self.encoding, self.encoding.blocks_of(start, count)
-        assert encoding.decode is not None
-        first, length = blocks.start * encoding.block_bytes, len(blocks) * encoding.block_bytes
+    def _decode_into(self, target: Tensor, start: int) -> None:
+        first, length = self.encoding.bytes_of(start), self.encoding.bytes_of(len(target))
         if (pinned := self.pinned) is not None:
-            encoded = pinned[first : first + length]
+            blocks = pinned[first : first + length]
         else:
-            encoded = outside_arena((length,), torch.uint8)
-            self.store.read_into(bytes_of(encoded), self.offset + first)
-        skipped = start - blocks.start * encoding.block_elements
-        return encoding.decode(encoded.view(len(blocks), -1)).reshape(-1)[skipped : skipped + count]
+            self.store.read_into(
+                bytes_of(blocks := outside_arena((length,), torch.uint8)), self.offset + first
+            )
+        self.encoding.decode_into(target, blocks)

@@ -20,6 +20,7 @@ from lastuse.memory.mappings import outside_arena
 from lastuse.memory.recipes import WINDOW_BYTES, Extent, Geometry, Recipe
 from lastuse.memory.source import view_of
 from lastuse.ops import native
+from lastuse.ops.encoded import multiply_encoded
 
 BLOCK_BYTES = 16 << 20  # the most of a weight that is in memory at once
 _FEW_ROWS = 6  # for which the kernel reads the file itself: see `cpp/from_file.h`
@@ -85,6 +86,10 @@ class _Product:
         if self._recipe is None or 0 in view.shape:  # a view that had to be copied is in memory
             self._multiply(made, input, view_of(access.ordinary(self._weight), view), bias, adds=False)
             return
+        if self._is_encoded() and multiply_encoded(made, input, self._recipe, view, self._most_bytes(view)):
+            if bias is not None:
+                made.add_(bias)
+            return
         is_small = made.nbytes <= min(view.numel, WINDOW_BYTES)  # so a part fits in the room for a window
         blocks = _blocks(self._recipe, view, self._dtype, made.element_size() >= 4, at_seams=is_small)
         for block in blocks:
@@ -103,6 +108,16 @@ class _Product:
                 )
                 columns.copy_(part)
                 del part
+
+    def _is_encoded(self) -> bool:
+        """Whether it is in blocks, or in half precision that no native product widens."""
+        assert self._recipe is not None
+        if self._recipe.records[0].encoding.decode is not None:
+            return True
+        return not self._natively and self._recipe.dtype == self._dtype
+
+    def _most_bytes(self, view: Geometry) -> int:
+        return min(view.numel * self._dtype.itemsize, BLOCK_BYTES)
 
     def _by_block(self, made: Tensor, input: Tensor, block: _Block, bias: Tensor | None, adds: bool) -> None:
         view, run = block.view, block.run

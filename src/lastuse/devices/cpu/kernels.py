@@ -28,6 +28,8 @@ _SCHEMAS = (
     *(f"{name}_(Tensor(a!) into, {arguments}) -> Tensor(a!)" for name, arguments in _OVERWRITING.items()),
     f"attend({_ATTENTION}) -> Tensor",
     "product_from_file_(Tensor(a!) made, Tensor input, Tensor? bias, int file, int start, str dtype) -> bool",
+    "decode_(Tensor(a!) made, Tensor blocks, str encoding) -> ()",
+    "encoded_product_(Tensor(a!) made, Tensor x, Tensor blocks, str encoding, int at, Tensor? order) -> ()",
 )
 
 

@@ -3,6 +3,7 @@
 #include "attention.h"
 #include "boxing.h"
 #include "convolve.h"
+#include "encoded.h"
 #include "from_file.h"
 #include "fused.h"
 
@@ -21,6 +22,8 @@ extern "C" [[gnu::visibility("default")]] int lastuse_implement(const char* spac
   implement("convolve", TORCH_BOX(Forms<convolve>::anew));
   implement("convolve_", TORCH_BOX(Forms<convolve>::over));
   implement("product_from_file_", TORCH_BOX(Operator<product_from_file>::call));
+  implement("decode_", TORCH_BOX(Operator<decode>::call));
+  implement("encoded_product_", TORCH_BOX(Operator<encoded_product>::call));
   implement("attend", TORCH_BOX(Operator<attend>::call));
   return failure;
 }
