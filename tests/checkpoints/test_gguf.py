@@ -11,11 +11,12 @@ import torch
 import transformers
 from gguf_support import TYPES, WORDS, random_blocks, write_model
 from memory_support import on_linux, unread
+from native_support import count
 from torch.testing import assert_close
 
 import lastuse
 from lastuse.checkpoints.gguf_files import read_gguf
-from lastuse.ops import streamed
+from lastuse.ops import native, streamed
 
 pytestmark = on_linux
 PROMPT = torch.arange(40)[None] * 7 % WORDS
@@ -96,7 +97,8 @@ def test_bfloat16_is_as_near_to_float64_as_eager_is(tmp_path, monkeypatch, lengt
     (model, reference), (_, exact) = both(path, torch.bfloat16), both(path, torch.float64)
     assert_same_weights(model, reference)
     truth = exact(tokens).logits
-    error = (lastuse.compile(model)(tokens).logits - truth).norm()
+    error = ((fast := lastuse.compile(model))(tokens).logits - truth).norm()
+    assert count(fast, "lastuse.streamed_product") == (15 if length <= 16 and native.available() else 0)
     assert error <= 2 * (reference(tokens).logits - truth).norm()
 
 

@@ -129,7 +129,7 @@ def test_a_few_calls_that_come_again_among_many_others_do_not_restart_compiling(
     for declined, pays in ((1, True), (50, False)):
         accounts = Payoff()
         made = [accounts.add(Account(argument_bytes=8, seconds=1)) for _ in range(4)]
-        assert not any([accounts.pays(8) for _ in range(declined)])
+        assert not any(accounts.pays(8) for _ in range(declined))
         for account in made:
             account.calls += 2
         assert accounts.pays(8) == pays

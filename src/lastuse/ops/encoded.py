@@ -9,12 +9,10 @@ import torch
 from torch import Tensor
 
 from lastuse.devices.cpu.kernels import kernel_library
+from lastuse.ir.fetching import ENCODED_ROW_STEP, MOST_ENCODED_ROWS
 from lastuse.memory.encodings import DECODED_TO
 from lastuse.memory.recipes import Extent, Geometry, Recipe
 from lastuse.memory.records import Record
-
-_FEW_ROWS = 16  # see `cpp/encoded.h`
-_SHORTEST_ROW = 32  # each row is a multiple of this many elements
 
 
 class _Rows(NamedTuple):
@@ -31,7 +29,7 @@ def multiply_encoded(made: Tensor, input: Tensor, recipe: Recipe, view: Geometry
 
     No more than `most_bytes` of the weight are mapped at once.
     """
-    is_few = 0 < input.numel() <= _FEW_ROWS * view.shape[1] and input.is_contiguous()
+    is_few = 0 < input.numel() <= MOST_ENCODED_ROWS * view.shape[1] and input.is_contiguous()
     if not is_few or input.dtype not in DECODED_TO or (library := kernel_library()) is None:
         return False
     if (key := (view, most_bytes)) not in recipe.blocks:
@@ -48,7 +46,11 @@ def multiply_encoded(made: Tensor, input: Tensor, recipe: Recipe, view: Geometry
 def _rows_of(recipe: Recipe, view: Geometry, most_bytes: int) -> list[_Rows]:
     """All rows of a matrix, or none if the kernel cannot read some."""
     (length, depth), encodings = view.shape, [record.encoding for record in recipe.records]
-    if view.strides != (depth, 1) or depth % _SHORTEST_ROW or not all(item.is_native for item in encodings):
+    if (
+        view.strides != (depth, 1)
+        or depth % ENCODED_ROW_STEP
+        or not all(item.is_native for item in encodings)
+    ):
         return []
     step = max(most_bytes // max(item.bytes_of(depth) for item in encodings), 1)
     found, first = [], 0

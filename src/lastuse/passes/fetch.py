@@ -8,14 +8,24 @@ only the rows are read. A product reads its weight itself, and takes half precis
 from __future__ import annotations
 
 from collections.abc import Mapping
+from math import prod
 
 from lastuse.analysis.aliases import Aliases
 from lastuse.ir.builder import Builder, dense
-from lastuse.ir.fetching import FETCH, GROUPED_PRODUCT, READ, READ_ROWS, STREAMED_PRODUCT, Stored
+from lastuse.ir.fetching import (
+    ENCODED_ROW_STEP,
+    FETCH,
+    GROUPED_PRODUCT,
+    MOST_ENCODED_ROWS,
+    READ,
+    READ_ROWS,
+    STREAMED_PRODUCT,
+    Stored,
+)
 from lastuse.ir.nodes import Block, Name, Op, Var
 from lastuse.ir.operators import Facts
 from lastuse.ir.types import tensor
-from lastuse.passes.native.products import as_linear
+from lastuse.passes.native.products import Linear, as_linear
 from lastuse.passes.stage import Pass, PassContext, Stage
 
 _HALVES = ("bfloat16", "float16")
@@ -120,7 +130,7 @@ class _Fetcher:
         return True
 
     def _by_product(self, op: Op, builder: Builder) -> bool:
-        linear = None if self._context.exact else as_linear(op)
+        linear = None if self._context.exact else as_linear(op) or self._few_rows_in_half(op)
         if linear is None or linear.matrix not in self._handles:
             return False
         data = self._value(linear.input, builder, copies=True)
@@ -129,6 +139,17 @@ class _Fetcher:
         args = (data, linear.matrix, bias, dtype, linear.is_transposed, natively)
         builder.define(op.result, STREAMED_PRODUCT, *args)
         return True
+
+    def _few_rows_in_half(self, op: Op) -> Linear | None:
+        """A product in half precision of so few rows that the kernel for encoded weights is faster."""
+        linear = next(filter(None, (as_linear(op, dtype) for dtype in _HALVES)), None)
+        if linear is None or self._context.native is None:
+            return None
+        *rows, depth = linear.input.tensor.sizes_at(self._context.sizes)
+        has_dense_rows = (
+            linear.matrix.tensor.strides[linear.is_transposed] == 1 and depth % ENCODED_ROW_STEP == 0
+        )
+        return linear if has_dense_rows and prod(rows) <= MOST_ENCODED_ROWS else None
 
     def _kernel_for(self, weight: Var) -> tuple[Name, bool]:
         """The dtype in which a product takes its blocks, and whether the native kernel multiplies them."""

@@ -49,7 +49,7 @@ def kernel_library() -> Kernels:
 
 def build_kernels(vector_flags: Sequence[str]) -> ctypes.CDLL:
     source = Path(__file__).parent / "cpp" / "kernels.cpp"
-    return load_against_torch(source, [*vector_flags, *_FLAGS], compiler_bytes=280 << 20)
+    return load_against_torch(source, [*vector_flags, *_FLAGS], compiler_bytes=300 << 20)
 
 
 def load_kernels(namespace: str, vector_flags: Sequence[str]) -> Kernels:

@@ -40,12 +40,12 @@ class _Unfit(Exception):
     """The signal that a call has no formula along these rows."""
 
 
-def is_float(var: object) -> bool:
+def is_float(var: object, dtype: str = "float32") -> bool:
     """Whether this is a tensor that the native kernels take."""
     type_ = getattr(var, "type", None)
     return (
         isinstance(type_, TensorType)
-        and (type_.dtype, type_.device) == ("float32", "cpu")
+        and (type_.dtype, type_.device) == (dtype, "cpu")
         and not type_.depends_on_data
         and 0 not in type_.shape
     )

@@ -55,7 +55,7 @@ class Linear(NamedTuple):
         return builder.define(self.matrix.with_type(flipped), PERMUTE, self.matrix, (1, 0))
 
 
-def as_linear(op: Op) -> Linear | None:
+def as_linear(op: Op, dtype: str = "float32") -> Linear | None:
     if op.name == "aten.linear.default":
         found = Linear(op.args[0], op.args[1], op.args[2], True)
     elif op.name in ("aten.mm.default", "aten.matmul.default"):
@@ -64,7 +64,10 @@ def as_linear(op: Op) -> Linear | None:
         found = Linear(op.args[1], op.args[2], op.args[0], False)
     else:
         return None
-    if not all(map(is_float, (*op.operands, op.result))) or not op.result.tensor.is_contiguous:
+    if (
+        not all(is_float(var, dtype) for var in (*op.operands, op.result))
+        or not op.result.tensor.is_contiguous
+    ):
         return None
     if found.matrix.tensor.rank != 2 or not found.matrix.tensor.is_static:
         return None
