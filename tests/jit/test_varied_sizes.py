@@ -152,3 +152,15 @@ CONVOLUTIONS = """
 def test_planning_under_a_tight_limit_stays_inside_it(script):
     (last,) = pauses_of(script)
     assert last.peak <= last.note
+
+
+def test_training_after_calls_of_varied_length_is_captured_once():
+    model = nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 8))
+    fast = lastuse.compile(model, train=True)
+    with torch.no_grad():
+        fast(torch.zeros(2, 5, dtype=torch.long)), fast(torch.zeros(2, 7, dtype=torch.long))
+    for length in (9, 12):
+        tokens = torch.randint(50, (2, length))
+        found, expected = (torch.autograd.grad(call(tokens).sum(), model[0].weight) for call in (fast, model))
+        torch.testing.assert_close(found, expected)
+    assert fast._lastuse_forward.differentiator.captures.count == 1

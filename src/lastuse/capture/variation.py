@@ -28,7 +28,12 @@ class Variation:
         self._first: dict[str, Any] = {}  # each argument's shape, or its value if an integer
         self._last: dict[str, Any] = {}  # the same, at its last capture
         self._varied: dict[str, frozenset[int]] = {}
+        self._hinted: dict[str, frozenset[int]] = {}
         self._shapes: dict[Hashable, list[list[Any]]] = {}  # the leaves' in each capture of a kind of call
+
+    def take_hints(self, other: Variation) -> None:
+        """A length that has varied in other calls of the model, as in generation, will vary in these too."""
+        self._hinted = dict(other._varied)
 
     def expect(self, path: str, dims: Iterable[int] = ()) -> None:
         """Let these dimensions of an argument vary from the start, or the argument if it is an integer."""
@@ -43,7 +48,8 @@ class Variation:
         paths = dict(leaf_paths(arguments.spec))
         shapes = [leaf if type(leaf) is int else tuple(leaf.shape) for leaf in arguments.leaves]
         lengths = _padded_lengths(arguments) if self._is_training else _short_lengths(arguments)
-        self._learn({paths[at]: shape for at, shape in enumerate(shapes)}, lengths)
+        by_path = {paths[at]: shape for at, shape in enumerate(shapes)}
+        self._learn(by_path, lengths | self._hinted_lengths(by_path))
         varying: dict[int, frozenset[int]] = {}
         for at, shape in enumerate(shapes):
             if (dims := self._varied.get(paths[at])) is None:
@@ -56,6 +62,10 @@ class Variation:
         history = self._shapes.setdefault(family, [])
         history[:] = [*(other for other in history if other != shapes), shapes]
         return varying, _ties(arguments.leaves, varying, history)
+
+    def _hinted_lengths(self, shapes: dict[str, Any]) -> set[int]:
+        rows = {path: shape for path, shape in shapes.items() if type(shape) is tuple and len(shape) == 2}
+        return {shape[1] for path, shape in rows.items() if 1 in self._hinted.get(path, ())}
 
     def _learn(self, shapes: dict[str, Any], lengths: set[int]) -> None:
         """A new argument is taken to vary where it has one of `lengths`, or a size that has varied.

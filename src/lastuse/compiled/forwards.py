@@ -139,6 +139,8 @@ class PlannedCall(Transparent):
         )
         dispatcher.recorder = self.group.recorder
         dispatcher.captures.may_give_up = self._may_go_unplanned
+        if differentiable and isinstance(self.group.last, Dispatcher):
+            dispatcher.captures.variation.take_hints(self.group.last.captures.variation)
         return dispatcher
 
     def _may_go_unplanned(self, eager_bytes: int) -> bool:

@@ -174,7 +174,7 @@ class Fitter:
         """Deal with the operations above the limit, highest first, until one cannot be helped."""
         during = loops.profiled.profile.during
         taken = bytearray(len(during))
-        replacements = []
+        replacements: list[_Replacement] = []
         above = [at for at, level in enumerate(during) if level > limit]
         for position in sorted(above, key=lambda at: -during[at]):
             if taken[position]:
