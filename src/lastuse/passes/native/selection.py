@@ -52,7 +52,8 @@ def _attention(op: Op, sizes: Sizes) -> Op:
         mask, offset, scale = op.args[3], 0 if op.args[5] else None, op.kwargs.get("scale")
     else:
         return op
-    if not all(is_float(var) and var.tensor.rank == 4 for var in (*op.args[:3], op.result)):
+    dtype = op.result.tensor.dtype
+    if not all(is_float(var, dtype) and var.tensor.rank == 4 for var in (*op.args[:3], op.result)):
         return op
     query, key, value, made = (var.tensor for var in (*op.args[:3], op.result))
     _, heads, queries, depth = query.sizes_at(sizes)
@@ -63,8 +64,10 @@ def _attention(op: Op, sizes: Sizes) -> Op:
         and heads % evaluate(key.shape[1], sizes) == 0
         and made.order[3] == 3
         and made.has_strides(dense_strides(made.shape, made.order))
-        and (mask is None or (mask.tensor.rank == 4 and mask.tensor.dtype in ("bool", "float32")))
+        and (mask is None or (mask.tensor.rank == 4 and mask.tensor.dtype in ("bool", "float32", dtype)))
     )
-    if not fits or queries < _FEWEST_QUERIES or depth > _DEEPEST_HEAD:
+    # In float32 the kernel is for many queries, and in half precision for few.
+    is_faster = dtype in ("bfloat16", "float16") if queries < _FEWEST_QUERIES else dtype == "float32"
+    if not fits or not is_faster or depth > _DEEPEST_HEAD:
         return op
     return replace(op, name=ATTEND, args=(*op.args[:3], mask, offset, scale, made.order), kwargs={})

@@ -5,32 +5,13 @@
 
 #pragma once
 
+#include "few_queries.h"
 #include "product.h"
 
 namespace lastuse {
 
 constexpr int64_t kKeys = kPanel > 16 ? 96 : 192;  // in a block, whose scores stay in the first-level cache
 constexpr int64_t kQueryFloats = 24 << 10;         // of a task's queries, which stay in the second
-
-// A tensor of shape (batch, heads, rows, columns), in which a size of 1 broadcasts.
-template <typename Element>
-class Heads {
- public:
-  Heads(const Element* data, const Tensor& tensor, int64_t heads) : data_(data) {
-    const Sizes sizes = tensor.sizes();
-    require(sizes.size() == 4 && sizes[1] && heads % sizes[1] == 0, "bad heads");
-    for (int dim = 0; dim < 4; ++dim) strides_[dim] = sizes[dim] == 1 ? 0 : tensor.stride(dim);
-    group_ = heads / sizes[1];
-  }
-
-  Grid<Element> of(int64_t batch, int64_t head) const {
-    return {data_ + batch * strides_[0] + head / group_ * strides_[1], strides_[2], strides_[3]};
-  }
-
- private:
-  const Element* data_;
-  int64_t strides_[4], group_;
-};
 
 // One number for each query of a panel.
 using Lanes = Vector[kTileVectors];
@@ -193,9 +174,14 @@ inline Tensor attend(const Tensor& query, const Tensor& key, const Tensor& value
   for (int dim = 0; mask && dim < 4; ++dim)
     require(mask->dim() == 4 && (mask->size(dim) == 1 || mask->size(dim) == scores[dim]),
             "the mask does not fit");
+  const float factor = scale.value_or(1 / std::sqrt(depth));
+  if (const int32_t dtype = aoti_torch_dtype_bfloat16(); holds(query, dtype))
+    return attend_few<BFloat16>(query, key, value, mask, offset, factor, order, dtype);
+  if (const int32_t dtype = aoti_torch_dtype_float16(); holds(query, dtype))
+    return attend_few<Float16>(query, key, value, mask, offset, factor, order, dtype);
   const Tensor made = result(query.sizes(), order, nullptr);
   if (!made.numel()) return made;
-  const Attention attention(query, key, value, mask, offset, scale.value_or(1 / std::sqrt(depth)), made);
+  const Attention attention(query, key, value, mask, offset, factor, made);
   const bool threaded = made.numel() * key.size(2) >= kThreadedProduct / 2;
   const int64_t planes = query.size(0) * heads;
   const int64_t wanted =

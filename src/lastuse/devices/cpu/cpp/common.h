@@ -90,7 +90,8 @@ inline float* workspace(size_t count) {
 }
 
 // A dense result whose dimensions lie in memory in `order`: `into` if that is laid out so, or a new tensor.
-inline Tensor result(Sizes shape, Sizes order, const Tensor* into) {
+inline Tensor result(Sizes shape, Sizes order, const Tensor* into,
+                     int32_t dtype = aoti_torch_dtype_float32()) {
   require(order.size() == shape.size(), "the order does not fit the shape");
   Numbers strides(shape.size(), 0);
   int64_t step = 1;
@@ -100,7 +101,6 @@ inline Tensor result(Sizes shape, Sizes order, const Tensor* into) {
     strides[dim] = step;
     step *= std::max<int64_t>(shape[dim], 1);
   }
-  const int32_t dtype = aoti_torch_dtype_float32();
   bool fits = into && into->sizes().equals(shape) && holds(*into, dtype);
   for (size_t dim = 0; fits && dim < shape.size(); ++dim)
     fits = shape[dim] == 1 || into->stride(dim) == strides[dim];

@@ -9,15 +9,15 @@
 
 namespace lastuse {
 
-// The elements of a dense tensor of single or half precision, which are read and written as floats.
+// The memory of a tensor of single or half precision, which is read and written as floats.
 class Reals {
  public:
   explicit Reals(const Tensor& tensor)
       : data_(const_cast<void*>(tensor.const_data_ptr())),
         is_bfloat16_(holds(tensor, aoti_torch_dtype_bfloat16())),
         is_float16_(holds(tensor, aoti_torch_dtype_float16())) {
-    require(is_bfloat16_ || is_float16_ || holds(tensor, aoti_torch_dtype_float32()), "expected floats on the CPU");
-    require(tensor.is_contiguous(), "expected a dense tensor");
+    require(is_bfloat16_ || is_float16_ || holds(tensor, aoti_torch_dtype_float32()),
+            "expected floats on the CPU");
   }
 
   void read(float* to, int64_t count) const {
@@ -27,7 +27,8 @@ class Reals {
   }
 
   void write(Span place, const float* from) const {
-    if (is_float16_) return void(std::copy_n(from, place.count, static_cast<c10::Half*>(data_) + place.first));
+    if (is_float16_)
+      return void(std::copy_n(from, place.count, static_cast<c10::Half*>(data_) + place.first));
     if (!is_bfloat16_) return void(std::copy_n(from, place.count, static_cast<float*>(data_) + place.first));
     uint16_t* const to = static_cast<uint16_t*>(data_) + place.first;
     for (int64_t at = 0; at < place.count; at += kLanes) {
@@ -35,8 +36,10 @@ class Reals {
       const Vector some = load(from + at, place.count - at);
       const Bits to_even = (Bits(some) + 0x7fff + (Bits(some) >> 16 & 1)) >> 16;
       const Rounded rounded = __builtin_convertvector(some == some ? to_even : Bits{} + 0x7fc0, Rounded);
-      if (at + kLanes <= place.count) std::memcpy(to + at, &rounded, sizeof rounded);
-      else std::memcpy(to + at, &rounded, 2 * (place.count - at));
+      if (at + kLanes <= place.count)
+        std::memcpy(to + at, &rounded, sizeof rounded);
+      else
+        std::memcpy(to + at, &rounded, 2 * (place.count - at));
     }
   }
 
@@ -65,7 +68,8 @@ struct Decoder {
   template <typename Encoding>
   static void decode_blocks(const uint8_t* from, int64_t count, float* to) {
     for (; count > 0; count -= Encoding::kElements, from += Encoding::kBytes, to += Encoding::kElements)
-      Encoding::decode(from, [&](int at, Vector some) __attribute__((always_inline)) { store(to + at, some); });
+      Encoding::decode(from,
+                       [&](int at, Vector some) __attribute__((always_inline)) { store(to + at, some); });
   }
 
   template <typename Encoding, int kRows>
@@ -73,8 +77,10 @@ struct Decoder {
     constexpr int kChains = kRows == 1 ? 4 : 2;  // sums of each row, so that additions overlap
     constexpr int kAhead = 4096;
     Vector totals[kRows][kChains] = {};
-    for (const float* end = input + depth; input < end; input += Encoding::kElements, weight += Encoding::kBytes) {
-      UNROLLED (line, (Encoding::kBytes + kLine - 1) / kLine) __builtin_prefetch(weight + kAhead + line * kLine, 0, 2);
+    for (const float* end = input + depth; input < end;
+         input += Encoding::kElements, weight += Encoding::kBytes) {
+      UNROLLED (line, (Encoding::kBytes + kLine - 1) / kLine)
+        __builtin_prefetch(weight + kAhead + line * kLine, 0, 2);
       Encoding::decode(weight, [&](int at, Vector some) __attribute__((always_inline)) {
         UNROLLED (row, kRows) {
           Vector& total = totals[row][at / kLanes % kChains];
@@ -90,13 +96,15 @@ struct Decoder {
 };
 
 inline const uint8_t* bytes_in(const Tensor& blocks) {
-  require(holds(blocks, aoti_torch_dtype_uint8()) && blocks.is_contiguous(), "expected dense bytes on the CPU");
+  require(holds(blocks, aoti_torch_dtype_uint8()) && blocks.is_contiguous(),
+          "expected dense bytes on the CPU");
   return static_cast<const uint8_t*>(blocks.const_data_ptr());
 }
 
 inline void decode(const Tensor& made, const Tensor& blocks, std::string_view encoding) {
   constexpr int64_t kAtOnce = 2048, kATask = 16 * kAtOnce;
   const Decoder decoder(encoding);
+  require(made.is_contiguous(), "expected a contiguous result");
   const Reals elements(made);
   const uint8_t* const from = bytes_in(blocks);
   const Span all{0, made.numel()};
@@ -115,20 +123,25 @@ inline void decode(const Tensor& made, const Tensor& blocks, std::string_view en
 
 // Fills columns of `made` from `first_column` on, one for each row of the weight that `order` lists.
 // Without an order it takes all the rows in `blocks`.
-inline void encoded_product(const Tensor& made, const Tensor& input, const Tensor& blocks, std::string_view encoding,
-                            int64_t first_column, const MaybeTensor& order) {
+inline void encoded_product(const Tensor& made, const Tensor& input, const Tensor& blocks,
+                            std::string_view encoding, int64_t first_column, const MaybeTensor& order) {
   constexpr int64_t kMostRows = 16, kATask = 64;
   const Decoder decoder(encoding);
   require(input.dim() > 0 && made.dim() > 0 && input.numel(), "the result does not fit the input");
-  const int64_t depth = input.size(input.dim() - 1), rows = input.numel() / depth, width = made.size(made.dim() - 1);
+  const int64_t depth = input.size(input.dim() - 1), rows = input.numel() / depth,
+                width = made.size(made.dim() - 1);
   require(rows <= kMostRows && rows * width == made.numel(), "expected a few rows");
+  require(input.is_contiguous() && made.is_contiguous(), "expected contiguous rows");
   require(depth % decoder.elements == 0, "a row is not whole blocks");
-  const int64_t row_bytes = depth / decoder.elements * decoder.bytes, weight_rows = blocks.numel() / row_bytes;
-  require(!order || (holds(*order, aoti_torch_dtype_int64()) && order->is_contiguous()), "expected dense indices");
+  const int64_t row_bytes = depth / decoder.elements * decoder.bytes,
+                weight_rows = blocks.numel() / row_bytes;
+  require(!order || (holds(*order, aoti_torch_dtype_int64()) && order->is_contiguous()),
+          "expected dense indices");
   const int64_t* const picked = order ? static_cast<const int64_t*>(order->const_data_ptr()) : nullptr;
   const Span columns{0, order ? order->numel() : weight_rows};
   require(0 <= first_column && first_column + columns.count <= width, "the weight does not fit the result");
-  require(!picked || std::all_of(picked, picked + columns.count, [&](uint64_t row) { return row < uint64_t(weight_rows); }),
+  require(!picked || std::all_of(picked, picked + columns.count,
+                                 [&](uint64_t row) { return row < uint64_t(weight_rows); }),
           "a row is outside the weight");
   const uint8_t* const weight = bytes_in(blocks);
   const Reals results(made);
@@ -141,7 +154,8 @@ inline void encoded_product(const Tensor& made, const Tensor& input, const Tenso
       count = std::bit_floor(std::min<uint64_t>(rows - row, 4));
       for (int64_t at = 0; at < some.count; ++at) {
         const int64_t column = some.first + at;
-        decoder.dots[count / 2](weight + (picked ? picked[column] : column) * row_bytes, left + row * depth, depth, dots);
+        decoder.dots[count / 2](weight + (picked ? picked[column] : column) * row_bytes, left + row * depth,
+                                depth, dots);
         for (int64_t other = 0; other < count; ++other) sums[row + other][at] = dots[other];
       }
     }

@@ -23,7 +23,9 @@ INLINE Integers load_signed(const uint8_t* from) { return Integers(X86(cvtepi8_e
 INLINE float half_at(const uint8_t* from) { return _cvtsh_ss(read_as<uint16_t>(from)); }
 #else
 typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
-INLINE Integers load_bytes(const uint8_t* from) { return __builtin_convertvector(read_as<Bytes>(from), Integers); }
+INLINE Integers load_bytes(const uint8_t* from) {
+  return __builtin_convertvector(read_as<Bytes>(from), Integers);
+}
 INLINE Integers load_signed(const uint8_t* from) { return (load_bytes(from) ^ 128) - 128; }
 INLINE float half_at(const uint8_t* from) { return read_as<c10::Half>(from); }
 #endif
@@ -46,7 +48,8 @@ struct Plain {
   static constexpr int kElements = 32, kBytes = 64;
 
   INLINE static void decode(const uint8_t* block, const auto& step) {
-    UNROLLED (part, kElements / kLanes) step(part * kLanes, load(reinterpret_cast<const Element*>(block) + part * kLanes));
+    UNROLLED (part, kElements / kLanes)
+      step(part * kLanes, load(reinterpret_cast<const Element*>(block) + part * kLanes));
   }
 };
 
@@ -101,7 +104,8 @@ struct MXFP4 {
 
   INLINE static void decode(const uint8_t* block, const auto& step) {
     const uint32_t exponent = block[0];
-    const float half_scale = std::bit_cast<float>(exponent < 2 ? 1u << (21 + exponent) : (exponent - 1) << 23);
+    const float half_scale =
+        std::bit_cast<float>(exponent < 2 ? 1u << (21 + exponent) : (exponent - 1) << 23);
     const auto value = [&](Integers codes) {
       const Integers size = codes & 7, twice = size < 4 ? size : (2 + (size & 1)) << ((size >> 1) - 1 & 3);
       return half_scale * as_floats(codes < 8 ? twice : -twice);
@@ -119,18 +123,23 @@ struct GroupScales {
     const uint32_t words[] = {first & kSix, (rest & kFour) | (first >> 2 & kTwo), second & kSix,
                               (rest >> 4 & kFour) | (second >> 2 & kTwo)};
     UNROLLED (part, 16 / kLanes) {
-      const Vector shared = lane_numbers() + int(part * kLanes) < 8 ? splat(half_at(block)) : splat(half_at(block + 2));
-      store(numbers + part * kLanes, shared * as_floats(load_bytes(reinterpret_cast<const uint8_t*>(words) + part * kLanes)));
+      const Vector shared =
+          lane_numbers() + int(part * kLanes) < 8 ? splat(half_at(block)) : splat(half_at(block + 2));
+      store(numbers + part * kLanes,
+            shared * as_floats(load_bytes(reinterpret_cast<const uint8_t*>(words) + part * kLanes)));
     }
     asm("" : "+m"(numbers));  // a broadcast from memory costs no shuffle
   }
 
-  INLINE Vector value(int group, Integers codes) const { return numbers[group] * as_floats(codes) - numbers[8 + group]; }
+  INLINE Vector value(int group, Integers codes) const {
+    return numbers[group] * as_floats(codes) - numbers[8 + group];
+  }
 
   alignas(kLine) float numbers[16];
 };
 
-// Group scales, and 32 bytes for each two groups: the first in their low nibbles, the second in their high ones.
+// Group scales, and 32 bytes for each two groups: the first in their low nibbles, the second in their high
+// ones.
 struct Q4_K {
   static constexpr int kElements = 256, kBytes = 144;
 
@@ -174,12 +183,14 @@ struct Q6_K {
     alignas(kLine) float scales[16];
     alignas(kLine) uint8_t codes[kElements];
     UNROLLED (part, 16 / kLanes)
-      store(scales + part * kLanes, half_at(block + 208) * as_floats(load_signed(block + 192 + part * kLanes)));
+      store(scales + part * kLanes,
+            half_at(block + 208) * as_floats(load_signed(block + 192 + part * kLanes)));
     UNROLLED (group, 8) {
       Words low, high;
       std::memcpy(&low, block + group / 4 * 64 + group % 2 * 32, sizeof low);
       std::memcpy(&high, block + 128 + group / 4 * 32, sizeof high);
-      const Codes some = Codes((low >> group % 4 / 2 * 4 & 15 * kEach) | (high >> group % 4 * 2 & 3 * kEach) << 4) - 32;
+      const Codes some =
+          Codes((low >> group % 4 / 2 * 4 & 15 * kEach) | (high >> group % 4 * 2 & 3 * kEach) << 4) - 32;
       std::memcpy(codes + 32 * group, &some, sizeof some);
     }
     asm("" : "+m"(scales), "+m"(codes));
