@@ -22,6 +22,7 @@ def tight():
 def held_bytes():
     """What this process holds once it has given back all that it can."""
     HOST_LEDGER.pins.clear()
+    HOST_LEDGER.space.shrink_libraries()
     HOST_LEDGER.tidy()
     return HOST_LEDGER.held_bytes()
 
