@@ -119,7 +119,7 @@ def _value(data: mmap.mmap, code: int) -> Any:
 
 def _encoding_of(entry: _Entry, file_name: str) -> Encoding:
     try:
-        encoding = encoding_named(gguf.GGMLQuantizationType(entry.code).name)
+        encoding = _encoding_named(gguf.GGMLQuantizationType(entry.code).name)
     except (ValueError, NotImplementedError):
         raise FormatError(
             f"{entry.name} in {file_name} has the type {entry.code}, which the gguf package cannot decode"
@@ -130,7 +130,7 @@ def _encoding_of(entry: _Entry, file_name: str) -> Encoding:
 
 
 @cache
-def encoding_named(name: str) -> Encoding:
+def _encoding_named(name: str) -> Encoding:
     """Raises `NotImplementedError` for a type that the package only lists."""
     if name in _PLAIN:
         return Encoding.plain(_PLAIN[name])

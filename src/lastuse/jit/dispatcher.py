@@ -147,7 +147,7 @@ class Dispatcher:
             if key not in entry.plans:  # a limit that is no longer the smallest seldom comes back
                 kept = (None, key.limit_bytes)
                 entry.plans = {old: plans for old, plans in entry.plans.items() if old.limit_bytes in kept}
-            plans = entry.plans.setdefault(key, PlanSet(call.capture))
+            plans = entry.plans.get(key) or entry.plans.setdefault(key, PlanSet(call.capture))
             make, outlook = partial(self._make, call, key, mover), self._outlook(call, mover)
             found = plans.find(call.sizes) or plans.add(call.sizes, make, outlook)
         entry.account.eager_bytes = max(entry.account.eager_bytes, found.plan.eager_bytes)

@@ -13,6 +13,7 @@ from lastuse.ir.fetching import ENCODED_ROW_STEP, MOST_ENCODED_ROWS
 from lastuse.memory.encodings import DECODED_TO
 from lastuse.memory.recipes import Extent, Geometry, Recipe
 from lastuse.memory.records import Record
+from lastuse.ops import native
 
 
 class _Rows(NamedTuple):
@@ -30,15 +31,14 @@ def multiply_encoded(made: Tensor, input: Tensor, recipe: Recipe, view: Geometry
     No more than `most_bytes` of the weight are mapped at once.
     """
     is_few = 0 < input.numel() <= MOST_ENCODED_ROWS * view.shape[1] and input.is_contiguous()
-    if not is_few or input.dtype not in DECODED_TO or (library := kernel_library()) is None:
+    if not is_few or input.dtype not in DECODED_TO or kernel_library() is None:
         return False
     if (key := (view, most_bytes)) not in recipe.blocks:
         recipe.blocks[key] = _rows_of(recipe, view, most_bytes)
+    multiply = native.operator("lastuse.encoded_product_")._op
     for record, elements, first, order in recipe.blocks[key]:
         blocks = record.encoded(elements.start, len(elements))
-        library.operators.encoded_product_.default._op(
-            made, input, blocks, record.encoding.name, first, order
-        )
+        multiply(made, input, blocks, record.encoding.name, first, order)
         del blocks
     return bool(recipe.blocks[key])
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property, partial
+from heapq import nlargest
 
 from lastuse.analysis.profile import bytes_of, iteration, loop_bounds
 from lastuse.analysis.regions import Region, Regions
@@ -69,17 +70,14 @@ class Loops:
         op, liveness = self.profiled.block.ops[position], self.profiled.liveness
         touched = dict.fromkeys((*op.results, *op.operands) if liveness.operators.axes(op) else op.operands)
         own = [var for var in touched if set(liveness.aliases.roots(var)) & liveness.born.keys()]
-        seeds = sorted(filter(self._can_cut, own), key=lambda var: -bytes_of(var, self.profiled.sizes))[
-            :_SEEDS
-        ]
-        if not liveness.operators.axes(op) or (
-            8 * sum(bytes_of(var, self.profiled.sizes) for var in seeds)
-            < self.profiled.profile.during[position]
+        size = partial(bytes_of, sizes=self.profiled.sizes)
+        seeds = nlargest(_SEEDS, filter(self._can_cut, own), key=size)
+        if (
+            not liveness.operators.axes(op)
+            or 8 * sum(map(size, seeds)) < self.profiled.profile.during[position]
         ):
             alive = [root for root, born in liveness.born.items() if born <= position <= liveness.dies[root]]
-            seeds += sorted(
-                filter(self._can_cut, alive), key=lambda var: -bytes_of(var, self.profiled.sizes)
-            )[:1]
+            seeds += nlargest(1, filter(self._can_cut, alive), key=size)
         return list(dict.fromkeys(seeds))
 
     def _can_cut(self, var: Var) -> bool:
