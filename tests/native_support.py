@@ -10,8 +10,8 @@ from lastuse.devices.cpu.kernels import kernel_library, load_kernels
 
 needs_native = pytest.mark.skipif(not kernel_library(), reason="the native kernels cannot be built here")
 
-# The widths of Arm and of AVX-512, in the portable form that runs anywhere. Built quickly, and so slow.
-FORMS = {"portable": ["-O0", "-DLASTUSE_LANES=4"], "wide": ["-O0", "-DLASTUSE_LANES=16"]}
+# Arm's width, and AVX-512's with pairs, in the portable form that runs anywhere. Built quickly, and so slow.
+FORMS = {"portable": ["-O0", "-DLASTUSE_LANES=4"], "wide": ["-O0", "-DLASTUSE_LANES=16", "-DLASTUSE_PAIRS"]}
 
 
 @cache

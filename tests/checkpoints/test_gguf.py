@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 import lastuse
 from lastuse.checkpoints.gguf_files import read_gguf
-from lastuse.ops import native, streamed
+from lastuse.ops import streamed
 
 pytestmark = on_linux
 PROMPT = torch.arange(40)[None] * 7 % WORDS
@@ -98,7 +98,7 @@ def test_bfloat16_is_as_near_to_float64_as_eager_is(tmp_path, monkeypatch, lengt
     assert_same_weights(model, reference)
     truth = exact(tokens).logits
     error = ((fast := lastuse.compile(model))(tokens).logits - truth).norm()
-    assert count(fast, "lastuse.streamed_product") == (15 if length <= 16 and native.available() else 0)
+    assert count(fast, "lastuse.streamed_product") == 15
     assert error <= 2 * (reference(tokens).logits - truth).norm()
 
 

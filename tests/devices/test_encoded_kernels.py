@@ -35,26 +35,55 @@ def test_random_blocks_are_decoded_bit_for_bit(form, name):
 
 @every_form
 @every_encoding
-@pytest.mark.parametrize(("rows", "dtype"), [(1, torch.float32), (7, torch.float32), (16, torch.bfloat16)])
-def test_a_product_fills_its_columns_from_the_rows_in_their_order(form, name, rows, dtype):
-    blocks, input = tame_blocks(name, 70, 512), torch.randn(rows, 512, dtype=dtype)
-    expected, raw = (input.double() @ decoded(blocks, name).double().T).to(dtype), torch.from_numpy(blocks)
-    for order in (None, torch.randperm(70)):
-        made = torch.zeros(rows, 80, dtype=dtype)
-        kernels_in(form).operators.encoded_product_(made, input, raw.view(torch.uint8), name, 3, order)
-        assert_close(made[:, 3:73], expected if order is None else expected[:, order])
-        assert not made[:, :3].any() and not made[:, 73:].any()
+@pytest.mark.parametrize("rows", [1, 7, 16, 23])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_product_fills_its_columns_from_the_rows_in_their_order(form, name, rows, dtype, tmp_path):
+    operators, blocks = kernels_in(form).operators, tame_blocks(name, 70, 1280)
+    input, bias = torch.randn(rows, 1280, dtype=dtype), torch.randn(80, dtype=dtype)
+    exact = input.double() @ decoded(blocks, name).double().T
+    tolerance = max(torch.finfo(dtype).eps, 1e-5) * float(exact.abs().max())
+    raw = torch.from_numpy(blocks).view(torch.uint8)
+    (path := tmp_path / "blocks").write_bytes(bytes(5) + blocks.tobytes())
+    for order in ([0], torch.randperm(14).tolist()):
+        expected = exact.unflatten(1, (-1, len(order)))[..., order].flatten(1) + bias[3:73]
+        with path.open("rb") as file:
+            for source in [(raw, -1, 0), (None, file.fileno(), 5)][: 1 + (rows <= 16)]:
+                made, part = torch.zeros(rows, 80, dtype=dtype), [0, 0, 3, 70, len(order), *order]
+                assert operators.stored_product_(made, input, bias, part, name, *source)
+                assert_close(made[:, 3:73].double(), expected, rtol=0, atol=tolerance)
+                assert not made[:, :3].any() and not made[:, 73:].any()
 
 
-def test_operands_that_do_not_fit_are_refused():
+def test_a_product_by_pins_gives_nothing_once_one_has_gone():
+    operators, blocks = kernels_in("native").operators, tame_blocks("Q8_0", 6, 64)
+    input, parts = torch.randn(3, 64), [-1, 0, 0, 6, 1, 0, -2, 68, 6, 2, 1, 0]
+    for record in (-1, -2):
+        assert operators.pinned_product(input, None, parts) is None
+        operators.set_pin(torch.from_numpy(blocks), record, "Q8_0")
+    weight = decoded(blocks, "Q8_0")
+    assert_close(operators.pinned_product(input, None, parts), input @ torch.cat([weight, weight[1:3]]).T)
+    for record in (-1, -2):
+        operators.set_pin(torch.empty(0), record, "")
+        assert operators.pinned_product(input, None, parts) is None
+
+
+@pytest.mark.parametrize(
+    "part",
+    [[0, 0, 1, 4, 1, 0], [0, 0, 0, 4, 1, 1], [0, 0, 0, 3, 2, 0, 1], [0, 0, 0, 4, 2, 0], [0, 0, -1, 4, 1, 0]],
+)
+def test_a_part_that_does_not_fit_is_refused(part):
+    given = torch.empty(1, 4), torch.ones(1, 32), None, part, "Q8_0", torch.zeros(4, 34, dtype=torch.uint8)
+    with pytest.raises(RuntimeError, match="lastuse"):
+        kernels_in("native").operators.stored_product_(*given, -1, 0)
+
+
+def test_blocks_that_do_not_fit_are_refused():
     operators, blocks = kernels_in("native").operators, torch.zeros(4, 34, dtype=torch.uint8)
+    product = torch.empty(1, 4), torch.ones(1, 32), None, [0, 0, 0, 4, 1, 0], "Q8_0", blocks, -1
     for call in (
         lambda: operators.decode_(torch.empty(5, 32), blocks, "Q8_0"),
         lambda: operators.decode_(torch.empty(4, 32), blocks, "Q9"),
-        lambda: operators.encoded_product_(torch.empty(1, 4), torch.ones(1, 32), blocks, "Q8_0", 1, None),
-        lambda: operators.encoded_product_(
-            torch.empty(1, 4), torch.ones(1, 32), blocks, "Q8_0", 0, torch.tensor([4])
-        ),
+        lambda: operators.stored_product_(*product, 1),
     ):
         with pytest.raises(RuntimeError, match="lastuse"):
             call()

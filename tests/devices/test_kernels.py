@@ -13,30 +13,44 @@ from lastuse.ops import native
 pytestmark = needs_native
 
 
-def scattered(chooser, *shape):
+def scattered(chooser, *shape, dtype=None):
     order = list(range(len(shape)))
-    chooser.shuffle(order)
+    if chooser.random() < 0.7:
+        chooser.shuffle(order)
     step = chooser.choice([1, 1, 2])
-    return torch.empty_permuted((*shape[:-1], shape[-1] * step), order).normal_()[..., ::step]
+    return torch.empty_permuted((*shape[:-1], shape[-1] * step), order, dtype=dtype).normal_()[..., ::step]
 
 
 def assert_near(found, expected):
-    torch.testing.assert_close(found, expected.float(), rtol=1e-4, atol=3e-4, equal_nan=True)
+    """Half precision is rounded once, at the end."""
+    rounding = max(torch.finfo(found.dtype).eps, 1e-4)
+    torch.testing.assert_close(found.float(), expected.float(), rtol=rounding, atol=3e-4, equal_nan=True)
+
+
+def panels(kernels, weight, bias):
+    is_paired = kernels.has_pairs and weight.dtype is torch.bfloat16 and weight.size(1) % 2 == 0
+    return native.panels(weight, bias, kernels.panel_width, is_paired)
+
+
+every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_products_of_odd_sizes_and_strides(kernels, seed):
+@every_dtype
+def test_products_of_odd_sizes_and_strides(kernels, seed, dtype):
     chooser = random.Random(seed)
     torch.manual_seed(seed)
     rows = chooser.choice([(), (1,), (7,), (3, 5), (2, 1, 53), (301,)])
-    depth, columns = chooser.choice([1, 5, 64, 389, 801]), chooser.choice([1, 15, 16, 33, 130])
-    data, weight = scattered(chooser, *rows, depth), scattered(chooser, columns, depth)
-    bias, addend = (chooser.choice([None, scattered(chooser, *shape, columns)]) for shape in ((), rows))
+    depth, columns = chooser.choice([1, 5, 64, 389, 802, 1100]), chooser.choice([1, 15, 16, 33, 130])
+    data, weight = (scattered(chooser, *shape, depth, dtype=dtype) for shape in (rows, (columns,)))
+    bias, addend = (
+        chooser.choice([None, scattered(chooser, *shape, columns, dtype=dtype)]) for shape in ((), rows)
+    )
     expected = F.linear(data.double(), weight.double()) + sum(
-        item for item in (bias, addend) if item is not None
+        item.double() for item in (bias, addend) if item is not None
     )
     assert_near(native.product(data, weight, bias, addend, ""), expected)
-    packed = native.panels(weight, bias, kernels.panel_width)
+    packed = panels(kernels, weight, bias)
     assert_near(native.product(data, *packed, addend, "relu"), expected.relu())
 
 
@@ -63,7 +77,8 @@ def test_every_half_precision_number_is_widened_exactly(kernels, dtype, rows):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_convolutions_of_odd_sizes_and_strides(kernels, seed):
+@every_dtype
+def test_convolutions_of_odd_sizes_and_strides(kernels, seed, dtype):
     chooser = random.Random(seed)
     torch.manual_seed(seed)
     kernel, stride, padding, dilation = (
@@ -71,15 +86,15 @@ def test_convolutions_of_odd_sizes_and_strides(kernels, seed):
     )
     channels, columns = chooser.choice([1, 3, 8, 70]), chooser.choice([2, 16, 37])
     images = scattered(
-        chooser, chooser.randint(1, 3), channels, chooser.randint(7, 20), chooser.randint(7, 20)
+        chooser, chooser.randint(1, 3), channels, chooser.randint(7, 20), chooser.randint(7, 20), dtype=dtype
     )
     images = images.contiguous(memory_format=torch.channels_last) if seed % 2 else images
-    weight, bias = torch.randn(columns, channels, *kernel), torch.randn(columns)
+    weight, bias = torch.randn(columns, channels, *kernel, dtype=dtype), torch.randn(columns, dtype=dtype)
     expected = F.conv2d(images.double(), weight.double(), bias.double(), stride, padding, dilation)
-    addend = scattered(chooser, *expected.shape)
+    addend = scattered(chooser, *expected.shape, dtype=dtype)
     found = native.convolve(
         images,
-        *native.panels(weight, bias, kernels.panel_width),
+        *panels(kernels, weight, bias),
         addend,
         "",
         kernel,
@@ -155,7 +170,7 @@ def test_schemas_declare_what_is_written_and_returned():
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
 def test_the_form_for_avx512_compiles():
-    assert build_kernels([*VECTOR_FLAGS["AVX512"], "-O0"]).lastuse_implement
+    assert build_kernels([*VECTOR_FLAGS["AVX512_BF16"], "-O0"]).lastuse_implement
 
 
 def test_results_do_not_depend_on_the_number_of_threads():

@@ -10,7 +10,7 @@ from __future__ import annotations
 import ast
 import ctypes
 import sysconfig
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial, reduce
 from pathlib import Path
 from types import ModuleType
@@ -80,11 +80,14 @@ def driver_library() -> ModuleType:
     return module
 
 
-def link(function: Function) -> object | None:
-    """What the library's `run` takes. None if there is no driver, or the program branches."""
+def link(function: Function, pinned: Mapping[Op, Sequence[int]] | None = None) -> object | None:
+    """What the library's `run` takes. None if there is no driver, or the program branches.
+
+    A product that `pinned` has parts for is called back only while some of those are not pinned.
+    """
     library = driver_library()
     try:
-        return library and library.load(_Describer(function).describe())
+        return library and library.load(_Describer(function, pinned or {}).describe())
     except _Unsupported:
         return None
 
@@ -97,8 +100,8 @@ def native_runner(linked: object) -> Runner:
 
 
 class _Describer:
-    def __init__(self, function: Function) -> None:
-        self._body = function.body
+    def __init__(self, function: Function, pinned: Mapping[Op, Sequence[int]]) -> None:
+        self._body, self._pinned = function.body, pinned
         self._numbers = {op: number for number, op in enumerate(function.body.walk())}
         self._registers: dict[object, int] = {}
         self._symbols: dict[str, Described] = {}
@@ -136,12 +139,21 @@ class _Describer:
             raise _Unsupported
         results, number = list(map(self._register, op.results)), self._numbers[op]
         try:
-            found, args, kwargs = _dispatched(op)
-            name = found._schema.name, found._schema.overload_name
-            return _Instruction("kernel", self._arguments(found, args, kwargs), results, name, number)
+            return self._kernel(*_dispatched(op), results, number)
         except _Unsupported:
             values = list(map(self._leaf, _variable_parts((*op.args, *op.kwargs.values()))))
-            return _Instruction("python", values, results, _callback(op), number)
+            callback = _Instruction("python", values, results, _callback(op), number)
+        if op not in self._pinned:
+            return callback
+        product, args = native.operator("lastuse.pinned_product"), (op.args[0], op.args[2], self._pinned[op])
+        self._code.append(self._kernel(product, args, {}, results, number))
+        return _Instruction("if none", (), results, [callback])
+
+    def _kernel(
+        self, found: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], results: list[int], number: int
+    ) -> _Instruction:
+        name = found._schema.name, found._schema.overload_name
+        return _Instruction("kernel", self._arguments(found, args, kwargs), results, name, number)
 
     def _arguments(
         self, found: OpOverload, args: Sequence[Argument], kwargs: dict[str, Any]

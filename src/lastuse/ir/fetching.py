@@ -24,8 +24,7 @@ FETCH, READ, READ_ROWS = "lastuse.fetch", "lastuse.read", "lastuse.read_rows"
 STREAMED_PRODUCT, GROUPED_PRODUCT = "lastuse.streamed_product", "lastuse.grouped_product"
 PUT_AWAY, STORED_GRADIENT = "lastuse.put_away", "lastuse.stored_gradient"
 FETCHING = frozenset({FETCH, READ, READ_ROWS, STREAMED_PRODUCT, GROUPED_PRODUCT})
-# The kernel that decodes a weight as it multiplies takes this many rows, each a multiple of this long.
-MOST_ENCODED_ROWS, ENCODED_ROW_STEP = 16, 32
+ENCODED_ROW_STEP = 32  # the kernel that decodes a weight takes rows that are a multiple of this long
 
 
 class Stored(NamedTuple):

@@ -12,6 +12,7 @@ import torch
 from lastuse.devices.cpu.arena import Arena, Stats, new_counters, release
 from lastuse.engines import build_runner
 from lastuse.engines.driver import link, native_runner
+from lastuse.engines.pinned import PinnedProducts
 from lastuse.internals import no_autocast
 from lastuse.ir.cut import find_cut, split
 from lastuse.ir.nodes import Program
@@ -46,6 +47,7 @@ class Executable:
         self.program = Program({"main": function})
         self.linked = link(function) if engine in ("auto", "aot") else None
         self.runner = native_runner(self.linked) if self.linked else build_runner(self.program, engine)
+        self._pinned: tuple[PinnedProducts, Runner] | None = None
         self.arena = Arena(plan.layout, first)
         self.frozen: Frozen | None = None
         self.streaming: Streaming | None = None
@@ -72,7 +74,18 @@ class Executable:
         if self.streaming is None:
             return self._run(inputs, recorder, runner)
         with self.streaming.around(inputs, is_backward=self._resumes):
-            return self._run(inputs, recorder, runner)
+            return self._run(inputs, recorder, runner or self._runner_for(inputs))
+
+    def _runner_for(self, inputs: list[Any]) -> Runner:
+        """One that knows where the stored weights among these inputs are pinned."""
+        if self.linked is None:
+            return self.runner
+        if (known := self._pinned) is None or not known[0].holds_for(inputs):
+            function = self.program.functions["main"]
+            products = PinnedProducts(function.body, inputs)
+            runner = native_runner(link(function, products.parts)) if products.parts else self.runner
+            self._pinned = known = products, runner
+        return known[1]
 
     def _run(self, inputs: list[Any], recorder: StatsRecorder, runner: Runner | None) -> tuple[Any, ...]:
         counters = new_counters()

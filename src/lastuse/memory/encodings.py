@@ -12,10 +12,10 @@ from torch import Tensor
 from lastuse.devices.cpu.kernels import kernel_library
 
 # The encodings that `cpp/encodings.h` decodes, and the dtypes that it can give.
-NATIVE = frozenset({"Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "MXFP4", "BF16", "F16"})
+NATIVE = frozenset({"Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "MXFP4", "F32", "BF16", "F16"})
 DECODED_TO = frozenset({torch.float32, torch.bfloat16, torch.float16})
 _DECODED_AT_ONCE = 1 << 16  # elements, for a decoder in Python, which has several temporaries
-_PLAIN_NAMES = {torch.bfloat16: "BF16", torch.float16: "F16"}
+_PLAIN_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 
 
 @dataclass(frozen=True)

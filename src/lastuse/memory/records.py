@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import mmap
-from dataclasses import dataclass
+import weakref
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from lastuse.devices.cpu.kernels import kernel_library
 from lastuse.memory.encodings import Encoding
 from lastuse.memory.mappings import bytes_of, outside_arena
 from lastuse.memory.store import Store
@@ -25,6 +28,8 @@ class Record:
     count: int
     pinned: Tensor | None = None  # the elements of a plain record, and the bytes of any other
     uses: int = 0  # how often it has been read, by which reading ahead keeps pace
+    serial: int = field(default_factory=itertools.count().__next__)  # by which native products find its pin
+    _withdraw: weakref.finalize[..., Record] | None = None  # takes that pin from them
 
     @property
     def dtype(self) -> torch.dtype:
@@ -89,8 +94,21 @@ class Record:
         if self.pinned is None and (self.is_plain or self.encoding.decode):
             pages = self.store.pin(self.offset, self.nbytes)
             self.pinned = pages.view(self.dtype) if pages is not None and self.is_plain else pages
+            if pages is not None and self.encoding.is_native and not self.store.is_writable:
+                self._offer(pages)
+
+    def _offer(self, pages: Tensor) -> None:
+        if library := kernel_library.loaded:
+            set_pin = library.operators.set_pin.default._op
+            set_pin(pages, self.serial, self.encoding.name)
+            self._withdraw = weakref.finalize(
+                self, set_pin, outside_arena((0,), torch.uint8), self.serial, ""
+            )
+            self._withdraw.atexit = False
 
     def unpin(self) -> None:
+        if self._withdraw:
+            self._withdraw()
         self.pinned = None
         self.store.unpin()
 

@@ -1,78 +1,107 @@
-"""Products of a few rows by a stored weight, whose blocks a native kernel decodes as it reads them."""
+"""Products by a stored weight whose rows the native kernel reads as they lie, and decodes: `cpp/stored.h`."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from lastuse.devices.cpu.kernels import kernel_library
-from lastuse.ir.fetching import ENCODED_ROW_STEP, MOST_ENCODED_ROWS
-from lastuse.memory.encodings import DECODED_TO
+from lastuse.ir.fetching import ENCODED_ROW_STEP
+from lastuse.memory.files import unreadable
 from lastuse.memory.recipes import Extent, Geometry, Recipe
 from lastuse.memory.records import Record
 from lastuse.ops import native
 
+_FEW_ROWS = 16  # for which the kernel reads the file itself
+_LARGEST_GROUP = 1024
 
-class _Rows(NamedTuple):
-    """Rows of a matrix that lie in one stretch of a record."""
+
+class Part(NamedTuple):
+    """Rows of a matrix that lie in one stretch of a record.
+
+    They come in groups that follow one another. `order` says where in its group each row is.
+    """
 
     record: Record
     elements: range  # the stretch
-    first: int  # the number of the first in the matrix
-    order: Tensor | None  # which rows of the stretch they are; None for all in turn
+    columns: range  # those of the result that the rows give
+    order: tuple[int, ...]
+
+    @property
+    def start(self) -> int:
+        """Its first byte in the record."""
+        return self.record.encoding.bytes_of(self.elements.start)
+
+    @property
+    def numbers(self) -> tuple[int, ...]:
+        """The form in which the kernel takes it."""
+        columns = self.columns
+        return self.record.serial, self.start, columns.start, len(columns), len(self.order), *self.order
 
 
-def multiply_encoded(made: Tensor, input: Tensor, recipe: Recipe, view: Geometry, most_bytes: int) -> bool:
-    """Whether the kernel took the product. `view` has a row for each column of `made`.
-
-    No more than `most_bytes` of the weight are mapped at once.
-    """
-    is_few = 0 < input.numel() <= MOST_ENCODED_ROWS * view.shape[1] and input.is_contiguous()
-    if not is_few or input.dtype not in DECODED_TO or kernel_library() is None:
-        return False
+def parts_of(recipe: Recipe, view: Geometry, most_bytes: int) -> list[Part]:
+    """All rows of a matrix, in parts of at most so many bytes. None if the kernel cannot read some."""
     if (key := (view, most_bytes)) not in recipe.blocks:
-        recipe.blocks[key] = _rows_of(recipe, view, most_bytes)
-    multiply = native.operator("lastuse.encoded_product_")._op
-    for record, elements, first, order in recipe.blocks[key]:
-        blocks = record.encoded(elements.start, len(elements))
-        multiply(made, input, blocks, record.encoding.name, first, order)
-        del blocks
-    return bool(recipe.blocks[key])
-
-
-def _rows_of(recipe: Recipe, view: Geometry, most_bytes: int) -> list[_Rows]:
-    """All rows of a matrix, or none if the kernel cannot read some."""
-    (length, depth), encodings = view.shape, [record.encoding for record in recipe.records]
-    if (
-        view.strides != (depth, 1)
-        or depth % ENCODED_ROW_STEP
-        or not all(item.is_native for item in encodings)
-    ):
-        return []
-    step = max(most_bytes // max(item.bytes_of(depth) for item in encodings), 1)
-    found, first = [], 0
-    for start in range(0, length, step):
-        for extent in recipe.extents_of(view.narrowed(0, start, min(step, length - start))):
-            record, geometry = extent
-            if not _is_whole_rows(extent, depth) or record.encoding.bytes_of(geometry.span) > most_bytes:
-                return []
-            elements = range(geometry.offset, geometry.offset + geometry.span)
-            found.append(_Rows(record, elements, first, None if geometry.is_run else _order(geometry, depth)))
-            first += geometry.numel // depth
+        recipe.blocks[key] = _parts_of(recipe, view, most_bytes)
+    found: list[Part] = recipe.blocks[key]
     return found
 
 
-def _is_whole_rows(extent: Extent, depth: int) -> bool:
-    (offset, shape, strides), block = extent.geometry, extent.record.encoding.block_elements
-    is_aligned = depth % block == 0 and offset % block == 0
-    return is_aligned and strides[-1] == 1 and all(size % depth == 0 for size in (shape[-1], *strides[:-1]))
+def multiply_part(made: Tensor, input: Tensor, bias: Tensor | None, part: Part) -> None:
+    """Fill a part's columns of `made`, which is contiguous."""
+    record, store, multiply = part.record, part.record.store, native.operator("lastuse.stored_product_")._op
+    given = made, input, bias, part.numbers, record.encoding.name
+    if record.is_pinned or store.descriptor is None or input.numel() > _FEW_ROWS * input.size(-1):
+        multiply(*given, record.encoded(part.elements.start, len(part.elements)), -1, 0)
+        return
+    record.uses += 1
+    was_copy = store.is_copy
+    is_read = multiply(*given, None, store.descriptor, record.offset + part.start)
+    if store.is_copy != was_copy:
+        multiply_part(made, input, bias, part)
+    elif not is_read:
+        raise unreadable(store.name)
 
 
-def _order(geometry: Geometry, depth: int) -> Tensor:
-    """It outlives the call, so it is made by NumPy and not in the arena."""
-    shape = (*geometry.shape[:-1], geometry.shape[-1] // depth)
-    strides = np.array([*(stride // depth for stride in geometry.strides[:-1]), 1])
-    return torch.from_numpy(strides @ np.indices(shape).reshape(len(shape), -1))
+def _parts_of(recipe: Recipe, view: Geometry, most_bytes: int) -> list[Part]:
+    depth = view.shape[1]
+    is_native = all(record.encoding.is_native for record in recipe.records)
+    if view.strides != (depth, 1) or depth % ENCODED_ROW_STEP or not is_native:
+        return []
+    found, column = [], 0
+    for extent in recipe.extents_of(view):
+        if (order := _order(extent, depth)) is None:
+            return []
+        record, geometry = extent
+        group_bytes, rows = record.encoding.bytes_of(len(order) * depth), geometry.numel // depth
+        if group_bytes > most_bytes:
+            return []
+        step = most_bytes // group_bytes * len(order)
+        for first in range(0, rows, step):
+            count, start = min(step, rows - first), geometry.offset + first * depth
+            found.append(
+                Part(record, range(start, start + count * depth), range(column, column + count), order)
+            )
+            column += count
+    return found
+
+
+def _order(extent: Extent, depth: int) -> tuple[int, ...] | None:
+    """That of each group of its rows. None unless it is whole rows of whole blocks, with no gaps between."""
+    geometry, block = extent.geometry, extent.record.encoding.block_elements
+    offset, shape, strides = geometry
+    is_aligned = depth % block == 0 and offset % block == 0 and strides[-1] == 1
+    if (
+        not is_aligned
+        or any(size % depth for size in (shape[-1], *strides[:-1]))
+        or geometry.span != geometry.numel
+    ):
+        return None
+    if geometry.is_run:
+        return (0,)
+    shape, strides = (*shape[:-1], shape[-1] // depth), (*(step // depth for step in strides[:-1]), 1)
+    if strides[0] * shape[0] == geometry.numel // depth:
+        shape, strides = shape[1:], strides[1:]
+    order = np.array(strides) @ np.indices(shape).reshape(len(shape), -1)
+    return tuple(order.tolist()) if len(order) <= _LARGEST_GROUP and order.max() < len(order) else None

@@ -26,6 +26,10 @@ from lastuse.passes.native.selection import ATTEND
 NATIVE = (FUSED, PRODUCT, CONVOLVE, ATTEND)
 OPERATORS = frozenset({*NATIVE, f"{FUSED}_", f"{PRODUCT}_", f"{CONVOLVE}_"})
 PRODUCTS = frozenset({PRODUCT, CONVOLVE, f"{PRODUCT}_", f"{CONVOLVE}_"})
+_MATRIX_INSTRUCTIONS = {
+    "bfloat16": ("amx_bf16", "bf16"),
+    "float16": ("amx_fp16", "avx512_fp16", "fp16_arith"),
+}
 _CALL_SECONDS = 5e-6
 _FLOPS, _WEIGHT_BYTES, _CACHED_BYTES = 170e9, 25e9, 40e9  # a second; weights come from main memory
 
@@ -33,7 +37,11 @@ _FLOPS, _WEIGHT_BYTES, _CACHED_BYTES = 170e9, 25e9, 40e9  # a second; weights co
 def available() -> Native | None:
     """Builds the kernels on first use."""
     library = kernel_library()
-    return Native(library.panel_width) if library else None
+    if library is None:
+        return None
+    has = torch.cpu.get_capabilities()
+    outdone_in = tuple(dtype for dtype, names in _MATRIX_INSTRUCTIONS.items() if any(map(has.get, names)))
+    return Native(library.panel_width, library.has_pairs, outdone_in)
 
 
 @cache
@@ -79,21 +87,30 @@ def _overwriting(name: str) -> Callable[..., Any]:
     return lambda self, *arguments: operator(name)._op(self, *arguments)
 
 
-def panels(weight: Tensor, bias: Tensor | None, width: int) -> tuple[Tensor, Tensor]:
-    """A weight as groups of `width` result columns, each with its rows back to back; and a bias."""
+def panels(weight: Tensor, bias: Tensor | None, width: int, paired: bool = False) -> tuple[Tensor, Tensor]:
+    """A weight as groups of `width` result columns, each with its rows back to back; and a bias.
+
+    Both are float32, unless the weight is `paired`: the elements of each two rows then alternate.
+    """
     columns = weight.size(0)
     rows = weight.movedim(1, -1).reshape(columns, -1)
-    packed = rows.new_zeros(-(-columns // width), rows.size(1), width)
+    rows = rows.contiguous().view(torch.int32) if paired else rows
+    packed = rows.new_zeros(
+        -(-columns // width), rows.size(1), width, dtype=None if paired else torch.float32
+    )
     whole = columns // width
     packed[:whole] = rows[: whole * width].unflatten(0, (whole, width)).mT
     packed[whole:, :, : columns % width] = rows[whole * width :].T
-    return packed, rows.new_zeros(columns) if bias is None else bias.clone(
-        memory_format=torch.contiguous_format
+    added = weight.new_zeros(columns, dtype=torch.float32)
+    return (
+        packed.view(weight.dtype).view(len(packed), -1, width) if paired else packed,
+        added if bias is None else added.copy_(bias),
     )
 
 
 def winograd(weight: Tensor) -> Tensor:
     """3x3 filters as the 4x4 factors of the terms that `cpp/winograd.h` makes of a patch."""
+    weight = weight.float()
     for dim in (2, 3):
         first, middle, last = weight.unbind(dim)
         weight = torch.stack([first, (first + last + middle) / 2, (first + last - middle) / 2, last], dim)
@@ -112,7 +129,8 @@ def fold_norm(
     """The weight and bias of a convolution that has the BatchNorm after it built in."""
     factor = (variance.double() + epsilon).rsqrt() * (1 if scale is None else scale)
     offset = ((0 if bias is None else bias) - mean.double()) * factor + (0 if shift is None else shift)
-    return weight * factor.to(weight.dtype).view(-1, *[1] * (weight.dim() - 1)), offset.to(weight.dtype)
+    factor = factor.to(torch.promote_types(weight.dtype, torch.float32)).view(-1, *[1] * (weight.dim() - 1))
+    return (weight * factor).to(weight.dtype), offset.to(weight.dtype)
 
 
 KERNELS: dict[str, Callable[..., Any]] = {

@@ -15,16 +15,13 @@ from torch import Tensor
 
 from lastuse.internals import grouped_mm
 from lastuse.memory import access, offloading
-from lastuse.memory.files import unreadable
 from lastuse.memory.mappings import outside_arena
 from lastuse.memory.recipes import WINDOW_BYTES, Extent, Geometry, Recipe
 from lastuse.memory.source import view_of
 from lastuse.ops import native
-from lastuse.ops.encoded import multiply_encoded
+from lastuse.ops.encoded import multiply_part, parts_of
 
 BLOCK_BYTES = 16 << 20  # the most of a weight that is in memory at once
-_FEW_ROWS = 6  # for which the kernel reads the file itself: see `cpp/from_file.h`
-_READABLE = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}  # by that kernel
 _MOST_SEAMS = 4
 _STEP = 64  # rows of a block, which suits the kernels' panels
 
@@ -86,9 +83,13 @@ class _Product:
         if self._recipe is None or 0 in view.shape:  # a view that had to be copied is in memory
             self._multiply(made, input, view_of(access.ordinary(self._weight), view), bias, adds=False)
             return
-        if self._is_encoded() and multiply_encoded(made, input, self._recipe, view, self._most_bytes(view)):
-            if bias is not None:
-                made.add_(bias)
+        if (
+            self._natively
+            and made.numel()
+            and (parts := parts_of(self._recipe, view, self._most_bytes(view)))
+        ):
+            for part in parts:
+                multiply_part(made, input, bias, part)
             return
         is_small = made.nbytes <= min(view.numel, WINDOW_BYTES)  # so a part fits in the room for a window
         blocks = _blocks(self._recipe, view, self._dtype, made.element_size() >= 4, at_seams=is_small)
@@ -102,34 +103,19 @@ class _Product:
                 )
             else:
                 columns = made.narrow(-1, start, count)
-                part = columns if columns.is_contiguous() else outside_arena(columns.shape, columns.dtype)
+                piece = columns if columns.is_contiguous() else outside_arena(columns.shape, columns.dtype)
                 self._by_block(
-                    part, input, block, None if bias is None else bias[start : start + count], False
+                    piece, input, block, None if bias is None else bias[start : start + count], False
                 )
-                columns.copy_(part)
-                del part
-
-    def _is_encoded(self) -> bool:
-        """Whether it is in blocks, or in half precision that no native product widens."""
-        assert self._recipe is not None
-        if self._recipe.records[0].encoding.decode is not None:
-            return True
-        return not self._natively and self._recipe.dtype == self._dtype
+                columns.copy_(piece)
+                del piece
 
     def _most_bytes(self, view: Geometry) -> int:
         return min(view.numel * self._dtype.itemsize, BLOCK_BYTES)
 
     def _by_block(self, made: Tensor, input: Tensor, block: _Block, bias: Tensor | None, adds: bool) -> None:
-        view, run = block.view, block.run
-        if run is None:
-            self._multiply(made, input, self._copy(view), bias, adds)
-            return
-        is_few = 0 < input.numel() <= _FEW_ROWS * view.shape[1] and input.stride(-1) == 1
-        is_unread = run.record.encoding.decode is None and not run.record.is_pinned
-        if self._natively and is_few and view.strides[1] == 1 and not adds and is_unread:
-            _multiply_from_file(made, input, run, bias)
-        else:
-            self._multiply(made, input, run.window(view), bias, adds)
+        matrix = self._copy(block.view) if block.run is None else block.run.window(block.view)
+        self._multiply(made, input, matrix, bias, adds)
 
     def _copy(self, view: Geometry) -> Tensor:
         assert self._recipe is not None
@@ -147,18 +133,6 @@ class _Product:
             rows.addmm_(input.reshape(len(rows), -1), block.t(), beta=int(adds))
             if bias is not None:
                 rows.add_(bias)
-
-
-def _multiply_from_file(made: Tensor, input: Tensor, run: Extent, bias: Tensor | None) -> None:
-    record, multiply = run.record, native.operator("lastuse.product_from_file_")._op
-    record.uses += 1
-    offset = record.offset + run.geometry.offset * record.dtype.itemsize
-    was_copy = record.store.is_copy
-    is_read = multiply(made, input, bias, record.store.descriptor, offset, _READABLE[record.dtype])
-    if record.store.is_copy != was_copy:
-        _multiply_from_file(made, input, run, bias)
-    elif not is_read:
-        raise unreadable(record.store.name)
 
 
 def _blocks(

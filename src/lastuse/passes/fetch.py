@@ -8,15 +8,12 @@ only the rows are read. A product reads its weight itself, and takes half precis
 from __future__ import annotations
 
 from collections.abc import Mapping
-from math import prod
 
 from lastuse.analysis.aliases import Aliases
 from lastuse.ir.builder import Builder, dense
 from lastuse.ir.fetching import (
-    ENCODED_ROW_STEP,
     FETCH,
     GROUPED_PRODUCT,
-    MOST_ENCODED_ROWS,
     READ,
     READ_ROWS,
     STREAMED_PRODUCT,
@@ -25,7 +22,8 @@ from lastuse.ir.fetching import (
 from lastuse.ir.nodes import Block, Name, Op, Var
 from lastuse.ir.operators import Facts
 from lastuse.ir.types import tensor
-from lastuse.passes.native.products import Linear, as_linear
+from lastuse.passes.native.formulas import is_float
+from lastuse.passes.native.products import as_linear
 from lastuse.passes.stage import Pass, PassContext, Stage
 
 _HALVES = ("bfloat16", "float16")
@@ -39,6 +37,11 @@ _UPDATE = "lastuse.update"  # it names a parameter for the host, and does not re
 def fetch_weights(block: Block, stored: Mapping[Var, Stored], context: PassContext) -> Block:
     step = Pass("fetch_weights", lambda block, context: _Fetcher(block, stored, context).run())
     return Stage("fetch", (step,)).run(block, context)
+
+
+def is_handle_view(op: Op) -> bool:
+    """Whether the call makes a handle of a handle."""
+    return op.name.startswith("aten.") and op.name.split(".")[1] in _HANDLE_VIEWS
 
 
 class _Fetcher:
@@ -69,7 +72,7 @@ class _Fetcher:
     def _stays_handle(self, op: Op) -> bool:
         """An expanded weight is fetched before it is expanded, unless the caller gets that view."""
         returned = self._aliases.roots_of(self._block.returned)
-        is_plain_view = op.name.split(".")[1] in _HANDLE_VIEWS and op.results[0].tensor.is_static
+        is_plain_view = is_handle_view(op) and op.results[0].tensor.is_static
         return op.args[0] in self._handles and (
             is_plain_view or self._aliases.roots(op.args[0])[0] in returned
         )
@@ -126,33 +129,22 @@ class _Fetcher:
             or [var for var in op.operands if var in self._handles] != [weight]
         ):
             return False
-        builder.define(op.result, GROUPED_PRODUCT, data, weight, ends, *self._kernel_for(weight))
+        builder.define(op.result, GROUPED_PRODUCT, data, weight, ends, *self._kernel_for(weight, data))
         return True
 
     def _by_product(self, op: Op, builder: Builder) -> bool:
-        linear = None if self._context.exact else as_linear(op) or self._few_rows_in_half(op)
+        linear = None if self._context.exact else as_linear(op)
         if linear is None or linear.matrix not in self._handles:
             return False
         data = self._value(linear.input, builder, copies=True)
         bias = linear.bias and self._value(linear.bias, builder, copies=True)
-        dtype, natively = self._kernel_for(linear.matrix)
+        dtype, natively = self._kernel_for(linear.matrix, data)
         args = (data, linear.matrix, bias, dtype, linear.is_transposed, natively)
         builder.define(op.result, STREAMED_PRODUCT, *args)
         return True
 
-    def _few_rows_in_half(self, op: Op) -> Linear | None:
-        """A product in half precision of so few rows that the kernel for encoded weights is faster."""
-        linear = next(filter(None, (as_linear(op, dtype) for dtype in _HALVES)), None)
-        if linear is None or self._context.native is None:
-            return None
-        *rows, depth = linear.input.tensor.sizes_at(self._context.sizes)
-        has_dense_rows = (
-            linear.matrix.tensor.strides[linear.is_transposed] == 1 and depth % ENCODED_ROW_STEP == 0
-        )
-        return linear if has_dense_rows and prod(rows) <= MOST_ENCODED_ROWS else None
-
-    def _kernel_for(self, weight: Var) -> tuple[Name, bool]:
+    def _kernel_for(self, weight: Var, data: Var) -> tuple[Name, bool]:
         """The dtype in which a product takes its blocks, and whether the native kernel multiplies them."""
-        own, in_file = weight.tensor.dtype, self._handles[weight].dtype
-        natively = self._context.native is not None and own == "float32"
-        return Name(in_file if natively and in_file in _HALVES else own), natively
+        own, in_file, native = weight.tensor.dtype, self._handles[weight].dtype, self._context.native
+        natively = native is not None and is_float(data) and native.suits(data, self._context.sizes)
+        return Name(in_file if natively and own == "float32" and in_file in _HALVES else own), natively

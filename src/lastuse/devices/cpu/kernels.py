@@ -13,7 +13,8 @@ from lastuse.devices.cpu.extensions import Extension, load_against_torch
 from lastuse.support.build import BuildError
 
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
-VECTOR_FLAGS = {"AVX2": _AVX2, "AVX512": (*_AVX2, "-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw")}
+_AVX512 = (*_AVX2, "-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw")
+VECTOR_FLAGS = {"AVX2": _AVX2, "AVX512": _AVX512, "AVX512_BF16": (*_AVX512, "-mavx512bf16")}
 _FLAGS = ("-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden")
 
 _PRODUCT = "Tensor input, Tensor weight, Tensor? bias, Tensor? addend, str activation"
@@ -27,9 +28,12 @@ _SCHEMAS = (
     *(f"{name}({arguments}) -> Tensor" for name, arguments in _OVERWRITING.items()),
     *(f"{name}_(Tensor(a!) into, {arguments}) -> Tensor(a!)" for name, arguments in _OVERWRITING.items()),
     f"attend({_ATTENTION}) -> Tensor",
-    "product_from_file_(Tensor(a!) made, Tensor input, Tensor? bias, int file, int start, str dtype) -> bool",
+    f"attend_totalling(Tensor(a!)? totals, {_ATTENTION}) -> Tensor",
     "decode_(Tensor(a!) made, Tensor blocks, str encoding) -> ()",
-    "encoded_product_(Tensor(a!) made, Tensor x, Tensor blocks, str encoding, int at, Tensor? order) -> ()",
+    "stored_product_(Tensor(a!) made, Tensor input, Tensor? bias, int[] part, str encoding, Tensor? blocks, "
+    "int file, int start) -> bool",
+    "pinned_product(Tensor input, Tensor? bias, int[] parts) -> Tensor?",
+    "set_pin(Tensor bytes, int record, str encoding) -> ()",
 )
 
 
@@ -38,13 +42,20 @@ class Kernels(NamedTuple):
 
     operators: Any
     panel_width: int
+    has_pairs: bool  # it multiplies bfloat16 as it is: see `cpp/vectors.h`
     definitions: torch.library.Library
 
 
 @Extension
 def kernel_library() -> Kernels:
     """Loading it registers `torch.ops.lastuse_native`. Other CPUs than x86 get the portable form."""
-    return load_kernels("lastuse_native", VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ()))
+    return load_kernels("lastuse_native", VECTOR_FLAGS.get(vector_form(), ()))
+
+
+def vector_form() -> str:
+    """What torch uses of this CPU, and whether that also has instructions for bfloat16."""
+    form = torch.backends.cpu.get_cpu_capability()
+    return "AVX512_BF16" if form == "AVX512" and torch.cpu.get_capabilities().get("avx512_bf16") else form
 
 
 def build_kernels(vector_flags: Sequence[str]) -> ctypes.CDLL:
@@ -59,4 +70,5 @@ def load_kernels(namespace: str, vector_flags: Sequence[str]) -> Kernels:
         definitions.impl(definitions.define(schema), torch.library.fallthrough_kernel, "Autograd")
     if library.lastuse_implement(namespace.encode()):
         raise BuildError("torch did not accept the native kernels")
-    return Kernels(getattr(torch.ops, namespace), library.lastuse_panel_width(), definitions)
+    operators, has_pairs = getattr(torch.ops, namespace), bool(library.lastuse_has_pairs())
+    return Kernels(operators, library.lastuse_panel_width(), has_pairs, definitions)

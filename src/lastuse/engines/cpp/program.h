@@ -12,7 +12,7 @@
 
 namespace lastuse {
 
-enum class Code { kKernel, kPython, kDrop, kLoop, kSize, kAdd, kSub, kMul, kFloorDiv, kMod, kMin, kMax };
+enum class Code { kKernel, kPython, kDrop, kLoop, kIfNone, kSize, kAdd, kSub, kMul, kFloorDiv, kMod, kMin, kMax };
 
 struct Instruction {
   // Read from the fields of `_Instruction` in `engines/driver.py`.
@@ -21,14 +21,15 @@ struct Instruction {
         {"kernel", Code::kKernel}, {"python", Code::kPython}, {"drop", Code::kDrop},
         {"for", Code::kLoop},      {"size", Code::kSize},     {"Add", Code::kAdd},
         {"Sub", Code::kSub},       {"Mult", Code::kMul},      {"Mod", Code::kMod},
-        {"min", Code::kMin},       {"max", Code::kMax},       {"FloorDiv", Code::kFloorDiv}};
+        {"min", Code::kMin},       {"max", Code::kMax},       {"FloorDiv", Code::kFloorDiv},
+        {"if none", Code::kIfNone}};
     code = codes.at(description.attribute("code").text());
     number = description.attribute("number").integer();
     for (const Object& item : description.attribute("arguments").items()) arguments.emplace_back(item);
     for (const Object& item : description.attribute("results").items()) results.push_back(item.integer());
     const Object target = description.attribute("target");
     if (code == Code::kPython) function = target;
-    if (code == Code::kLoop)
+    if (code == Code::kLoop || code == Code::kIfNone)
       for (const Object& item : target.items()) body.emplace_back(item);
     if (code == Code::kKernel)
       kernel =
@@ -57,6 +58,9 @@ class Frame {
         case Code::kKernel: call_kernel(instruction); break;
         case Code::kPython: call_python(instruction); break;
         case Code::kLoop: loop(instruction); break;
+        case Code::kIfNone:
+          if (registers_[instruction.results[0]].isNone()) run(instruction.body);
+          break;
         case Code::kDrop:
           for (size_t index : instruction.results) registers_[index] = IValue();
           break;

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from lastuse.devices.cpu import arena
-from lastuse.devices.cpu.kernels import kernel_library
+from lastuse.devices.cpu.kernels import kernel_library, vector_form
 from lastuse.devices.settings import TorchSettings, torch_settings
 from lastuse.devices.table import gpus
 from lastuse.errors import ProgramError
@@ -36,7 +36,7 @@ def machine(settings: TorchSettings | None = None) -> dict[str, str]:
         "lastuse": _own_version(),
         "records": " ".join(field.name for record in _RECORDS for field in fields(record)),
         "torch": str(torch.__version__),
-        "processor": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()} {_processor_name()}",
+        "processor": f"{platform.machine()} {vector_form()} {_processor_name()}",
         "gpus": ", ".join(map(torch.cuda.get_device_name, gpus())),
         "settings": repr(settings or torch_settings()),
         "arena": str(arena.is_available()),

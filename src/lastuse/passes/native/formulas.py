@@ -1,4 +1,4 @@
-"""Operators as formulas over rows of float32, which is the form in which `lastuse.fused` runs them.
+"""Operators as formulas over rows of floats, which is the form in which `lastuse.fused` runs them.
 
 A formula is a list of steps, each of which names earlier ones by their positions:
 
@@ -7,11 +7,14 @@ A formula is a list of steps, each of which names earlier ones by their position
 It runs over the result's dimensions in their order in memory, and the last of those is the row. A `load`
 gives an operand, and then for each of those dimensions the operand's own, or `_` where it is broadcast.
 `sum`, `mean`, `amax` and `dot` make a row into one number, and `cat` joins two rows.
+
+Every step computes in float32. `bfloat16` and `float16` round to those, wherever eager would, and as the last
+step they give the result its dtype.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any, TypeAlias
@@ -23,6 +26,11 @@ from lastuse.passes.views import PERMUTE, RESHAPE
 FUSED = "lastuse.fused"
 _LONGEST_ROW = 8192  # of a reduction or a `cat`, which hold whole rows in the cache
 _MOST_JOINED = 4
+_CONVERTS = ("aten._to_copy.default", "aten.layer_norm.default")
+_HALVES = ("bfloat16", "float16")
+_EXACT = frozenset(
+    "clone neg abs relu amax cat".split()
+)  # each result is one of the operands, or its negative
 
 Dims: TypeAlias = tuple[int | None, ...]
 Term: TypeAlias = Any  # a Load, a number, or a function's name followed by its terms
@@ -40,15 +48,21 @@ class _Unfit(Exception):
     """The signal that a call has no formula along these rows."""
 
 
-def is_float(var: object, dtype: str = "float32") -> bool:
+def is_float(var: object) -> bool:
     """Whether this is a tensor that the native kernels take."""
     type_ = getattr(var, "type", None)
     return (
         isinstance(type_, TensorType)
-        and (type_.dtype, type_.device) == (dtype, "cpu")
+        and type_.dtype in ("float32", *_HALVES)
+        and type_.device == "cpu"
         and not type_.depends_on_data
         and 0 not in type_.shape
     )
+
+
+def are_alike(values: Sequence[Var]) -> bool:
+    """Whether these are such tensors, all of one dtype."""
+    return all(map(is_float, values)) and len({var.tensor.dtype for var in values}) == 1
 
 
 def load(var: Var, dims: Dims) -> Load:
@@ -62,9 +76,15 @@ def lower(op: Op, dims: Dims) -> Term | None:
     if rule is None or len(op.results) != 1 or not all(map(is_float, (*op.operands, op.result))):
         return None
     try:
-        return rule(_Call(op, dims))
+        term, dtype = rule(_Call(op, dims)), op.result.tensor.dtype
     except _Unfit:
         return None
+    is_exact = isinstance(term, Load) or (
+        op.name.split(".")[1] in _EXACT and are_alike((*op.operands, op.result))
+    )
+    if is_exact or dtype == "float32":
+        return term
+    return (dtype, term[1] if term[0] == "clone" else term)
 
 
 def loads(term: Term) -> Iterator[Load]:
@@ -75,7 +95,7 @@ def loads(term: Term) -> Iterator[Load]:
             yield from loads(part)
 
 
-def formula(result: Term, inlined: Mapping[Var, Term]) -> tuple[tuple[Var, ...], str]:
+def formula(result: Var, inlined: Mapping[Var, Term]) -> tuple[tuple[Var, ...], str]:
     """The operands and the text. `inlined` has the terms of the values that are not loaded from memory."""
     operands: dict[Var, int] = {}
     steps: dict[str, int] = {}
@@ -94,7 +114,8 @@ def formula(result: Term, inlined: Mapping[Var, Term]) -> tuple[tuple[Var, ...],
             text = f"number {float(term)!r}"
         return steps.setdefault(text, len(steps))
 
-    step(result)
+    term, dtype = inlined[result], result.tensor.dtype
+    step(term if dtype == "float32" or term[0] == dtype else (dtype, term))
     return tuple(operands), "; ".join(steps)
 
 
@@ -120,6 +141,7 @@ class _Call:
 
     def __init__(self, op: Op, dims: Dims) -> None:
         self.args, self.kwargs, self.dims, self.result = op.args, op.kwargs, dims, op.result.tensor
+        self.converts = op.name in _CONVERTS  # any other call rounds a wider operand first
 
     def __getitem__(self, position: int) -> Term:
         return self.term(self.args[position])
@@ -127,10 +149,18 @@ class _Call:
     def term(self, argument: Any) -> Term:
         """An argument that broadcasts to the result."""
         if isinstance(argument, Var):
+            _require(
+                argument.tensor.dtype == self.result.dtype or self.result.dtype == "float32" or self.converts
+            )
             missing = self.result.rank - argument.tensor.rank
             return load(argument, tuple(None if dim is None else dim - missing for dim in self.dims))
         _require(isinstance(argument, int | float))
         return argument
+
+    def rounded(self, position: int) -> Term:
+        """An argument that ATen converts to the result's dtype even if it is a number."""
+        is_as_given = isinstance(self.args[position], Var) or self.result.dtype == "float32"
+        return self[position] if is_as_given else (self.result.dtype, self[position])
 
     def scaled(self, term: Term, keyword: str) -> Term:
         factor = self.kwargs.get(keyword, 1)
@@ -185,6 +215,7 @@ def _reduction(name: str) -> Callable[[_Call], Term]:
     def rule(call: _Call) -> Term:
         source, dims, keeps = call.args
         _require(dims and len(dims) == 1 and source.tensor.rank)
+        _require(call.result.dtype in (source.tensor.dtype, "float32"))
         dim = dims[0] % source.tensor.rank
         return (name, call.across(source, dim, lambda other: other + (other >= dim and not keeps)))
 
@@ -260,6 +291,11 @@ def _direct(name: str) -> Callable[[_Call], Term]:
     return lambda call: (name, *map(call.term, call.args))
 
 
+def _conversion(call: _Call) -> Term:
+    _require(not call.kwargs.get("pin_memory"))
+    return ("clone", call[0])
+
+
 def _gelu(call: _Call) -> Term:
     return ("gelu_tanh" if call.kwargs.get("approximate") == "tanh" else "gelu", call[0])
 
@@ -268,12 +304,17 @@ _UNARY = "clone neg abs relu sqrt rsqrt exp log tanh sigmoid silu"
 _RULES: dict[str, Callable[[_Call], Term]] = {
     **{f"{name}.default": _direct(name) for name in (*_UNARY.split(), "maximum", "minimum")},
     **{f"{name}.{kind}": _direct(name) for name in ("mul", "div") for kind in ("Tensor", "Scalar")},
-    "add.Tensor": lambda call: ("add", call[0], call.scaled(call[1], "alpha")),
-    "sub.Tensor": lambda call: ("sub", call[0], call.scaled(call[1], "alpha")),
-    "rsub.Scalar": lambda call: ("sub", call[1], call[0] if call.args[2] == 1 else ("mul", call[0], call[2])),
+    "add.Tensor": lambda call: ("add", call[0], call.scaled(call.rounded(1), "alpha")),
+    "sub.Tensor": lambda call: ("sub", call[0], call.scaled(call.rounded(1), "alpha")),
+    "rsub.Scalar": lambda call: (
+        "sub",
+        call.rounded(1),
+        call[0] if call.args[2] == 1 else ("mul", call[0], call[2]),
+    ),
     "reciprocal.default": lambda call: ("div", 1, call[0]),
     "square.default": lambda call: ("mul", call[0], call[0]),
     "pow.Tensor_Scalar": _power,
+    "_to_copy.default": _conversion,
     "gelu.default": _gelu,
     "clamp.default": _clamp,
     "hardtanh.default": _clamp,

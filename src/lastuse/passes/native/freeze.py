@@ -17,7 +17,7 @@ from lastuse.ir.operators import Operators
 from lastuse.ir.sizes import is_symbolic
 from lastuse.ir.types import TensorType, tensor
 from lastuse.passes.dead_code import remove_dead_code
-from lastuse.passes.native.formulas import is_float
+from lastuse.passes.native.formulas import are_alike
 from lastuse.passes.native.layouts import is_dense, keep_layouts
 from lastuse.passes.native.products import CONVOLVE, PRODUCT, Native, absorb_followers, as_linear
 from lastuse.passes.stage import Pass, PassContext, Stage, inexact
@@ -39,7 +39,7 @@ def _fold_constant_norms(block: Block, context: PassContext) -> Block:
 
 def _pack_weights(block: Block, context: PassContext) -> Block:
     assert context.native is not None
-    return _pack(block, _constants(block, context.weights, context.operators), context.native.panel_width)
+    return _pack(block, _constants(block, context.weights, context.operators), context.native)
 
 
 FREEZE = Stage(
@@ -133,59 +133,75 @@ def _is_fixed_norm(op: Op, constants: set[Var]) -> bool:
 
 
 def _can_fold(convolution: Op, norm: Op, constants: set[Var]) -> bool:
-    """Not in reduced precision, where the folded weight would be rounded once more."""
+    """In half precision the folded weight is rounded, in place of the convolution's result.
+
+    Not in float16, whose range a folded weight could leave.
+    """
     weight, made = convolution.args[1].tensor, convolution.result.tensor
     return (
         constants.issuperset(convolution.operands[1:])
         and convolution.result not in constants
-        and weight.dtype in ("float32", "float64")
+        and weight.dtype in ("float32", "float64", "bfloat16")
         and weight.rank == made.rank
         and made == norm.result.type
     )
 
 
-def _pack(block: Block, constants: set[Var], width: int) -> Block:
+def _pack(block: Block, constants: set[Var], native: Native) -> Block:
     ops: list[Op] = []
     for op in block.ops:
         builder, linear = Builder(op.source, ops), as_linear(op)
-        if not op.results or op.results[0] in constants:
+        if not op.results or op.results[0] in constants or _dtype_of(op) in native.outdone_in:
             ops.append(op)
-        elif linear and constants.issuperset(filter(None, linear[1:3])) and 2 * linear.columns >= width:
-            packed = _panels(builder, linear.weight(builder), linear.bias, width)
+        elif (
+            linear
+            and constants.issuperset(filter(None, linear[1:3]))
+            and 2 * linear.columns >= native.panel_width
+        ):
+            packed = _panels(builder, linear.weight(builder), linear.bias, native)
             builder.define(op.result, PRODUCT, linear.input, *packed, None, "")
         elif _is_dense_convolution(op) and constants.issuperset(op.operands[1:]):
-            _pack_convolution(op, builder, width)
+            _pack_convolution(op, builder, native)
         else:
             ops.append(op)
     return block.with_ops(ops)
+
+
+def _dtype_of(op: Op) -> str | None:
+    return getattr(op.results[0].type, "dtype", None)
 
 
 def _is_dense_convolution(op: Op) -> bool:
     return (
         op.name in _CONVOLUTIONS[:2]
         and op.args[6] == 1
-        and all(map(is_float, (*op.operands, op.result)))
+        and are_alike((*op.operands, op.result))
         and op.result.tensor.rank == op.args[1].tensor.rank
         and is_dense(op.result.tensor)
     )
 
 
-def _pack_convolution(op: Op, builder: Builder, width: int) -> None:
+def _pack_convolution(op: Op, builder: Builder, native: Native) -> None:
     data, weight, bias, *window, _ = op.args
     columns, channels, *kernel = weight.tensor.shape
     stride, padding, dilation = (item * len(kernel) if len(item) == 1 else item for item in window)
-    if (*kernel, *stride, *dilation) == (3, 3, 1, 1, 1, 1) and channels in _WINOGRAD_CHANNELS:
+    is_small = (*kernel, *stride, *dilation) == (3, 3, 1, 1, 1, 1) and channels in _WINOGRAD_CHANNELS
+    if is_small and not _is_paired(weight, native):
         weight = builder.call(WINOGRAD, tensor("float32", (columns, channels, 4, 4)), weight)
-    packed = _panels(builder, weight, bias, width)
+    packed = _panels(builder, weight, bias, native)
     builder.define(op.result, CONVOLVE, data, *packed, None, "", tuple(kernel), stride, padding, dilation)
 
 
-def _panels(builder: Builder, weight: Var, bias: Var | None, width: int) -> tuple[Var, Var]:
-    columns = weight.tensor.shape[0]
+def _is_paired(weight: Var, native: Native) -> bool:
+    return native.has_pairs and weight.tensor.dtype == "bfloat16" and weight.tensor.shape[1] % 2 == 0
+
+
+def _panels(builder: Builder, weight: Var, bias: Var | None, native: Native) -> tuple[Var, Var]:
+    columns, width, is_paired = weight.tensor.shape[0], native.panel_width, _is_paired(weight, native)
     shape = (-(-columns // width), weight.tensor.numel // columns, width)
     results = (
-        weight.with_type(tensor("float32", shape)),
+        weight.with_type(tensor("bfloat16" if is_paired else "float32", shape)),
         Var(f"{weight.name}.bias", tensor("float32", (columns,))),
     )
-    builder.ops.append(Op(PANELS, (weight, bias, width), {}, results, builder.source, unpack=True))
+    builder.ops.append(Op(PANELS, (weight, bias, width, is_paired), {}, results, builder.source, unpack=True))
     return results

@@ -1,4 +1,4 @@
-"""Replace each tree of float32 elementwise operators, row reductions and the like by one `lastuse.fused`.
+"""Replace each tree of elementwise operators, row reductions and the like by one `lastuse.fused`.
 
 A group grows backwards from its result, and takes in a value only if all of that value's readers are in
 it. So nothing is computed twice, and no value inside a group reaches memory. The group runs where its
@@ -157,7 +157,7 @@ class _Fuser:
 
     def _emit(self, group: _Group) -> list[Op]:
         op, space = self._block.ops[group.root], group.space
-        operands, text = formula(group.terms[op.result], group.terms)
+        operands, text = formula(op.result, group.terms)
         builder = Builder(op.source)
         made = op.result if space is op.result.type else op.result.with_type(space)
         builder.define(made, FUSED, operands, space.shape, space.order, text)

@@ -17,12 +17,12 @@ from lastuse.ir.nodes import Block, Op, Var
 from lastuse.ir.operators import Operators
 from lastuse.ir.sizes import Sizes
 from lastuse.ir.types import TensorType
-from lastuse.passes.native.formulas import is_float
+from lastuse.passes.native.formulas import are_alike
 from lastuse.passes.views import PERMUTE
 
 PRODUCT, CONVOLVE = "lastuse.product", "lastuse.convolve"
 ADDEND, ACTIVATION = 3, 4  # positions among the arguments of both
-_MOST_ROWS = 320
+_FEW_ROWS, _MOST_ROWS = 16, 320
 _ACTIVATIONS = {f"aten.{name}.default": name for name in ("relu", "gelu", "silu", "tanh", "sigmoid")}
 
 
@@ -30,6 +30,14 @@ class Native(NamedTuple):
     """This machine's kernels."""
 
     panel_width: int
+    has_pairs: bool = False  # they multiply bfloat16 twice as fast as float32
+    outdone_in: tuple[str, ...] = ()  # the dtypes for which ATen has matrix instructions, and they have none
+
+    def suits(self, input: Var, sizes: Sizes) -> bool:
+        """Whether they keep up with ATen's at multiplying these rows."""
+        return (
+            input.tensor.dtype not in self.outdone_in or prod(input.tensor.sizes_at(sizes)[:-1]) <= _FEW_ROWS
+        )
 
 
 class Linear(NamedTuple):
@@ -55,7 +63,7 @@ class Linear(NamedTuple):
         return builder.define(self.matrix.with_type(flipped), PERMUTE, self.matrix, (1, 0))
 
 
-def as_linear(op: Op, dtype: str = "float32") -> Linear | None:
+def as_linear(op: Op) -> Linear | None:
     if op.name == "aten.linear.default":
         found = Linear(op.args[0], op.args[1], op.args[2], True)
     elif op.name in ("aten.mm.default", "aten.matmul.default"):
@@ -64,22 +72,22 @@ def as_linear(op: Op, dtype: str = "float32") -> Linear | None:
         found = Linear(op.args[1], op.args[2], op.args[0], False)
     else:
         return None
-    if (
-        not all(is_float(var, dtype) for var in (*op.operands, op.result))
-        or not op.result.tensor.is_contiguous
-    ):
+    if not are_alike((*op.operands, op.result)) or not op.result.tensor.is_contiguous:
         return None
     if found.matrix.tensor.rank != 2 or not found.matrix.tensor.is_static:
         return None
     return found if found.bias is None or found.bias.tensor.shape == (found.columns,) else None
 
 
-def choose_products(block: Block, sizes: Sizes) -> Block:
-    """A maths library packs a whole weight at each call, which tells when there are few rows."""
+def choose_products(block: Block, sizes: Sizes, native: Native) -> Block:
+    """A maths library packs a whole weight at each call, which tells when there are few rows.
+
+    In half precision it is slower for any number.
+    """
     ops: list[Op] = []
     for op in block.ops:
         found, builder = as_linear(op), Builder(op.source, ops)
-        if found and _is_faster(found, sizes):
+        if found and _is_faster(found, sizes) and native.suits(found.input, sizes):
             builder.define(op.result, PRODUCT, found.input, found.weight(builder), found.bias, None, "")
         else:
             ops.append(op)
@@ -89,8 +97,12 @@ def choose_products(block: Block, sizes: Sizes) -> Block:
 def _is_faster(linear: Linear, sizes: Sizes) -> bool:
     """The kernel reads the input where it lies, which is slow unless its rows are contiguous."""
     *rows, depth = linear.input.tensor.sizes_at(sizes)
+    if linear.input.tensor.strides[-1] != 1:
+        return False
+    if linear.input.tensor.dtype != "float32":
+        return linear.columns > 1
     is_large = min(depth, linear.columns) >= 64 and depth * linear.columns >= 1 << 16
-    return is_large and prod(rows) <= _MOST_ROWS and linear.input.tensor.strides[-1] == 1
+    return is_large and prod(rows) <= _MOST_ROWS
 
 
 def absorb_followers(block: Block, operators: Operators) -> Block:
@@ -117,7 +129,7 @@ def absorb_followers(block: Block, operators: Operators) -> Block:
 
 def _merged(product: Op, follower: Op) -> Op | None:
     made = product.result
-    if product.args[ACTIVATION] or len(follower.results) != 1 or not is_float(follower.result):
+    if product.args[ACTIVATION] or len(follower.results) != 1 or not are_alike((made, follower.result)):
         return None
     if follower.result.tensor.shape != made.tensor.shape or not made.tensor.has_strides(
         follower.result.tensor.strides
@@ -130,5 +142,5 @@ def _merged(product: Op, follower: Op) -> Op | None:
     if follower.name != "aten.add.Tensor" or follower.kwargs.get("alpha", 1) != 1 or product.args[ADDEND]:
         return None
     addend = follower.args[follower.args[0] is made]
-    fits = is_float(addend) and addend.tensor.shape == made.tensor.shape
+    fits = are_alike((made, addend)) and addend.tensor.shape == made.tensor.shape
     return product.with_arg(ADDEND, addend) if fits else None

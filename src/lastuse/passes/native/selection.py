@@ -9,13 +9,13 @@ from lastuse.ir.nodes import Block, Op
 from lastuse.ir.operators import Operators
 from lastuse.ir.sizes import Sizes, evaluate
 from lastuse.ir.types import dense_strides
-from lastuse.passes.native.formulas import is_float
+from lastuse.passes.native.formulas import are_alike
 from lastuse.passes.native.fuse import fuse
 from lastuse.passes.native.products import Native, absorb_followers, choose_products
 from lastuse.passes.stage import Pass, PassContext, Stage
 
 ATTEND = "lastuse.attend"
-_FEWEST_QUERIES, _DEEPEST_HEAD = 12, 256
+_MANY_QUERIES, _DEEPEST_HEAD = 12, 256
 
 
 def _inside(op: Op, context: PassContext) -> PassContext:
@@ -25,11 +25,21 @@ def _inside(op: Op, context: PassContext) -> PassContext:
     return replace(context, sizes=iteration(op, context.sizes, count))
 
 
+def _choose_attention(block: Block, context: PassContext) -> Block:
+    assert context.native is not None
+    return block.with_ops(_attention(op, context.sizes, context.native) for op in block.ops)
+
+
+def _choose_products(block: Block, context: PassContext) -> Block:
+    assert context.native is not None
+    return choose_products(block, context.sizes, context.native)
+
+
 NATIVE = Stage(
     "native",
     (
-        Pass("choose_attention", lambda block, context: _choose_attention(block, context.sizes)),
-        Pass("choose_products", lambda block, context: choose_products(block, context.sizes)),
+        Pass("choose_attention", _choose_attention),
+        Pass("choose_products", _choose_products),
         Pass("absorb_followers", lambda block, context: absorb_followers(block, context.operators)),
         Pass("fuse", lambda block, context: fuse(block, context.operators, context.sizes)),
     ),
@@ -41,11 +51,7 @@ def use_native_kernels(block: Block, operators: Operators, sizes: Sizes, native:
     return NATIVE.run(block, PassContext(operators, sizes, native=native))
 
 
-def _choose_attention(block: Block, sizes: Sizes) -> Block:
-    return block.with_ops(_attention(op, sizes) for op in block.ops)
-
-
-def _attention(op: Op, sizes: Sizes) -> Op:
+def _attention(op: Op, sizes: Sizes, native: Native) -> Op:
     if op.name == "lastuse.causal_attention":
         mask, offset, scale = None, *op.args[3:]
     elif op.name == "aten.scaled_dot_product_attention.default" and op.args[4] == 0:
@@ -53,9 +59,9 @@ def _attention(op: Op, sizes: Sizes) -> Op:
     else:
         return op
     dtype = op.result.tensor.dtype
-    if not all(is_float(var, dtype) and var.tensor.rank == 4 for var in (*op.args[:3], op.result)):
+    if not are_alike(tensors := (*op.args[:3], op.result)) or any(var.tensor.rank != 4 for var in tensors):
         return op
-    query, key, value, made = (var.tensor for var in (*op.args[:3], op.result))
+    query, key, value, made = (var.tensor for var in tensors)
     _, heads, queries, depth = query.sizes_at(sizes)
     fits = (
         key.shape == value.shape
@@ -66,8 +72,7 @@ def _attention(op: Op, sizes: Sizes) -> Op:
         and made.has_strides(dense_strides(made.shape, made.order))
         and (mask is None or (mask.tensor.rank == 4 and mask.tensor.dtype in ("bool", "float32", dtype)))
     )
-    # In float32 the kernel is for many queries, and in half precision for few.
-    is_faster = dtype in ("bfloat16", "float16") if queries < _FEWEST_QUERIES else dtype == "float32"
+    is_faster = queries < _MANY_QUERIES or dtype not in native.outdone_in
     if not fits or not is_faster or depth > _DEEPEST_HEAD:
         return op
     return replace(op, name=ATTEND, args=(*op.args[:3], mask, offset, scale, made.order), kwargs={})

@@ -13,6 +13,8 @@ namespace lastuse {
 constexpr int64_t kKeys = kPanel > 16 ? 96 : 192;  // in a block, whose scores stay in the first-level cache
 constexpr int64_t kQueryFloats = 24 << 10;         // of a task's queries, which stay in the second
 
+constexpr int64_t kManyQueries = 12;
+
 // One number for each query of a panel.
 using Lanes = Vector[kTileVectors];
 
@@ -57,21 +59,26 @@ struct Softmax {
   Lanes peaks, sums;
 };
 
-class Attention {
+class ManyQueries {
  public:
-  Attention(const Tensor& query, const Tensor& key, const Tensor& value, const MaybeTensor& mask,
-            std::optional<int64_t> offset, float scale, const Tensor& made)
-      : heads_(query.size(1)), depth_(query.size(3)), keys_(key.size(2)), offset_(offset), scale_(scale),
-        query_(floats(query), query, heads_), key_(floats(key), key, heads_),
-        value_(floats(value), value, heads_), made_(writable(made), made, heads_) {
-    if (mask && holds(*mask, aoti_torch_dtype_bool()))
-      allowed_.emplace(static_cast<const Flag*>(mask->const_data_ptr()), *mask, heads_);
-    else if (mask)
-      added_.emplace(floats(*mask), *mask, heads_);
+  ManyQueries(const AttentionCall& call, bool is_paired)
+      : call_(call), depth_(call.depth), is_paired_(is_paired) {}
+
+  void run(bool threaded) const {
+    const int64_t planes = call_.batches * call_.heads, queries = call_.queries;
+    const int64_t wanted =
+        std::max(parts(queries * depth_, kQueryFloats), parts(2 * thread_count(threaded), planes));
+    const int64_t height = even_part(queries, wanted, kPanel), down = parts(queries, height);
+    for_each_task(planes * down, threaded, [&](int64_t task) {
+      const int64_t first = (down - 1 - task % down) * height;  // the last queries see the most keys
+      attend(task / down / call_.heads, task / down % call_.heads, Span{0, queries}.part(first, height));
+    });
   }
 
-  [[gnu::noinline]] void run(int64_t batch, int64_t head, Span rows) const {
-    const int64_t panels = parts(rows.count, kPanel), panel_floats = depth_ * kPanel;
+ private:
+  [[gnu::noinline]] void attend(int64_t batch, int64_t head, Span rows) const {
+    const int64_t panels = parts(rows.count, kPanel), panel_floats = depth_ * kPanel,
+                  levels = depth_ >> is_paired_;
     const int64_t state_floats = panels * sizeof(Softmax) / sizeof(float);
     float* const scores = workspace(2 * kKeys * (kPanel + depth_) + 2 * panels * panel_floats + state_floats);
     float *const keys = scores + 2 * kKeys * kPanel, *const values = keys + kKeys * depth_;
@@ -80,43 +87,68 @@ class Attention {
     std::fill_n(queries, 2 * panels * panel_floats, 0.0f);
     for (int64_t panel = 0; panel < panels; ++panel) {
       const Span some = rows.part(panel * kPanel, kPanel);
-      query_.of(batch, head)
-          .at(some.first, 0)
-          .transposed()
-          .copy(queries + panel * panel_floats, kPanel, depth_, some.count);
+      const Plane query = call_.query.of(batch, head).at(some.first, 0).transposed();
+      query.copy(queries + panel * panel_floats, kPanel, depth_, some.count, is_paired_);
       softmax[panel].start();
     }
-    for_each_vector(queries, panels * depth_, [&](Vector query, int64_t, int) { return query * scale_; });
-    const Span all_keys{0, seen_by(rows)};
+    if (!is_paired_) scale(queries, panels * depth_);
+    const Span all_keys{0, call_.seen_by(rows)};
     const int64_t step = all_keys.count > 0 ? even_part(all_keys.count, parts(all_keys.count, kKeys), 48) : 1;
     for (int64_t start = 0; start < all_keys.count; start += step) {
       const Span block = all_keys.part(start, step);
-      key_.of(batch, head).at(start, 0).copy(keys, depth_, block.count, depth_);
-      value_.of(batch, head).at(start, 0).transposed().copy(values, kKeys, depth_, block.count);
+      gather(call_.key.of(batch, head).at(start, 0), call_.value.of(batch, head).at(start, 0), block.count,
+             keys, values);
       for (int64_t panel = 0; panel < panels; ++panel) {
         const Span some = rows.part(panel * kPanel, kPanel);
-        const Span seen{start, std::min(block.count, seen_by(some) - start)};
+        const Span seen{start, std::min(block.count, call_.seen_by(some) - start)};
         if (seen.count <= 0) continue;
         float* const total = totals + panel * panel_floats;
         const int64_t lanes = rounded_up(some.count, kLanes);
-        times(keys, depth_, seen.count, {queries + panel * panel_floats, 0, depth_, lanes}, scores, false);
+        times(keys, levels, seen.count, {queries + panel * panel_floats, 0, levels, lanes, is_paired_},
+              scores, false);
+        if (is_paired_) scale(scores, seen.count);
         hide(scores, batch, head, some, seen);
         softmax[panel].weigh(scores, seen.count, total, depth_);
-        times(values, kKeys, depth_, {scores, 0, seen.count, lanes}, total, true);
+        const int64_t weights = is_paired_ ? pair_rows(scores, seen.count) : seen.count;
+        times(values, kKeys, depth_, {scores, 0, weights, lanes, is_paired_}, total, true);
       }
     }
     for (int64_t panel = 0; panel < panels; ++panel) {
       const Span some = rows.part(panel * kPanel, kPanel);
-      const Grid<float> to = made_.of(batch, head).at(some.first, 0);
-      softmax[panel].normalise(totals + panel * panel_floats, depth_);
-      Grid<float>{totals + panel * panel_floats, 1, kPanel}.copy(const_cast<float*>(to.data), to.down,
-                                                                 some.count, depth_);
+      const Softmax& state = softmax[panel];
+      state.normalise(totals + panel * panel_floats, depth_);
+      Grid<float>{totals + panel * panel_floats, 1, kPanel}.copy(keys, depth_, some.count, depth_);
+      for (int64_t row = 0; row < some.count; ++row)
+        call_.put(batch, head, some.first + row, keys + row * depth_, state.peaks[row / kLanes][row % kLanes],
+                  state.sums[row / kLanes][row % kLanes]);
     }
   }
 
- private:
-  int64_t seen_by(Span rows) const {
-    return offset_ ? std::min(keys_, *offset_ + rows.first + rows.count) : keys_;
+  // Copies a block's keys as rows, and its values as columns. Values are paired across keys.
+  void gather(Plane key, Plane value, int64_t count, float* keys, float* values) const {
+    if (is_paired_) {
+      value.copy(keys, depth_, count, depth_, true);
+      Grid<float>{keys, 1, depth_}.copy(values, kKeys, depth_, parts(count, 2));
+    } else {
+      value.transposed().copy(values, kKeys, depth_, count);
+    }
+    for (int64_t row = 0; row < count; ++row)
+      key.at(row, 0).data.copy(keys + row * (depth_ >> is_paired_), key.along, depth_, is_paired_);
+  }
+
+  void scale(float* panel, int64_t rows) const {
+    const float factor = call_.scale;
+    for_each_vector(panel, rows, [&](Vector some, int64_t, int) { return some * factor; });
+  }
+
+  // Makes each two rows of weights into one of pairs, and returns how many there are then.
+  static int64_t pair_rows(float* weights, int64_t rows) {
+    if (rows % 2) std::fill_n(weights + rows * kPanel, kPanel, 0.0f);
+    for_each_vector(weights, parts(rows, 2), [&](Vector, int64_t row, int at) {
+      const float* const first = weights + 2 * row * kPanel + at * kLanes;
+      return paired(load(first), load(first + kPanel));
+    });
+    return parts(rows, 2);
   }
 
   // Rows that lie `stride` apart by one panel, into another.
@@ -132,66 +164,68 @@ class Attention {
 
   // The scores are followed by as much room for the mask.
   void hide(float* scores, int64_t batch, int64_t head, Span rows, Span keys) const {
-    float* const terms = scores + kKeys * kPanel;
-    const auto add_mask = [&](const auto& mask) {
-      const auto grid = mask.of(batch, head).at(rows.first, keys.first);
-      if (grid.down == 0) {
-        copy_row(terms, grid.data, grid.along, keys.count);
-        return for_each_vector(scores, keys.count,
-                               [&](Vector score, int64_t key, int) { return score + terms[key]; });
-      }
-      grid.transposed().copy(terms, kPanel, keys.count, rows.count);
-      for_each_vector(scores, keys.count, [&](Vector score, int64_t key, int at) {
-        return score + load(terms + key * kPanel + at * kLanes);
-      });
-    };
-    if (allowed_) add_mask(*allowed_);
-    if (added_) add_mask(*added_);
-    if (!offset_) return;
-    const int64_t own = *offset_ + rows.first - keys.first;  // the last key that the first query sees
+    if (call_.mask)
+      add_mask(scores, call_.mask->of(batch, head).at(rows.first, keys.first), rows.count, keys.count);
+    if (!call_.offset) return;
+    const int64_t own = *call_.offset + rows.first - keys.first;  // the last key that the first query sees
     const int64_t open = std::clamp<int64_t>(own + 1, 0, keys.count);
     for_each_vector(scores + open * kPanel, keys.count - open, [&](Vector score, int64_t key, int at) {
       return lane_numbers() >= int32_t(open + key - own - at * kLanes) ? score : splat(-INFINITY);
     });
   }
 
-  int64_t heads_, depth_, keys_;
-  std::optional<int64_t> offset_;
-  float scale_;
-  Heads<float> query_, key_, value_, made_;
-  std::optional<Heads<Flag>> allowed_;
-  std::optional<Heads<float>> added_;
+  static void add_mask(float* scores, Plane mask, int64_t rows, int64_t keys) {
+    float* const terms = scores + kKeys * kPanel;
+    if (mask.down == 0) {
+      mask.data.copy(terms, mask.along, keys);
+      return for_each_vector(scores, keys,
+                             [&](Vector score, int64_t key, int) { return score + terms[key]; });
+    }
+    mask.transposed().copy(terms, kPanel, keys, rows);
+    for_each_vector(scores, keys, [&](Vector score, int64_t key, int at) {
+      return score + load(terms + key * kPanel + at * kLanes);
+    });
+  }
+
+  const AttentionCall& call_;
+  int64_t depth_;
+  bool is_paired_;
 };
+
+// As `attend`. It also fills `totals`, of shape (batch, heads, queries), as `AttentionCall` describes.
+inline Tensor attend_totalling(const MaybeTensor& totals, const Tensor& query, const Tensor& key,
+                               const Tensor& value, const MaybeTensor& mask, std::optional<int64_t> offset,
+                               std::optional<double> scale, Sizes order) {
+  const bool fit = query.dim() == 4 && key.dim() == 4 && key.sizes().equals(value.sizes()) &&
+                   key.size(0) == query.size(0) && key.size(3) == query.size(3);
+  require(fit && order.size() == 4 && order[3] == 3, "queries, keys and values do not fit");
+  const int64_t queries = query.size(2), depth = query.size(3);
+  const int64_t scores[] = {query.size(0), query.size(1), queries, key.size(2)};
+  for (int dim = 0; mask && dim < 4; ++dim)
+    require(mask->dim() == 4 && (mask->size(dim) == 1 || mask->size(dim) == scores[dim]),
+            "the mask does not fit");
+  require(!totals || (Reals(*totals).is_single() && totals->is_contiguous() &&
+                      totals->sizes().equals(Sizes(scores, 3))),
+          "the totals do not fit");
+  const Precision precision = precision_of(query);
+  require(precision_of(key) == precision && precision_of(value) == precision,
+          "an operand of attention has another dtype");
+  const Tensor made = result(query.sizes(), order, nullptr, dtype_of(precision));
+  if (!made.numel()) return made;
+  const AttentionCall call(query, key, value, mask, offset, scale.value_or(1 / std::sqrt(depth)), made,
+                           totals ? Reals(*totals).as<float>() : nullptr);
+  const bool threaded = made.numel() * call.keys >= kThreadedProduct / 2;
+  if (queries < kManyQueries)
+    FewQueries(call).run(threaded);
+  else
+    ManyQueries(call, kHasPairs && precision == Precision::kBFloat16 && depth % 2 == 0).run(threaded);
+  return made;
+}
 
 // With an `offset` it is causal, and the first query is at that position among the keys.
 inline Tensor attend(const Tensor& query, const Tensor& key, const Tensor& value, const MaybeTensor& mask,
                      std::optional<int64_t> offset, std::optional<double> scale, Sizes order) {
-  const bool fit = query.dim() == 4 && key.dim() == 4 && key.sizes().equals(value.sizes()) &&
-                   key.size(0) == query.size(0) && key.size(3) == query.size(3);
-  require(fit && order.size() == 4 && order[3] == 3, "queries, keys and values do not fit");
-  const int64_t heads = query.size(1), queries = query.size(2), depth = query.size(3);
-  const int64_t scores[] = {query.size(0), heads, queries, key.size(2)};
-  for (int dim = 0; mask && dim < 4; ++dim)
-    require(mask->dim() == 4 && (mask->size(dim) == 1 || mask->size(dim) == scores[dim]),
-            "the mask does not fit");
-  const float factor = scale.value_or(1 / std::sqrt(depth));
-  if (const int32_t dtype = aoti_torch_dtype_bfloat16(); holds(query, dtype))
-    return attend_few<BFloat16>(query, key, value, mask, offset, factor, order, dtype);
-  if (const int32_t dtype = aoti_torch_dtype_float16(); holds(query, dtype))
-    return attend_few<Float16>(query, key, value, mask, offset, factor, order, dtype);
-  const Tensor made = result(query.sizes(), order, nullptr);
-  if (!made.numel()) return made;
-  const Attention attention(query, key, value, mask, offset, factor, made);
-  const bool threaded = made.numel() * key.size(2) >= kThreadedProduct / 2;
-  const int64_t planes = query.size(0) * heads;
-  const int64_t wanted =
-      std::max(parts(queries * depth, kQueryFloats), parts(2 * thread_count(threaded), planes));
-  const int64_t height = even_part(queries, wanted, kPanel), down = parts(queries, height);
-  for_each_task(planes * down, threaded, [&](int64_t task) {
-    const int64_t first = (down - 1 - task % down) * height;  // the last queries see the most keys
-    attention.run(task / down / heads, task / down % heads, Span{0, queries}.part(first, height));
-  });
-  return made;
+  return attend_totalling({}, query, key, value, mask, offset, scale, order);
 }
 
 }  // namespace lastuse

@@ -8,6 +8,7 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <atomic>
+#include <numeric>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -34,13 +35,6 @@ inline bool holds(const Tensor& tensor, int32_t dtype) {
   int32_t found;
   return !aoti_torch_get_dtype(tensor.get(), &found) && found == dtype && tensor.is_cpu();
 }
-
-inline const float* floats(const Tensor& tensor) {
-  require(holds(tensor, aoti_torch_dtype_float32()), "expected float32 on the CPU");
-  return static_cast<const float*>(tensor.const_data_ptr());
-}
-
-inline float* writable(const Tensor& made) { return static_cast<float*>(made.mutable_data_ptr()); }
 
 inline int64_t thread_count(bool threaded) {
   uint32_t count = 1;
@@ -78,8 +72,12 @@ void for_each_task(int64_t count, bool threaded, const Task& task) {
   require(torch_parallel_for(0, threads, 1, work, &team) == 0, "a worker thread failed");
 }
 
-// This thread's working space. It is kept between calls, as a maths library keeps its own.
-inline float* workspace(size_t count) {
+struct Shared;
+
+// This thread's working space. It is kept between calls, as a maths library keeps its own. A second one is
+// `Shared` with the tasks that the thread starts.
+template <typename Purpose = void>
+float* workspace(size_t count) {
   struct alignas(kLine) Line {
     float numbers[kLine / sizeof(float)];
   };
@@ -90,8 +88,7 @@ inline float* workspace(size_t count) {
 }
 
 // A dense result whose dimensions lie in memory in `order`: `into` if that is laid out so, or a new tensor.
-inline Tensor result(Sizes shape, Sizes order, const Tensor* into,
-                     int32_t dtype = aoti_torch_dtype_float32()) {
+inline Tensor result(Sizes shape, Sizes order, const Tensor* into, int32_t dtype) {
   require(order.size() == shape.size(), "the order does not fit the shape");
   Numbers strides(shape.size(), 0);
   int64_t step = 1;

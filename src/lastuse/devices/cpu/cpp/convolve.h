@@ -30,7 +30,7 @@ inline Tensor convolve(const Tensor* into, const Tensor& input, const Tensor& ma
   const size_t rank = input.dim();
   require((rank == 3 || rank == 4) && input.size(1), "expected a batch of sequences or images");
   for (Sizes window : {kernel, stride, padding, dilation}) require(window.size() == rank - 2, "a bad window");
-  Patches image{floats(input),
+  Patches image{Reals(input),
                 as_image(input.sizes(), rank, 1),
                 as_image(input.strides(), rank, 0),
                 as_image(kernel, rank, 1),
@@ -38,15 +38,17 @@ inline Tensor convolve(const Tensor* into, const Tensor& input, const Tensor& ma
                 as_image(padding, rank, 0),
                 as_image(dilation, rank, 1)};
   image.height = positions(image, 0), image.width = positions(image, 1);
-  const Weight weight(matrix, bias);
+  const Weight weight(matrix, bias, image.data.precision);
   const int64_t batch = image.sizes[0], channels = image.sizes[1];
   const bool is_winograd = kernel.equals({3, 3}) && stride.equals({1, 1}) && dilation.equals({1, 1}) &&
-                           !weight.loose && weight.depth == kTerms * channels;
+                           weight.is_packed() && !weight.is_paired && weight.depth == kTerms * channels;
   require(is_winograd || weight.depth == image.kernel[0] * image.kernel[1] * channels,
           "the input's channels do not fit the weight");
-  const Tensor made = rank == 3
-                          ? result({batch, weight.columns, image.width}, {0, 2, 1}, into)
-                          : result({batch, weight.columns, image.height, image.width}, {0, 2, 3, 1}, into);
+  require(!weight.is_paired || channels % 2 == 0, "an odd number of channels cannot be paired");
+  const int32_t dtype = dtype_of(image.data.precision);
+  const Tensor made =
+      rank == 3 ? result({batch, weight.columns, image.width}, {0, 2, 1}, into, dtype)
+                : result({batch, weight.columns, image.height, image.width}, {0, 2, 3, 1}, into, dtype);
   const Output output(made, 1, bias, addend, activation);
   if (!output.rows) return made;
   is_winograd ? Winograd(image, weight, output).run() : multiply(image, weight, output);

@@ -42,10 +42,10 @@ INLINE Vector of_nibbles(Integers codes, const Value& value) {
 #endif
 }
 
-// A half or a bfloat16 as it is. Its block is a cache line.
+// Numbers of single or half precision as they are.
 template <typename Element>
 struct Plain {
-  static constexpr int kElements = 32, kBytes = 64;
+  static constexpr int kElements = 32, kBytes = kElements * sizeof(Element);
 
   INLINE static void decode(const uint8_t* block, const auto& step) {
     UNROLLED (part, kElements / kLanes)
@@ -208,6 +208,7 @@ void with_encoding(std::string_view name, const auto& use) {
   if (name == "Q4_0") return use(Q4_0{});
   if (name == "Q5_0") return use(Q5_0{});
   if (name == "MXFP4") return use(MXFP4{});
+  if (name == "F32") return use(Plain<float>{});
   if (name == "BF16") return use(Plain<BFloat16>{});
   require(name == "F16", "no kernel decodes this encoding");
   use(Plain<Float16>{});

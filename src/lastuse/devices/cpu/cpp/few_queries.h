@@ -1,116 +1,176 @@
-// Attention of a few queries in half precision, which reads the cache where it lies.
+// Attention of a few queries, which reads the cache where it lies, at the speed of memory.
+//
+// A task takes a stretch of the keys, a vector's worth at a time, and goes through its heads for each. So it
+// reads in order whether heads or positions are outermost in memory. The stretches' results are then merged.
 
 #pragma once
 
-#include "common.h"
-#include "encoded.h"
 #include "heads.h"
 #include "maths.h"
 
 namespace lastuse {
 
-template <typename Element>
-INLINE Vector load_along(const Grid<Element>& row, int64_t at, int64_t length) {
-  if (row.along == 1 && at + kLanes <= length) return load(row.data + at);
-  return load_spaced(row.data + at * row.along, row.along, length - at);
-}
-
-template <typename Element>
 class FewQueries {
  public:
-  FewQueries(const Tensor& query, const Tensor& key, const Tensor& value, const MaybeTensor& mask,
-             int32_t dtype)
-      : depth_(query.size(3)),
-        query_(heads_of<Element>(query, query, dtype)),
-        key_(heads_of<Element>(key, query, dtype)),
-        value_(heads_of<Element>(value, query, dtype)) {
-    if (!mask) return;
-    if (holds(*mask, dtype))
-      mask_.emplace(heads_of<Element>(*mask, query, dtype));
-    else if (holds(*mask, aoti_torch_dtype_bool()))
-      mask_.emplace(heads_of<Flag>(*mask, query, aoti_torch_dtype_bool()));
-    else
-      mask_.emplace(heads_of<float>(*mask, query, aoti_torch_dtype_float32()));
-  }
+  explicit FewQueries(const AttentionCall& call)
+      : call_(call), width_(rounded_up(call.depth, kLanes)), state_floats_(width_ + 2 * kLanes) {}
 
-  // The result for one query, which sees the first `keys`. It lies in this thread's workspace.
-  const float* attend(int64_t batch, int64_t head, int64_t row, int64_t keys, float scale) const {
-    const int64_t width = rounded_up(depth_, kLanes);
-    float *const query = workspace(2 * width + rounded_up(keys, kLanes)), *const total = query + width;
-    float* const scores = total + width;
-    const Grid<Element> key = key_.of(batch, head), value = value_.of(batch, head);
-    for (int64_t at = 0; at < width; at += kLanes)
-      store(query + at, scale * load_along(query_.of(batch, head).at(row, 0), at, depth_));
-    for (int64_t number = 0; number < keys; ++number) {
-      Vector sum{};
-      for (int64_t at = 0; at < width; at += kLanes)
-        sum = fmadd(load(query + at), load_along(key.at(number, 0), at, depth_), sum);
-      scores[number] = sum_lanes(sum);
-    }
-    const auto add_mask = [&](const auto& mask) {
-      for (int64_t at = 0; at < keys; at += kLanes)
-        store(scores + at, load(scores + at) + load_along(mask.of(batch, head).at(row, 0), at, keys));
-    };
-    if (mask_) std::visit(add_mask, *mask_);
-    const float sum = weigh(scores, keys),
-                factor = sum == 0 ? 0 : 1 / sum;  // zeros if it sees no key, as in ATen
-    for (int64_t at = 0; at < width; at += kChains * kLanes) {
-      Vector sums[kChains] = {};
-      for (int64_t number = 0; number < keys; ++number)
-        UNROLLED (chain, kChains)
-          if (const int64_t from = at + chain * kLanes; from < width)
-            sums[chain] =
-                fmadd(splat(scores[number]), load_along(value.at(number, 0), from, depth_), sums[chain]);
-      UNROLLED (chain, kChains)
-        if (at + chain * kLanes < width) store(total + at + chain * kLanes, factor * sums[chain]);
-    }
-    return total;
+  // How it is cut does not depend on the number of threads, and so neither does the result.
+  void run(bool threaded) const {
+    const int64_t rows = call_.heads * call_.queries,
+                  keys = std::max<int64_t>(call_.seen_by({0, call_.queries}), 0);
+    const int64_t room = kMostStateFloats / (call_.batches * rows * state_floats_);
+    const int64_t wanted =
+        std::max<int64_t>(std::min({parts(kTasks, call_.batches), keys / kShortest, room}), 1);
+    const int64_t length = std::max(even_part(keys, wanted, kLanes), kLanes);
+    const int64_t stretches = std::max<int64_t>(parts(keys, length), 1);
+    const int64_t groups = std::max(parts(2 * thread_count(threaded), call_.batches * stretches),
+                                    parts(rows * state_floats_, kTaskFloats));
+    const int64_t height = parts(call_.heads, groups), down = parts(call_.heads, height);
+    const int64_t apart = call_.batches * rows * state_floats_;
+    float* const all = stretches > 1 ? workspace<Shared>(stretches * apart) : nullptr;
+    for_each_task(call_.batches * down * stretches, threaded, [&](int64_t task) {
+      const int64_t batch = task / stretches / down, stretch = task % stretches;
+      const Span heads = Span{0, call_.heads}.part(task / stretches % down * height, height);
+      const int64_t count = heads.count * call_.queries;
+      float* const queries = workspace(count * (width_ + state_floats_));
+      float* const states =
+          all ? all + stretch * apart + (batch * rows + heads.first * call_.queries) * state_floats_
+              : queries + count * width_;
+      attend(batch, heads, Span{0, keys}.part(stretch * length, length), queries, states);
+      if (!all) finish(batch, heads, states, 1, 0);
+    });
+    for (int64_t batch = 0; all && batch < call_.batches; ++batch)
+      finish(batch, {0, call_.heads}, all + batch * rows * state_floats_, stretches, apart);
   }
 
  private:
+  static constexpr int64_t kTasks = 8, kShortest = 64, kMostStateFloats = 128 << 10, kTaskFloats = 32 << 10;
   static constexpr int kChains = 4;
 
-  template <typename Own>
-  static Heads<Own> heads_of(const Tensor& tensor, const Tensor& query, int32_t dtype) {
-    require(holds(tensor, dtype), "an operand of attention has another dtype");
-    return {static_cast<const Own*>(tensor.const_data_ptr()), tensor, query.size(1)};
-  }
+  // The state of a query's softmax is its total of values, then a vector of its peak, and one of sums.
+  float* peak_of(float* state) const { return state + width_; }
+  float* sums_of(float* state) const { return state + width_ + kLanes; }
 
-  // Makes scores into weights of at most 1, and returns their sum.
-  static float weigh(float* scores, int64_t count) {
-    float peak = -INFINITY;
-    for (int64_t at = 0; at < count; ++at) peak = std::max(peak, scores[at]);
-    Vector sums{};
-    for (int64_t at = 0; at < count; at += kLanes) {
-      const Vector weights = decay(load(scores + at, count - at, -INFINITY) - (peak == -INFINITY ? 0 : peak));
-      store(scores + at, weights), sums += weights;
+  void attend(int64_t batch, Span heads, Span keys, float* queries, float* states) const {
+    const int64_t count = heads.count * call_.queries;
+    std::fill_n(queries, count * width_, 0.0f), std::fill_n(states, count * state_floats_, 0.0f);
+    for (int64_t at = 0; at < count; ++at) {
+      const Plane query = call_.query.of(batch, heads.first + at / call_.queries).at(at % call_.queries, 0);
+      query.data.copy(queries + at * width_, query.along, call_.depth);
+      store(peak_of(states + at * state_floats_), splat(-INFINITY));
     }
-    return sum_lanes(sums);
+    for (int64_t start = 0; start < keys.count; start += kLanes) {
+      const Span block = keys.part(start, kLanes);
+      for (int64_t head = heads.first, at = 0; head < heads.first + heads.count; ++head) {
+        const Plane key = call_.key.of(batch, head).at(block.first, 0);
+        const Plane value = call_.value.of(batch, head).at(block.first, 0);
+        for (int64_t row = 0; row < call_.queries; ++row, ++at) {
+          const int64_t seen = std::min(block.count, call_.seen_by({row, 1}) - block.first);
+          if (seen <= 0) continue;
+          Vector scores;
+          key.visit(
+              [&](const auto& grid) { scores = call_.scale * score(queries + at * width_, grid, seen); });
+          if (call_.mask) scores += mask_terms(call_.mask->of(batch, head).at(row, block.first), seen);
+          scores = lane_numbers() < int32_t(seen) ? scores : splat(-INFINITY);
+          value.visit([&](const auto& grid) { add(states + at * state_floats_, scores, grid, seen); });
+        }
+      }
+    }
   }
 
-  int64_t depth_;
-  Heads<Element> query_, key_, value_;
-  std::optional<std::variant<Heads<Element>, Heads<Flag>, Heads<float>>> mask_;
+  static Vector mask_terms(Plane mask, int64_t count) {
+    float terms[kLanes] = {};
+    mask.data.copy(terms, mask.along, count);
+    return load(terms);
+  }
+
+  template <typename Element>
+  bool is_regular(Grid<Element> rows, int64_t count) const {
+    return rows.along == 1 && count == kLanes && width_ == call_.depth;
+  }
+
+  // Asks for the same place in the next block.
+  template <typename Element>
+  INLINE static Vector load_ahead(const Element* from, int64_t down, bool starts_line) {
+    if (starts_line) __builtin_prefetch(from + kLanes * down, 0, 2);
+    return load(from);
+  }
+
+  template <typename Element>
+  [[gnu::noinline]] Vector score(const float* query, Grid<Element> keys, int64_t count) const {
+    Vector sums[kLanes] = {};
+    if (is_regular(keys, count)) {
+      for (int64_t at = 0; at < width_; at += kLanes) {
+        const Vector some = load(query + at);
+        const bool starts_line = at * sizeof(Element) % kLine == 0;
+        UNROLLED (key, kLanes)
+          sums[key] =
+              fmadd(some, load_ahead(keys.data + key * keys.down + at, keys.down, starts_line), sums[key]);
+      }
+      return sum_each(sums);
+    }
+    float each[kLanes] = {};
+    for (int64_t key = 0; key < count; ++key) {
+      Vector sum{};
+      for (int64_t at = 0; at < width_; at += kLanes)
+        sum = fmadd(load(query + at), load_along(keys.at(key, 0).data, keys.along, at, call_.depth), sum);
+      each[key] = sum_lanes(sum);
+    }
+    return load(each);
+  }
+
+  template <typename Element>
+  [[gnu::noinline]] void add(float* state, Vector scores, Grid<Element> values, int64_t count) const {
+    const Vector before = load(peak_of(state)), peak = greater(greatest_lane(scores), before);
+    const Vector shift = peak == -INFINITY ? Vector{} : peak, factor = decay(before - shift);
+    float weights[kLanes];
+    store(weights, decay(scores - shift));
+    store(peak_of(state), peak), store(sums_of(state), fmadd(load(sums_of(state)), factor, load(weights)));
+    int64_t at = 0;
+    for (; is_regular(values, count) && at + kChains * kLanes <= width_; at += kChains * kLanes) {
+      Vector totals[kChains];
+      UNROLLED (chain, kChains) totals[chain] = factor * load(state + at + chain * kLanes);
+      const Element* from = values.data + at;
+      for (int key = 0; key < kLanes; ++key, from += values.down)
+        UNROLLED (chain, kChains) {
+          const bool starts_line = chain * kLanes * sizeof(Element) % kLine == 0;
+          totals[chain] = fmadd(splat(weights[key]),
+                                load_ahead(from + chain * kLanes, values.down, starts_line), totals[chain]);
+        }
+      UNROLLED (chain, kChains) store(state + at + chain * kLanes, totals[chain]);
+    }
+    for (; at < width_; at += kLanes) {
+      Vector total = factor * load(state + at);
+      for (int64_t key = 0; key < count; ++key)
+        total = fmadd(splat(weights[key]), load_along(values.at(key, 0).data, values.along, at, call_.depth),
+                      total);
+      store(state + at, total);
+    }
+  }
+
+  // Merges the states of `stretches` that lie `apart`. A query that sees no key gives zeros, as in ATen.
+  void finish(int64_t batch, Span heads, float* state, int64_t stretches, int64_t apart) const {
+    for (int64_t at = 0; at < heads.count * call_.queries; ++at, state += state_floats_) {
+      float peak = -INFINITY, sum = 0, factors[kTasks];
+      for (int64_t other = 0; other < stretches; ++other)
+        peak = std::max(peak, *peak_of(state + other * apart));
+      for (int64_t other = 0; other < stretches; ++other) {
+        factors[other] = peak == -INFINITY ? 1 : decay(splat(*peak_of(state + other * apart) - peak))[0];
+        sum += factors[other] * sum_lanes(load(sums_of(state + other * apart)));
+      }
+      for (int64_t column = 0; column < width_; column += kLanes) {
+        Vector total{};
+        for (int64_t other = 0; other < stretches; ++other)
+          total += factors[other] * load(state + other * apart + column);
+        store(state + column, total * (sum == 0 ? 0 : 1 / sum));
+      }
+      call_.put(batch, heads.first + at / call_.queries, at % call_.queries, state, peak, sum);
+    }
+  }
+
+  const AttentionCall& call_;
+  int64_t width_, state_floats_;
 };
-
-template <typename Element>
-Tensor attend_few(const Tensor& query, const Tensor& key, const Tensor& value, const MaybeTensor& mask,
-                  std::optional<int64_t> offset, float scale, Sizes order, int32_t dtype) {
-  const Tensor made = result(query.sizes(), order, nullptr, dtype);
-  if (!made.numel()) return made;
-  const FewQueries<Element> attention(query, key, value, mask, dtype);
-  const Reals results(made);
-  const int64_t heads = query.size(1), queries = query.size(2), depth = query.size(3), keys = key.size(2);
-  const int64_t strides[] = {made.stride(0), made.stride(1), made.stride(2)};
-  for_each_task(query.size(0) * heads, made.numel() * keys >= 1 << 15, [&](int64_t task) {
-    const int64_t batch = task / heads, head = task % heads;
-    for (int64_t row = 0; row < queries; ++row) {
-      const int64_t seen = offset ? std::clamp<int64_t>(*offset + row + 1, 0, keys) : keys;
-      const int64_t place = batch * strides[0] + head * strides[1] + row * strides[2];
-      results.write({place, depth}, attention.attend(batch, head, row, seen, scale));
-    }
-  });
-  return made;
-}
 
 }  // namespace lastuse

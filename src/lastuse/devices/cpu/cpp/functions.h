@@ -4,9 +4,8 @@
 
 #include <string_view>
 
-#include "common.h"
-#include "copies.h"
 #include "maths.h"
+#include "reals.h"
 
 namespace lastuse {
 
@@ -138,6 +137,8 @@ const Function kFunctions[] = {
     BINARY("maximum", maximum(x, y)),
     BINARY("minimum", minimum(x, y)),
     UNARY("clone", x),
+    UNARY("bfloat16", to_bfloat16(x)),
+    UNARY("float16", to_float16(x)),
     UNARY("neg", -x),
     UNARY("abs", magnitude(x)),
     UNARY("relu", greater(Vector{}, x)),

@@ -11,7 +11,6 @@
 #include <charconv>
 #include <cstdlib>
 #include <map>
-#include <numeric>
 
 #include "functions.h"
 
@@ -32,6 +31,7 @@ struct Step {
 struct Formula {
   std::vector<Step> steps;
   bool is_elementwise = true;
+  Precision precision = Precision::kSingle;  // of the result
 };
 
 inline std::string_view next_part(std::string_view& text, char separator) {
@@ -82,6 +82,8 @@ inline const Formula& formula_of(std::string_view text) {
     formula.is_elementwise &= !step.function || step.function->kind <= Kind::kBinary;
   }
   require(!formula.steps.empty() && formula.steps.back().function, "a formula must end in a call");
+  if (formula.steps.back().function->name == "bfloat16") formula.precision = Precision::kBFloat16;
+  if (formula.steps.back().function->name == "float16") formula.precision = Precision::kFloat16;
   if (known.size() == kMostFormulas) known.clear();
   return known.emplace(text, std::move(formula)).first->second;
 }
@@ -93,7 +95,7 @@ class Evaluation {
       : formula_(formula), extents_(std::move(extents)) {
     for (const Step& step : formula.steps) {
       values_.push_back(step.what == Step::kLoad ? loaded(step, operands)
-                                                 : Value{&step.number, width_of(step)});
+                                                 : Value{{&step.number, Precision::kSingle}, width_of(step)});
       widest_ = std::max(widest_, values_.back().width);
     }
     const int64_t width = values_.back().width;
@@ -101,7 +103,7 @@ class Evaluation {
     merge_dimensions();
   }
 
-  void run(float* to) const {
+  void run(Reals to) const {
     const int64_t width = extents_.back(), rows = extents_[extents_.size() - 2];
     const int64_t columns = formula_.is_elementwise ? std::min(width, kBlock) : width;
     const int64_t room = formula_.is_elementwise ? columns : std::max(widest_, width);
@@ -118,14 +120,14 @@ class Evaluation {
                       column = at % across * columns;
         const Block block{plane, row, std::min(height, rows - row), column,
                           std::min(columns, width - column)};
-        evaluate(block, registers, space, to + (plane * rows + row) * width + column);
+        evaluate(block, registers, space, to + ((plane * rows + row) * width + column));
       }
     });
   }
 
  private:
   struct Value {
-    const float* data;
+    Reals data;
     int64_t width;
     Numbers strides;  // of a load, along each extent
   };
@@ -138,7 +140,7 @@ class Evaluation {
     require(step.numbers.size() == rank + 1 && size_t(step.numbers[0]) < operands.size(), "a bad load");
     const Tensor& tensor = operands[step.numbers[0]];
     require(tensor.numel(), "a fused operand is empty");
-    Value value{floats(tensor), 1, Numbers(rank, 0)};
+    Value value{Reals(tensor), 1, Numbers(rank, 0)};
     const auto sizes = tensor.sizes(), strides = tensor.strides();
     for (size_t place = 0; place < rank; ++place) {
       const int64_t dim = step.numbers[place + 1];
@@ -182,38 +184,43 @@ class Evaluation {
       if (!value.strides.empty()) value.strides.insert(value.strides.begin(), 0);
   }
 
-  // Reads in place unless the elements of a row lie apart.
+  // Reads in place unless the elements of a row lie apart, or must be widened.
   Rows read(const Value& value, const Block& block, float* spare) const {
     const size_t rank = extents_.size();
     const int64_t down = value.strides[rank - 2], along = value.strides[rank - 1];
-    const float* data = value.data + block.row * down + block.column * along;
+    int64_t offset = block.row * down + block.column * along;
     for (int64_t dim = rank - 3, rest = block.plane; dim >= 0; rest /= extents_[dim--])
-      data += rest % extents_[dim] * value.strides[dim];
+      offset += rest % extents_[dim] * value.strides[dim];
+    const Reals data = value.data + offset;
     const int64_t width = !formula_.is_elementwise ? value.width : along ? block.columns : 1;
-    if (along == 1 || width == 1) return {data, down, width};
-    for (int64_t row = 0; row < block.rows; ++row)
-      copy_row(spare + row * width, data + row * down, along, width);
-    return {spare, width, width};
+    if (data.is_read_in_place(width == 1 ? 1 : along)) return {data.as<float>(), down, width};
+    Plane{data, down, along}.copy(spare, width, down ? block.rows : 1, width);
+    return {spare, down ? width : 0, width};
   }
 
-  void evaluate(const Block& block, float* registers, int64_t space, float* to) const {
+  void evaluate(const Block& block, float* registers, int64_t space, Reals to) const {
     c10::SmallVector<Rows, 48> made;
     for (const Step& step : formula_.steps) {
       const Value& value = values_[made.size()];
       float* spare = registers + space * made.size();
       if (!step.function) {
-        made.push_back(step.what == Step::kLoad ? read(value, block, spare) : Rows{value.data, 0, 1});
+        made.push_back(step.what == Step::kLoad ? read(value, block, spare) : Rows{&step.number, 0, 1});
         continue;
       }
       const Rows left = made[step.numbers.front()], right = made[step.numbers.back()];
       const int64_t width = formula_.is_elementwise ? std::max(left.width, right.width) : value.width;
       const bool is_result = &step == &formula_.steps.back() && width == block.columns;
-      step.function->loop(is_result ? to : spare, left, right, block.rows, width);
-      if (is_result) return;
+      if (is_result && to.is_single())
+        return step.function->loop(to.as<float>(), left, right, block.rows, width);
+      if (is_result && left.stride == width) return to.write(left.data, block.rows * width);  // which rounds
+      step.function->loop(spare, left, right, block.rows, width);
+      if (is_result) return to.write(spare, block.rows * width);
       made.push_back({spare, width, width});
     }
-    for (int64_t row = 0; row < block.rows; ++row)
-      std::fill_n(to + row * block.columns, block.columns, *made.back().row(row));
+    for (int64_t row = 0; row < block.rows; ++row) {
+      std::fill_n(registers, block.columns, *made.back().row(row));
+      (to + row * block.columns).write(registers, block.columns);
+    }
   }
 
   const Formula& formula_;
@@ -225,10 +232,11 @@ class Evaluation {
 inline Tensor fused(const Tensor* into, const std::vector<Tensor>& operands, Sizes shape, Sizes order,
                     std::string_view text) {
   require(!shape.empty(), "a fused result needs a dimension");
-  const Tensor made = result(shape, order, into);
+  const Formula& formula = formula_of(text);
+  const Tensor made = result(shape, order, into, dtype_of(formula.precision));
   Numbers extents;
   for (int64_t dim : order) extents.push_back(shape[dim]);
-  if (made.numel()) Evaluation(formula_of(text), operands, std::move(extents)).run(writable(made));
+  if (made.numel()) Evaluation(formula, operands, std::move(extents)).run(Reals(made));
   return made;
 }
 

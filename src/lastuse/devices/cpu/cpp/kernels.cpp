@@ -3,9 +3,8 @@
 #include "attention.h"
 #include "boxing.h"
 #include "convolve.h"
-#include "encoded.h"
-#include "from_file.h"
 #include "fused.h"
+#include "stored.h"
 
 // Implements the operators that `kernels.py` has defined in `space`.
 extern "C" [[gnu::visibility("default")]] int lastuse_implement(const char* space) {
@@ -21,11 +20,15 @@ extern "C" [[gnu::visibility("default")]] int lastuse_implement(const char* spac
   implement("product_", TORCH_BOX(Forms<product>::over));
   implement("convolve", TORCH_BOX(Forms<convolve>::anew));
   implement("convolve_", TORCH_BOX(Forms<convolve>::over));
-  implement("product_from_file_", TORCH_BOX(Operator<product_from_file>::call));
-  implement("decode_", TORCH_BOX(Operator<decode>::call));
-  implement("encoded_product_", TORCH_BOX(Operator<encoded_product>::call));
   implement("attend", TORCH_BOX(Operator<attend>::call));
+  implement("attend_totalling", TORCH_BOX(Operator<attend_totalling>::call));
+  implement("decode_", TORCH_BOX(Operator<decode>::call));
+  implement("stored_product_", TORCH_BOX(Operator<stored_product>::call));
+  implement("pinned_product", TORCH_BOX(Operator<pinned_product>::call));
+  implement("set_pin", TORCH_BOX(Operator<set_pin>::call));
   return failure;
 }
 
 extern "C" [[gnu::visibility("default")]] int lastuse_panel_width() { return lastuse::kPanel; }
+
+extern "C" [[gnu::visibility("default")]] int lastuse_has_pairs() { return lastuse::kHasPairs; }

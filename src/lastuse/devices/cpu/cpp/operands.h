@@ -1,25 +1,16 @@
-// The operands of a product: its input, its weight, and what is done to its result.
+// The input of a product, and what is done to its result.
 
 #pragma once
 
-#include <variant>
-
 #include "functions.h"
-#include "tiles.h"
+#include "weight.h"
 
 namespace lastuse {
-
-struct Span {
-  int64_t first, count;
-
-  // The part from `start` on, of at most `most`.
-  Span part(int64_t start, int64_t most) const { return {first + start, std::min(most, count - start)}; }
-};
 
 // A tensor as a matrix: dimension `along` runs along a row, and the others number the rows.
 class Matrix {
  public:
-  Matrix(const Tensor& tensor, size_t along) : data_(floats(tensor)), step_(tensor.stride(along)) {
+  Matrix(const Tensor& tensor, size_t along) : data_(tensor), step_(tensor.stride(along)) {
     const Sizes sizes = tensor.sizes(), strides = tensor.strides();
     for (size_t dim = 0; dim < sizes.size(); ++dim) {
       if (dim == along || sizes[dim] == 1) continue;
@@ -30,146 +21,110 @@ class Matrix {
     }
   }
 
-  bool has_dense_rows() const { return step_ == 1; }
+  Precision precision() const { return data_.precision; }
+  bool is_read_in_place(bool paired) const { return data_.is_read_in_place(step_, paired); }
 
-  // Reads in place unless the elements of a row lie apart.
-  RowPointers read(Span rows, Span columns, float* spare) const {
+  const float* row(int64_t number, Span columns, float* spare, bool paired = false) const {
+    return (data_ + (start(number) + columns.first * step_)).row(step_, columns.count, spare, paired);
+  }
+
+  RowPointers read(Span rows, Span columns, float* spare, bool paired = false) const {
     RowPointers found{};
-    for (int64_t at = 0; at < rows.count; ++at) {
-      found[at] = start(rows.first + at) + columns.first * step_;
-      if (has_dense_rows()) continue;
-      copy_row(spare + at * columns.count, found[at], step_, columns.count);
-      found[at] = spare + at * columns.count;
-    }
+    for (int64_t at = 0; at < rows.count; ++at)
+      found[at] = row(rows.first + at, columns, spare + at * (columns.count >> paired), paired);
     return found;
   }
 
  private:
-  const float* start(int64_t row) const {
-    const float* data = data_;
+  int64_t start(int64_t row) const {
+    int64_t offset = 0;
     for (int64_t dim = sizes_.size() - 1; dim > 0; row /= sizes_[dim--])
-      data += row % sizes_[dim] * strides_[dim];
-    return sizes_.empty() ? data : data + row * strides_[0];
+      offset += row % sizes_[dim] * strides_[dim];
+    return sizes_.empty() ? offset : offset + row * strides_[0];
   }
 
-  const float* data_;
+  Reals data_;
   int64_t step_;
   Numbers sizes_, strides_;
 };
 
-// A weight of shape (columns, depth) in single or half precision; or its panels, of shape
-// (count, depth, kPanel), beside a bias.
-class Weight {
- public:
-  // With a row for each level.
-  using Loose = std::variant<Grid<float>, Grid<BFloat16>, Grid<Float16>>;
-
-  Weight(const Tensor& tensor, const MaybeTensor& bias) {
-    const Sizes sizes = tensor.sizes();
-    require(sizes.size() == 2 || (sizes.size() == 3 && bias), "a weight is a matrix or its panels");
-    require(!bias || bias->dim() == 1, "a bias is a vector");
-    columns = bias ? bias->size(0) : sizes[0], depth = sizes[1];
-    if (sizes.size() == 3) {
-      require(tensor.is_contiguous() && sizes[2] == kPanel && parts(columns, kPanel) == sizes[0],
-              "the panels are not for this machine, or do not fit the bias");
-      packed_ = floats(tensor);
-      return;
-    }
-    require(columns == sizes[0], "the bias does not fit the weight");
-    const int64_t down = tensor.stride(1), along = tensor.stride(0);
-    const void* data = tensor.const_data_ptr();
-    if (holds(tensor, aoti_torch_dtype_bfloat16()))
-      loose = Grid<BFloat16>{static_cast<const BFloat16*>(data), down, along};
-    else if (holds(tensor, aoti_torch_dtype_float16()))
-      loose = Grid<Float16>{static_cast<const Float16*>(data), down, along};
-    else
-      loose = Grid<float>{floats(tensor), down, along};
-  }
-
-  // Those of a loose weight are made in `spare`.
-  Panels panels(Span levels, Span some, float* spare) const {
-    if (!loose)
-      return {packed_ + some.first * depth + levels.first * kPanel, depth * kPanel, levels.count, some.count};
-    std::visit(
-        [&](const auto& grid) { pack(grid.at(levels.first, some.first), levels.count, some.count, spare); },
-        *loose);
-    return {spare, levels.count * kPanel, levels.count, some.count};
-  }
-
-  // What `panels` will read.
-  Lookahead lookahead(Span levels, Span some) const {
-    constexpr int64_t kLevel = kPanel * sizeof(float);
-    if (!loose)
-      return {panels(levels, some, nullptr).data, parts(some.count, kPanel), levels.count * kLevel,
-              depth * kLevel};
-    const auto runs = [&](const auto& grid) -> Lookahead {
-      const auto* first = grid.at(levels.first, some.first).data;
-      constexpr int64_t kSize = sizeof *first;
-      if (grid.down == 1) return {first, some.count, levels.count * kSize, grid.along * kSize};
-      return {first, levels.count, some.count * kSize, grid.down * kSize};
-    };
-    return std::visit(runs, *loose);
-  }
-
-  int64_t columns, depth;
-  std::optional<Loose> loose;
-
- private:
-  // Follows the order in memory, so that each cache line is used up while it is near.
-  template <typename Element>
-  static void pack(Grid<Element> grid, int64_t levels, int64_t columns, float* to) {
-    const int64_t stretch = grid.down == 1 ? levels : kStretch;
-    for (int64_t level = 0; level < levels; level += stretch)
-      for (int64_t column = 0; column < columns; column += kPanel)
-        grid.at(level, column)
-            .copy(to + column * levels + level * kPanel, kPanel, std::min(stretch, levels - level),
-                  std::min(kPanel, columns - column));
-  }
-
-  const float* packed_ = nullptr;
-};
-
-// The result as a dense matrix, and what surrounds the product: `activation(product + bias + addend)`.
+// Columns of a result that is a dense matrix, and what surrounds the product:
+// `activation(product + bias + addend)`.
+//
+// Sums are made in the result itself. In half precision they are `staged` instead, and rounded at the end.
 class Output {
  public:
   Output(const Tensor& made, size_t along, const MaybeTensor& bias, const MaybeTensor& addend,
          std::string_view activation)
-      : columns(made.size(along)), rows(columns ? made.numel() / columns : 0), data_(writable(made)) {
+      : columns(made.size(along)), rows(columns ? made.numel() / columns : 0), data_(made), stride_(columns) {
     require(!addend || addend->sizes().equals(made.sizes()), "the addend does not fit the result");
+    require(!bias || (bias->dim() == 1 && bias->size(0) == columns), "the bias does not fit the result");
     if (bias) bias_.emplace(*bias, 0);
     if (addend) addend_.emplace(*addend, along);
     if (!activation.empty()) activation_ = &function_called(activation);
     require(!activation_ || activation_->kind == Kind::kUnary, "an activation takes one operand");
   }
 
+  Output part(Span some) const {
+    require(0 <= some.first && 0 <= some.count && some.count <= columns - some.first,
+            "the weight does not fit the result");
+    Output made = *this;
+    made.first_ += some.first, made.columns = some.count;
+    return made;
+  }
+
   static int64_t spare_floats(int64_t columns) { return (kTileRows + 1) * columns; }
+  int64_t staged_floats(int64_t rows, int64_t columns) const {
+    return data_.is_single() ? 0 : rows * columns;
+  }
 
   // For the first of the sums that make a strip. The addend may be the result itself.
-  Target start(Span strip, Span some, float* spare) const {
-    Target target{at(strip.first, some.first), columns};
-    if (bias_) target.bias = bias_->read({0, 1}, some, spare)[0];
+  Target start(Span strip, Span some, float* staged, float* spare) const {
+    Target target = place(strip, some, staged);
+    some.first += first_;
+    if (bias_) target.bias = bias_->row(0, some, spare);
     if (addend_) target.addend = addend_->read(strip, some, spare + some.count);
     return target;
   }
 
-  Target resume(Span strip, Span some) const {
-    float* const to = at(strip.first, some.first);
-    return {to, columns, nullptr, spaced_rows(to, columns, strip.count)};
+  Target resume(Span strip, Span some, float* staged) const {
+    Target target = place(strip, some, staged);
+    target.addend = spaced_rows(target.to, target.stride, strip.count);
+    return target;
   }
 
-  void finish(Span strip, Span some) const {
-    if (!activation_) return;
-    if (some.count == columns) some.count *= strip.count, strip.count = 1;
-    for (float* to = at(strip.first, some.first); strip.count--; to += columns)
-      activation_->loop(to, {to, 0, some.count}, {}, 1, some.count);
+  void finish(Span strip, Span some, float* staged) const {
+    if (!activation_ && data_.is_single()) return;
+    const Target sums = place(strip, some, staged);
+    const int64_t runs = sums.stride == some.count ? 1 : strip.count,
+                  length = strip.count / runs * some.count;
+    for (int64_t run = 0; activation_ && run < runs; ++run)
+      activation_->loop(sums.to + run * sums.stride, {sums.to + run * sums.stride, 0, length}, {}, 1, length);
+    for (int64_t row = 0; !data_.is_single() && row < strip.count; ++row)
+      at(strip.first + row, some.first).write(staged + row * some.count, some.count);
   }
 
-  const int64_t columns, rows;
+  // Finishes a strip whose sums are whole, and lie `step` apart. `spare` has room for staging too.
+  void put(Span strip, Span some, const float* sums, int64_t step, float* spare) const {
+    float* const staged = spare + spare_floats(some.count);
+    start(strip, some, staged, spare).put(sums, step, strip.count, 0, some.count);
+    finish(strip, some, staged);
+  }
+
+  static int64_t floats_to_put(int64_t columns) { return spare_floats(columns) + kTileRows * columns; }
+
+  int64_t columns, rows;
 
  private:
-  float* at(int64_t row, int64_t column) const { return data_ + row * columns + column; }
+  Reals at(int64_t row, int64_t column) const { return data_ + (row * stride_ + first_ + column); }
 
-  float* data_;
+  Target place(Span strip, Span some, float* staged) const {
+    return data_.is_single() ? Target{at(strip.first, some.first).as<float>(), stride_}
+                             : Target{staged, some.count};
+  }
+
+  Reals data_;
+  int64_t stride_, first_ = 0;
   std::optional<Matrix> bias_, addend_;
   const Function* activation_ = nullptr;
 };

@@ -2,7 +2,8 @@
 //
 // A task owns a block of the result. For some levels at a time it takes the panels of those columns, which
 // stay in the second-level cache, and passes its rows over them in strips, while the next panels are
-// prefetched. A frozen weight is stored as panels already. Any other is packed, and widened, block by block.
+// prefetched. A frozen weight is stored as panels already. Any other is packed block by block, and on the
+// way widened or decoded.
 
 #pragma once
 
@@ -20,10 +21,12 @@ inline bool is_worth_threads(const Weight& weight, const Output& output) {
 
 // How a product is cut. Each element is summed in one order, however many threads there are.
 struct Blocks {
-  Blocks(int64_t rows, int64_t columns, int64_t depth, int64_t most_rows, int64_t threads)
-      : levels(depth ? even_part(depth, parts(depth, kLevels), kStretch) : 1) {
-    down = parts(rows, most_rows);
-    across = parts(columns, std::clamp(kBlockFloats / levels / kPanel * kPanel, kPanel, kColumns));
+  Blocks(int64_t rows, const Weight& weight, int64_t threads) {
+    const int64_t columns = weight.columns, depth = std::max<int64_t>(weight.depth, 1);
+    levels = even_part(depth, parts(depth, kLevels << weight.is_paired), weight.level_step());
+    down = parts(rows, weight.is_packed() ? kPackedRows : kLooseRows);
+    const int64_t widest = kBlockFloats / weight.floats_of(levels) / kPanel * kPanel;
+    across = parts(columns, std::clamp(widest, kPanel, kColumns));
     while (down * across % threads && down * across < 8 * threads)
       ++(rows / down > columns / across || across * kPanel >= columns ? down : across);
     height = even_part(rows, down, kTileRows), width = even_part(columns, across, kPanel);
@@ -37,18 +40,21 @@ template <typename Input>
 void multiply(const Input& input, const Weight& weight, const Output& output) {
   const bool threaded = is_worth_threads(weight, output);
   const Span all_rows{0, output.rows}, all_columns{0, output.columns}, all_levels{0, weight.depth};
-  const Blocks blocks(output.rows, output.columns, weight.depth, weight.loose ? kLooseRows : kPackedRows,
-                      thread_count(threaded));
+  const Blocks blocks(output.rows, weight, thread_count(threaded));
   const auto columns_of = [&](int64_t task) {
     return all_columns.part(task % blocks.across * blocks.width, blocks.width);
   };
-  const int64_t packed_floats = weight.loose ? blocks.levels * blocks.width : 0;
+  const bool is_deep = weight.depth > blocks.levels;  // so that a strip's sums must wait for further levels
+  const int64_t packed_floats = weight.spare_floats(blocks.levels, blocks.width);
+  const int64_t gathered_floats = kTileRows * weight.floats_of(blocks.levels);
+  const int64_t staged_floats = output.staged_floats(is_deep ? blocks.height : kTileRows, blocks.width);
   for_each_task(blocks.down * blocks.across, threaded, [&](int64_t task) {
-    const Span rows = all_rows.part(task / blocks.across * blocks.height, blocks.height),
-               columns = columns_of(task);
+    const Span rows = all_rows.part(task / blocks.across * blocks.height, blocks.height);
+    const Span columns = columns_of(task);
     float* const packed =
-        workspace(packed_floats + kTileRows * blocks.levels + Output::spare_floats(blocks.width));
-    float *const gathered = packed + packed_floats, *const spare = gathered + kTileRows * blocks.levels;
+        workspace(packed_floats + gathered_floats + staged_floats + Output::spare_floats(blocks.width));
+    float *const gathered = packed + packed_floats, *const staging = gathered + gathered_floats;
+    float* const spare = staging + staged_floats;
     for (int64_t level = 0; level < std::max<int64_t>(weight.depth, 1); level += blocks.levels) {
       const Span levels = all_levels.part(level, blocks.levels);
       const bool is_last = level + blocks.levels >= weight.depth;
@@ -58,30 +64,40 @@ void multiply(const Input& input, const Weight& weight, const Output& output) {
       ahead.spread_over(rows.count, panels);
       for_each_strip(rows.count, [&](int64_t first, int64_t count) {
         const Span strip = rows.part(first, count);
-        const Target target = level ? output.resume(strip, columns) : output.start(strip, columns, spare);
-        multiply_strip(input.read(strip, levels, gathered), count, panels, target, ahead);
-        if (is_last) output.finish(strip, columns);
+        float* const staged = staging + (is_deep ? output.staged_floats(first, columns.count) : 0);
+        const Target target =
+            level ? output.resume(strip, columns, staged) : output.start(strip, columns, staged, spare);
+        multiply_strip(input.read(strip, levels, gathered, weight.is_paired), count, panels, target, ahead);
+        if (is_last) output.finish(strip, columns, staged);
       });
     }
   });
 }
 
+inline void multiply_matrix(const Matrix& input, const Weight& weight, const Output& output) {
+  if (!output.rows || !output.columns) return;
+  if (FewRows::suits(output.rows, weight))
+    multiply_few_rows(input, weight, output, is_worth_threads(weight, output));
+  else
+    multiply(input, weight, output);
+}
+
+inline Tensor result_of_product(const Tensor& input, int64_t columns, const Tensor* into) {
+  const Sizes sizes = input.sizes();
+  require(!sizes.empty(), "the input has no rows");
+  Numbers shape(sizes.begin(), sizes.end()), order(sizes.size());
+  shape.back() = columns;
+  std::iota(order.begin(), order.end(), 0);
+  return result(shape, order, into, dtype_of(precision_of(input)));
+}
+
 inline Tensor product(const Tensor* into, const Tensor& input, const Tensor& matrix, const MaybeTensor& bias,
                       const MaybeTensor& addend, std::string_view activation) {
-  const Sizes sizes = input.sizes();
-  const Weight weight(matrix, bias);
-  require(!sizes.empty() && sizes.back() == weight.depth, "the input's rows do not fit the weight");
-  Numbers shape(sizes.begin(), sizes.end()), order;
-  shape.back() = weight.columns;
-  for (size_t dim = 0; dim < shape.size(); ++dim) order.push_back(dim);
-  const Tensor made = result(shape, order, into);
-  const Matrix rows(input, order.back());
-  const Output output(made, order.back(), bias, addend, activation);
-  if (!output.rows) return made;
-  if (has_few_rows(rows, weight, output))
-    multiply_few_rows(rows, weight, output, is_worth_threads(weight, output));
-  else
-    multiply(rows, weight, output);
+  const Weight weight(matrix, bias, precision_of(input));
+  const int64_t last = input.dim() - 1;
+  require(last >= 0 && input.size(last) == weight.depth, "the input's rows do not fit the weight");
+  const Tensor made = result_of_product(input, weight.columns, into);
+  multiply_matrix(Matrix(input, last), weight, Output(made, last, bias, addend, activation));
   return made;
 }
 

@@ -27,6 +27,7 @@ inline RowPointers spaced_rows(const float* first, int64_t stride, int64_t count
 struct Panels {
   const float* data;
   int64_t stride, levels, columns;
+  bool is_paired = false;  // each level is then a pair, as is each element of the left operand
 };
 
 // Brings runs of bytes into the cache, a few lines at each step, while something else is computed.
@@ -78,7 +79,7 @@ struct Target {
 };
 
 // Makes `count` columns of the target, from `column` on.
-template <int kRows, int kVectors>
+template <int kRows, int kVectors, bool kPaired>
 void multiply_tile(const RowPointers& left, const float* panel, int64_t levels, const Target& target,
                    int64_t column, int64_t count, Lookahead& ahead) {
   Vector sums[kRows][kVectors];
@@ -93,8 +94,8 @@ void multiply_tile(const RowPointers& left, const float* panel, int64_t levels, 
     Vector right[kVectors];
     UNROLLED (at, kVectors) right[at] = load(panel + level * kPanel + at * kLanes);
     UNROLLED (row, kRows) {
-      const Vector factor = splat(rows[row][level]);
-      UNROLLED (at, kVectors) sums[row][at] = fmadd(factor, right[at], sums[row][at]);
+      const Vector factor = Vector(Bits{} + read_as<uint32_t>(rows[row] + level));
+      UNROLLED (at, kVectors) sums[row][at] = add_product<kPaired>(factor, right[at], sums[row][at]);
     }
   };
   int64_t level = 0;
@@ -122,18 +123,19 @@ void multiply_tile(const RowPointers& left, const float* panel, int64_t levels, 
     UNROLLED (at, kVectors) store(to + row * stride + at * kLanes, sums[row][at]);
 }
 
-template <int... kIndex>
+template <bool kPaired, int... kIndex>
 constexpr auto tile_kernels(std::integer_sequence<int, kIndex...>) {
-  return std::array{multiply_tile<kIndex / kTileVectors + 1, kIndex % kTileVectors + 1>...};
+  return std::array{multiply_tile<kIndex / kTileVectors + 1, kIndex % kTileVectors + 1, kPaired>...};
 }
 
 inline void multiply_strip(const RowPointers& left, int64_t rows, const Panels& right, const Target& target,
                            Lookahead& ahead) {
-  static constexpr auto kKernels = tile_kernels(std::make_integer_sequence<int, kTileRows * kTileVectors>());
+  constexpr auto kShapes = std::make_integer_sequence<int, kTileRows * kTileVectors>();
+  static constexpr std::array kKernels{tile_kernels<false>(kShapes), tile_kernels<kHasPairs>(kShapes)};
   const float* panel = right.data;
   for (int64_t column = 0; column < right.columns; column += kPanel, panel += right.stride) {
     const int64_t count = std::min(kPanel, right.columns - column);
-    const auto kernel = kKernels[(rows - 1) * kTileVectors + parts(count, kLanes) - 1];
+    const auto kernel = kKernels[right.is_paired][(rows - 1) * kTileVectors + parts(count, kLanes) - 1];
     kernel(left, panel, right.levels, target, column, count, ahead);
   }
 }

@@ -1,7 +1,8 @@
 // Vectors of floats, as wide as the compiler's target has them. Nothing else depends on the instruction set.
 //
 // They are the vector extension of GCC and Clang, so the operators work on any CPU; a few functions have a
-// quicker form on x86. `LASTUSE_LANES` forces a width, which lets any machine test any width.
+// quicker form on x86. `LASTUSE_LANES` forces a width and `LASTUSE_PAIRS` products of pairs, so that any
+// machine can test them.
 
 #pragma once
 
@@ -43,6 +44,14 @@ constexpr int kRegisters = 32;
 typedef float Vector __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Integers __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+
+struct Span {
+  int64_t first, count;
+
+  // The part from `start` on, of at most `most`.
+  Span part(int64_t start, int64_t most) const { return {first + start, std::min(most, count - start)}; }
+};
 
 inline int64_t parts(int64_t whole, int64_t part) { return (whole + part - 1) / part; }
 inline int64_t rounded_up(int64_t whole, int64_t unit) { return parts(whole, unit) * unit; }
@@ -95,8 +104,7 @@ typedef long long Shorts __attribute__((vector_size(2 * kLanes)));
 INLINE Bits load_bits(const void* from) { return Bits(X86(cvtepu16_epi32)(read_as<Shorts>(from))); }
 INLINE Vector load(const Float16* from) { return X86(cvtph_ps)(read_as<Shorts>(from)); }
 #else
-typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
-INLINE Bits load_bits(const void* from) { return __builtin_convertvector(read_as<Shorts>(from), Bits); }
+INLINE Bits load_bits(const void* from) { return __builtin_convertvector(read_as<Halves>(from), Bits); }
 INLINE Vector load(const Float16* from) {
   const Bits bits = load_bits(from), size = bits & 0x7fff;
   const Bits normal = (size << 13) + (size >= 0x7c00 ? Bits{} + (224u << 23) : Bits{} + (112u << 23));
@@ -121,6 +129,13 @@ Vector load_spaced(const Element* from, int64_t step, int64_t count) {
   return load(some);
 }
 
+// The vector from `at` on, of a row of `length` such elements.
+template <typename Element>
+INLINE Vector load_along(const Element* row, int64_t step, int64_t at, int64_t length) {
+  return step == 1 && at + kLanes <= length ? load(row + at)
+                                            : load_spaced(row + at * step, step, length - at);
+}
+
 // Reads nothing past `count`, and fills the other lanes with `rest`.
 INLINE Vector load(const float* from, int64_t count, float rest = 0) {
   if (count >= kLanes) return load(from);
@@ -136,13 +151,62 @@ INLINE Vector load(const float* from, int64_t count, float rest = 0) {
 
 INLINE void store(float* to, Vector vector) { std::memcpy(to, &vector, sizeof vector); }
 
+#if defined(X86) && LASTUSE_LANES == 16
+INLINE void store_part(float* to, Vector vector, int64_t count) {
+  _mm512_mask_storeu_ps(to, (1 << count) - 1, vector);
+}
+#else
 [[gnu::noinline]] inline void store_part(float* to, Vector vector, int64_t count) {
   UNROLLED (lane, kLanes)
     if (lane < count) to[lane] = vector[lane];
 }
+#endif
 
 INLINE void store(float* to, Vector vector, int64_t count) {
   count >= kLanes ? store(to, vector) : store_part(to, vector, count);
+}
+
+// Each lane's nearest bfloat16.
+INLINE Vector to_bfloat16(Vector x) {
+  const Bits to_even = (Bits(x) + 0x7fff + (Bits(x) >> 16 & 1)) & 0xffff0000;
+  return x == x ? Vector(to_even) : splat(NAN);
+}
+
+// A *pair* is two bfloat16 in the place of one float. Some CPUs multiply pairs as fast as floats, and add
+// both products to a float. They take subnormal numbers for zero, as in torch's own products.
+#if defined(X86) && defined(__AVX512BF16__)
+constexpr bool kHasPairs = true;
+INLINE Vector add_pairs(Vector a, Vector b, Vector sum) {
+  return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+}
+INLINE Halves to_halves(Vector x) { return Halves(_mm512_cvtneps_pbh(x)); }
+#else
+#ifdef LASTUSE_PAIRS
+constexpr bool kHasPairs = true;
+#else
+constexpr bool kHasPairs = false;
+#endif
+INLINE Vector add_pairs(Vector a, Vector b, Vector sum) {
+  sum = fmadd(Vector(Bits(a) & 0xffff0000), Vector(Bits(b) & 0xffff0000), sum);
+  return fmadd(Vector(Bits(a) << 16), Vector(Bits(b) << 16), sum);
+}
+INLINE Halves to_halves(Vector x) { return __builtin_convertvector(Bits(to_bfloat16(x)) >> 16, Halves); }
+#endif
+
+template <bool kPaired>
+INLINE Vector add_product(Vector a, Vector b, Vector sum) {
+  return kPaired ? add_pairs(a, b, sum) : fmadd(a, b, sum);
+}
+
+// Neighbouring lanes as pairs, which fill half a vector.
+INLINE void store_pairs(float* to, Vector x) {
+  const Halves halves = to_halves(x);
+  std::memcpy(to, &halves, sizeof halves);
+}
+
+// The same lanes of two vectors as pairs. Neither may have an infinity, and a tie is rounded up.
+INLINE Vector paired(Vector low, Vector high) {
+  return Vector((Bits(low) + 0x8000) >> 16 | ((Bits(high) + 0x8000) & 0xffff0000));
 }
 
 // Lane `n` of the result is lane `pick(n)` of `a` followed by `b`.
@@ -174,6 +238,29 @@ template <int kBit = kLanes / 2>
 INLINE float sum_lanes(Vector vector) {
   if constexpr (kBit) return sum_lanes<kBit / 2>(vector + shuffle<neighbour<kBit>>(vector, vector));
   return vector[0];
+}
+
+// The greatest lane, in all lanes.
+template <int kBit = kLanes / 2>
+INLINE Vector greatest_lane(Vector vector) {
+  if constexpr (kBit)
+    return greatest_lane<kBit / 2>(greater(vector, shuffle<neighbour<kBit>>(vector, vector)));
+  return vector;
+}
+
+// Lane `n` of the result is the sum of the lanes of vector `n`. It overwrites the vectors.
+template <int kCount, int kBit = kCount / 2>
+INLINE Vector sum_each(Vector (&vectors)[kCount]) {
+  UNROLLED (at, kBit) {
+    const Vector a = vectors[at], b = vectors[at | kBit];
+    vectors[at] = shuffle<lower_blocks<kBit>>(a, b) + shuffle<upper_blocks<kBit>>(a, b);
+  }
+  if constexpr (kBit > 1) return sum_each<kCount, kBit / 2>(vectors);
+  Vector sums = vectors[0];
+  if constexpr (kCount < kLanes) sums += shuffle<neighbour<kCount>>(sums, sums);
+  if constexpr (2 * kCount < kLanes) sums += shuffle<neighbour<2 * kCount>>(sums, sums);
+  static_assert(4 * kCount >= kLanes);
+  return sums;
 }
 
 // Swaps the blocks beside the diagonal of a square, from the largest down to single elements.

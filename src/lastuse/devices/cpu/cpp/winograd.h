@@ -17,8 +17,12 @@ constexpr int kTerms = 16;
 class Winograd {
  public:
   Winograd(const Patches& image, const Weight& weight, const Output& output)
-      : image_(image), weight_(weight), output_(output), channels_(image.sizes[1]),
-        across_(parts(image.width, 2)), down_(parts(image.height, 2)) {}
+      : image_(image),
+        weight_(weight),
+        output_(output),
+        channels_(image.sizes[1]),
+        across_(parts(image.width, 2)),
+        down_(parts(image.height, 2)) {}
 
   // Threads that share squares each make their terms, which costs less than waiting for each other.
   void run() const {
@@ -58,7 +62,7 @@ class Winograd {
 
   void convolve(Span squares, Span columns) const {
     Terms terms(squares.count, channels_), products(squares.count, kWidth);
-    const int64_t spare_floats = std::max(kTerms * channels_, Output::spare_floats(kWidth));
+    const int64_t spare_floats = std::max(kTerms * channels_, Output::floats_to_put(kWidth));
     terms.data = workspace(kTerms * (terms.apart + products.apart) + spare_floats);
     products.data = terms.at(kTerms, 0);
     float* const spare = products.at(kTerms, 0);
@@ -116,9 +120,7 @@ class Winograd {
     for (int64_t y = corner.y; y < std::min(corner.y + 2, image_.height); ++y) {
       const Span strip =
           Span{(corner.image * image_.height + y) * image_.width, image_.width}.part(corner.x, 2);
-      output_.start(strip, columns, spare)
-          .put(square[y - corner.y][0], kWidth, strip.count, 0, columns.count);
-      output_.finish(strip, columns);
+      output_.put(strip, columns, square[y - corner.y][0], kWidth, spare);
     }
   }
 
