@@ -17,6 +17,7 @@ from lastuse.ir.sizes import Sizes, evaluate, holds
 from lastuse.ir.types import SizeType
 from lastuse.memory.overlap import overlapping
 from lastuse.ops.table import TorchOperators
+from lastuse.passes.appends import extended_inputs
 
 FEW_ELEMENTS = 4096  # whose strides make no difference to memory, as in the last column of some tokens
 
@@ -89,6 +90,8 @@ class ArgumentGuard:
         copies = {op.result for op in block.ops if op.name == "aten.clone.default"}
         self._any_strides = not sees_strides and aliases.writers.keys().isdisjoint({*copies, *arguments})
         self._is_bounded = is_bounded
+        extended = extended_inputs(block) if capture.donations and not sees_strides else {}
+        self.extended = {arguments[var] for var in extended if var in arguments}  # these may have any strides
         self._returned = {arguments[var] for var in aliases.roots_of(block.returned) if var in arguments}
 
     def sizes(self, leaves: Sequence[Any], found: tuple[Measure, ...]) -> Sizes | None:
@@ -115,6 +118,8 @@ class ArgumentGuard:
         shape, strides = measure
         if shape != type_.sizes_at(sizes):
             return False
+        if leaf in self.extended:
+            return True
         if self._any_strides and self._bindings:
             if not self._is_bounded or prod(shape) <= FEW_ELEMENTS:
                 return True

@@ -20,6 +20,7 @@ import torch
 
 from lastuse.devices.cpu.extensions import Extension, load_against_torch
 from lastuse.internals import OpOverload, has_kernel
+from lastuse.ir.caches import APPEND
 from lastuse.ir.checker import size_bindings
 from lastuse.ir.nodes import Argument, Block, Function, Name, Op, Var
 from lastuse.ir.runner import Runner
@@ -139,6 +140,8 @@ class _Describer:
             raise _Unsupported
         results, number = list(map(self._register, op.results)), self._numbers[op]
         try:
+            if op.name == APPEND:
+                return self._append(op, results, number)
             return self._kernel(*_dispatched(op), results, number)
         except _Unsupported:
             values = list(map(self._leaf, _variable_parts((*op.args, *op.kwargs.values()))))
@@ -148,6 +151,19 @@ class _Describer:
         product, args = native.operator("lastuse.pinned_product"), (op.args[0], op.args[2], self._pinned[op])
         self._code.append(self._kernel(product, args, {}, results, number))
         return _Instruction("if none", (), results, [callback])
+
+    def _append(self, op: Op, results: list[int], number: int) -> _Instruction:
+        """As `ops.caches.append`."""
+        (cache, new, dim), grown, aten = op.args, op.result.tensor, torch.ops.aten
+        room, ends = Var("room", new.type), (cache.tensor.shape[dim], new.tensor.shape[dim])
+        self._code.append(
+            self._kernel(aten.as_strided.default, (cache, grown.shape, grown.strides), {}, results, number)
+        )
+        self._code.append(
+            self._kernel(aten.narrow.default, (op.result, dim, *ends), {}, [self._register(room)], number)
+        )
+        self._code.append(self._kernel(aten.copy_.default, (room, new), {}, [], number))
+        return _Instruction("drop", (), [self._register(room)])
 
     def _kernel(
         self, found: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], results: list[int], number: int

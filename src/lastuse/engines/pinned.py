@@ -1,4 +1,4 @@
-"""Which of a program's streamed products the driver can make without Python while their weights are pinned."""
+"""The streamed products that the driver can make without Python, while their weights are pinned."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class PinnedProducts:
                 self.parts[op] = numbers
 
     def holds_for(self, inputs: Sequence[Any]) -> bool:
-        """Whether the weights of another call lie in the same places. Its guards have checked their shapes."""
+        """Whether another call's weights lie in the same places. Its guards have checked their shapes."""
         for position, (recipe, geometry) in self._used.items():
             weight = inputs[position]
             if access.recipe_of(weight) is not recipe or weight.storage_offset() != geometry.offset:

@@ -64,6 +64,7 @@ class CacheEntry:
     plans: dict[PlanKey, PlanSet] = field(default_factory=dict)
     # Of the last plan of each variant, by its hash. All captures with this key share them.
     decisions: dict[int, Decisions | None] = field(default_factory=dict)
+    unfitting_bytes: int | None = None  # results of this size have not fitted under the limit
     account: Account = field(default_factory=Account)
 
 

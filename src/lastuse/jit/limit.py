@@ -1,7 +1,8 @@
 """Calls under a limit on memory: each gets a plan that has room in the process as that is now.
 
 The ledger says what is free. Where that is too little, tensors move to the device's store, from which plans
-fetch weights as they do from a checkpoint. Only then is a smaller plan made, and only then is a call refused.
+fetch weights as they do from a checkpoint. Only then is a smaller plan made. If even that does not fit, the
+call's caches and results go to the store too, and only then is it refused.
 """
 
 from __future__ import annotations
@@ -18,12 +19,13 @@ from lastuse.capture.capture import Target
 from lastuse.errors import BudgetError
 from lastuse.ir.sizes import Sizes
 from lastuse.ir.types import TensorType
+from lastuse.jit.caches import large_arguments, needs_store, result_bytes
 from lastuse.jit.call import BoundCall
 from lastuse.jit.executable import Executable
 from lastuse.jit.problem import Problem
 from lastuse.jit.stored import streamable, unloaded_trained
 from lastuse.jit.streaming import StoredInputs, Streaming
-from lastuse.jit.variants import Variant
+from lastuse.jit.variants import INFERENCE, Inference, Variant
 from lastuse.memory import scratch, spilling
 from lastuse.memory.ledger import Ledger, ledger_for
 from lastuse.memory.limits import IN_FORCE, ModelLimit
@@ -31,6 +33,7 @@ from lastuse.memory.room import Mover, settle_in
 from lastuse.plan.plan import Plan
 from lastuse.plan.room import NoRoom, Room, plan_in_room
 
+_MOST_FOR_RESULTS = 0.75  # the share of the room that new results may take in memory
 _TRAINED_COPIES = 4  # a weight, its gradient, and an optimizer's two moments
 
 
@@ -111,7 +114,8 @@ class Admission:
 
     def has_room(self, call: BoundCall, ledger: Ledger, sizes: Sizes, peak_bytes: int) -> bool:
         """Whether a plan with this peak would fit once the call's arguments have grown to `sizes`."""
-        room = ledger.room(self._is_warm)._replace(growth_bytes=_argument_growth(call, sizes))
+        growth_bytes = 0 if needs_store(call) else _argument_growth(call, sizes)
+        room = ledger.room(self._is_warm)._replace(growth_bytes=growth_bytes)
         return peak_bytes <= room.budget_bytes
 
     def _as_before(
@@ -119,7 +123,7 @@ class Admission:
     ) -> tuple[Variant, Executable] | None:
         if unloaded_trained(call):
             return None
-        found = plans.known_plan(call, variant := variant_of(call), ledger)
+        found = plans.known_plan(call, variant := _placed(variant_of(call), call), ledger)
         return (variant, found) if found and not self._lacking_bytes(found, ledger) else None
 
     def _with_changes(
@@ -127,12 +131,16 @@ class Admission:
     ) -> tuple[Variant, Executable]:
         ledger = mover.ledger
         _load_trained(call, ledger)
+        if variant_of(call) == INFERENCE and self._are_results_too_large(call, mover):
+            _give_up_on_results(call)
         while True:
-            variant = variant_of(call)
+            variant = _placed(variant_of(call), call)
             try:
                 executable = plans.executable(call, variant, mover)
             except NoRoom as error:
                 if mover.take_next_step() or not error.smallest:  # without one, it is only advice to move
+                    continue
+                if variant == INFERENCE and _give_up_on_results(call):
                     continue
                 raise
             if self._lacking_bytes(executable, ledger):
@@ -141,6 +149,13 @@ class Admission:
                 return variant, executable
             if not mover.take_next_step(lacking):
                 return variant, self._replanned(call, variant, executable, mover, plans)
+
+    def _are_results_too_large(self, call: BoundCall, mover: Mover) -> bool:
+        """Whether they would leave so little room that a plan beside them is not worth a search."""
+        new_bytes = 0 if call.capture.donations else result_bytes(call, call.sizes)
+        if new_bytes <= (free := mover.ledger.room(self._is_warm).free_bytes) * _MOST_FOR_RESULTS:
+            return False
+        return new_bytes > (free + mover.own_bytes() + mover.other_bytes()) * _MOST_FOR_RESULTS
 
     def _lacking_bytes(self, executable: Executable, ledger: Ledger) -> int:
         if executable.streaming is None or executable in self._outgrown:
@@ -166,6 +181,18 @@ class Admission:
                     stacklevel=2,
                 )
             return plans.executable(call, variant, mover)
+
+
+def _placed(variant: Variant, call: BoundCall) -> Variant:
+    """The variant that has the call's caches and results in a store, if they need that."""
+    return Inference(large_arguments(call)) if variant == INFERENCE and needs_store(call) else variant
+
+
+def _give_up_on_results(call: BoundCall) -> bool:
+    """Send results of this size to the store from now on. False if there are none."""
+    if size := result_bytes(call, call.sizes):
+        call.entry.unfitting_bytes = min(size, call.entry.unfitting_bytes or size)
+    return bool(size)
 
 
 def _mover_for(call: BoundCall, ledger: Ledger) -> Mover:
@@ -202,7 +229,8 @@ def _tensors(items: Iterable[object]) -> list[Tensor]:
 def _later_bytes(call: BoundCall, problem: Problem) -> int:
     """The copies of frozen weights, and what arguments such as a cache gain up to the planned sizes."""
     frozen_bytes = sum(var.tensor.bytes_at({}) for var in problem.options.frozen or ())
-    return frozen_bytes + _argument_growth(call, problem.sizes)
+    is_in_memory = problem.options.stored_arguments is None
+    return frozen_bytes + (_argument_growth(call, problem.sizes) if is_in_memory else 0)
 
 
 def _argument_growth(call: BoundCall, sizes: Sizes) -> int:

@@ -13,7 +13,7 @@ from lastuse.jit.planning import Request, plan_for
 from lastuse.jit.plans import PlanKey
 from lastuse.jit.settings import Settings
 from lastuse.jit.strides import with_copies
-from lastuse.jit.variants import Variant
+from lastuse.jit.variants import Inference, Variant
 from lastuse.ops import native
 from lastuse.plan.options import Options
 from lastuse.plan.plan import Plan
@@ -37,7 +37,10 @@ class Problem:
         self.sizes = {**sizes, **capture.symbols.bounds_at(sizes)}
         self.ones, self._settings = ones, settings
         self._decisions, self._variant = call.entry.decisions, hash(key.variant)
-        context = context_of(call, self.sizes, ones, frozenset(dict(key.stored.fetched)))
+        in_store = key.variant.stored_arguments if isinstance(key.variant, Inference) else None
+        context = context_of(
+            call, self.sizes, ones, frozenset(dict(key.stored.fetched)).union(in_store or ())
+        )
         function, self.context = cast(Variant, key.variant).lower(call, context)
         self.function = with_copies(function, key.copied)
         pairs = zip(params, call.inputs, strict=True)
@@ -51,6 +54,7 @@ class Problem:
             native=native.available() if settings.is_native else None,
             frozen=tuple(params[position] for position in in_memory) if settings.freeze else None,
             has_store=key.limit_bytes is not None,
+            stored_arguments=in_store,
             is_optional=is_optional or settings.unasked,
             stored=tuple((params[position], item) for position, item in key.stored.fetched),
         )

@@ -19,7 +19,9 @@ def unexpected_strides(call: BoundCall) -> tuple[int, ...]:
     if not call.sizes:
         return ()
     found = []
-    for position in range(len(call.capture.passed)):
+    for position, leaf in enumerate(call.capture.passed):
+        if leaf in call.entry.guard.extended:
+            continue
         type_, item = call.capture.block.params[position].type, call.inputs[position]
         if not isinstance(type_, TensorType) or item.numel() <= FEW_ELEMENTS:
             continue

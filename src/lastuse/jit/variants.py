@@ -10,8 +10,10 @@ import torch
 
 from lastuse.capture.capture import Capture
 from lastuse.capture.containers import Container, put
+from lastuse.ir.caches import HAND_OVER
 from lastuse.ir.nodes import Block, Function, Op, Var
 from lastuse.ir.types import HOST
+from lastuse.jit.caches import make_room
 from lastuse.jit.call import BoundCall
 from lastuse.plan.plan import Context, Plan
 
@@ -28,7 +30,12 @@ class Variant(Hashable, Protocol):
 
 @dataclass(frozen=True)
 class Inference:
-    """The capture as it is. A tensor that replaces a donated input is stored at once, which frees that."""
+    """The capture as it is. A tensor that replaces a donated input is stored at once, which frees that.
+
+    With `stored_arguments`, caches and large results live in a store.
+    """
+
+    stored_arguments: tuple[int, ...] | None = None
 
     def lower(self, call: BoundCall, context: Context) -> tuple[Function, Context]:
         block = call.capture.block
@@ -40,7 +47,11 @@ class Inference:
         return Function("main", body, frozenset(body.params) - donated), context
 
     def host(self, call: BoundCall, plan: Plan) -> object | None:
-        return _StoreHost(call.capture, call.containers) if call.capture.donations else None
+        if not call.capture.donations:
+            return None
+        call.leaves = ()  # they hold the old caches
+        make_room(call, plan)
+        return _StoreHost(call.capture, call.containers)
 
 
 INFERENCE = Inference()
@@ -58,9 +69,7 @@ def _with_stores(capture: Capture, host: Var) -> tuple[Op, ...]:
     for op in capture.block.ops:
         ops.append(op)
         for var in op.results:
-            ops += [
-                Op("lastuse.store", (host, number, var), source=op.source) for number in numbers.get(var, ())
-            ]
+            ops += [Op(HAND_OVER, (host, number, var), source=op.source) for number in numbers.get(var, ())]
     return tuple(ops)
 
 

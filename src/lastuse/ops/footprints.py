@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lastuse.devices.table import device_named
+from lastuse.ir.caches import APPEND
 from lastuse.ir.cut import CUT
 from lastuse.ir.devices import HOST_SPACE, working_device
 from lastuse.ir.fetching import FETCHING, adds_in_store
@@ -97,6 +98,8 @@ class SizedCall:
             return fetching.HEAP_REASONS.get(op.name) if self._device.has_arena else HeapReason.NO_ARENA
         if op.name in ("lastuse.gradient", CUT) or adds_in_store(op):
             return HeapReason.GRADIENT
+        if op.name == APPEND:  # at worst its caller makes a copy with room
+            return HeapReason.RESULT
         if self._facts.opaque or not self._types:
             return HeapReason.HAS_EFFECTS
         if indexes_by_mask(op) or (self._depends_on_data and _symbols(op.results) - _symbols(op.operands)):

@@ -10,11 +10,12 @@ from collections.abc import Callable
 from math import prod
 from typing import Any
 
+from lastuse.ir.caches import BLOCKWISE_ATTENTION
 from lastuse.ir.fetching import FETCHING, adds_in_store
 from lastuse.ir.nodes import Op
 from lastuse.ir.sizes import Sizes
 from lastuse.ir.types import itemsize
-from lastuse.ops import fetching
+from lastuse.ops import caches, fetching
 from lastuse.ops.cost import tensor_bytes
 from lastuse.ops.resolve import arguments, base_name
 
@@ -51,6 +52,8 @@ def hidden_scratch(op: Op, sizes: Sizes, threads: int) -> int:
         return fetching.mapped_bytes(op, sizes)
     if op.name in FETCHING:
         return fetching.hidden_scratch(op, sizes)
+    if op.name in caches.IN_STORE or op.name == BLOCKWISE_ATTENTION:
+        return caches.hidden_scratch(op, sizes)
     bound = _BOUNDS.get(base_name(op.name).removesuffix("_"))
     return bound(_Call(op, sizes, threads)) if bound else 0
 

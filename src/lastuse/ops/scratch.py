@@ -11,6 +11,7 @@ from typing import Any
 
 from lastuse.devices.table import device_named
 from lastuse.ir.attention import described
+from lastuse.ir.caches import BLOCKWISE_ATTENTION
 from lastuse.ir.devices import is_host
 from lastuse.ir.fetching import GROUPED_PRODUCT, adds_in_store
 from lastuse.ir.nodes import Op, variables
@@ -23,7 +24,7 @@ from lastuse.ir.recurrent import (
 )
 from lastuse.ir.sizes import Sizes
 from lastuse.ir.types import channels_last, dense_strides, itemsize
-from lastuse.ops import bits, fetching, grouped
+from lastuse.ops import bits, caches, fetching, grouped
 from lastuse.ops.cost import distinct_bytes, family_of, tensor_bytes
 from lastuse.ops.resolve import arguments, base_name
 
@@ -49,6 +50,8 @@ def scratch(op: Op, sizes: Sizes, threads: int) -> int:
     family, name = family_of(op.name), base_name(op.name)
     if adds_in_store(op):
         return fetching.adding_scratch(op, sizes)
+    if op.name == BLOCKWISE_ATTENTION:
+        return caches.attention_scratch(op, sizes)
     if family == "attention":
         return _attention_scratch(op, sizes, threads)
     if family == "convolution":

@@ -23,6 +23,8 @@ class Options:
     frozen: tuple[Var, ...] | None = None  # the inputs that may be folded and packed
     stored: tuple[tuple[Var, Stored], ...] = ()  # the inputs that live in files
     has_store: bool = False  # in which activations may wait
+    # If caches and large results are to live in it too, the positions of the arguments that may be there.
+    stored_arguments: tuple[int, ...] | None = None
     is_optional: bool = False  # the call can run without a plan, so only one that is soon found will do
     decisions: Decisions | None = None  # those of the nearest earlier plan
     search_bytes: int | None = None  # what the search itself may take

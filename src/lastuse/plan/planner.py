@@ -12,10 +12,12 @@ from lastuse.ir.devices import HOST_SPACE, bounded_spaces
 from lastuse.ir.nodes import Block, Function, Var
 from lastuse.ir.operators import Operators
 from lastuse.ir.sizes import Sizes
+from lastuse.passes.appends import grow_in_place
 from lastuse.passes.fetch import fetch_weights
 from lastuse.passes.native.freeze import freeze
 from lastuse.passes.pipeline import prepare
 from lastuse.passes.stage import PassContext
+from lastuse.passes.stored_caches import keep_in_store
 from lastuse.plan.by_budget import plan_in_budget
 from lastuse.plan.by_default import plan_by_default
 from lastuse.plan.eager import Recording, eager_use, undo_capture
@@ -48,9 +50,11 @@ def make_plan(
         with timed("eager estimate"):
             eager = eager_use(recording, operators, sizes, given, artefacts)
         block, recipe = _prepared(
-            block, PassContext(operators, sizes, options.exact, options.native), options
+            block, given, PassContext(operators, sizes, options.exact, options.native), options
         )
         borrowed = function.borrowed.union(recipe.returned if recipe else ())
+        if options.stored_arguments is not None:  # freeing those gives no memory
+            borrowed, given = borrowed.union(given), ()
         function = Function(function.name, block, borrowed)
         plan = _searched(Task(function, given, sizes, Estimator(operators), options, eager))
         if plan.peak_bytes > eager.peak_bytes and operators.corrections:  # eager takes that scratch too
@@ -64,9 +68,15 @@ def make_plan(
     return replace(plan, budget=options.budget, context=context, recipe=recipe)
 
 
-def _prepared(block: Block, known: PassContext, options: Options) -> tuple[Block, Block | None]:
+def _prepared(
+    block: Block, given: tuple[Var, ...], known: PassContext, options: Options
+) -> tuple[Block, Block | None]:
     """The block that the search starts from, and the recipe of its frozen weights if it has any."""
     block = prepare(block, known.operators, known.sizes, options.exact)
+    if given and not options.exact:
+        block = grow_in_place(block, given, known)
+    if options.stored_arguments is not None:
+        block = keep_in_store(block, [block.params[at] for at in options.stored_arguments], known)
     if options.stored:
         block = fetch_weights(block, dict(options.stored), known)
     if options.frozen is None:

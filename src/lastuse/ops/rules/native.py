@@ -1,9 +1,10 @@
-"""Rules for the products and convolutions of the native kernels."""
+"""Rules for the products, convolutions and attention of lastuse's own kernels."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
+from lastuse.ir.caches import BLOCKWISE_ATTENTION
 from lastuse.ir.operators import SUM, Axis, Window
 from lastuse.ops.rules.table import KernelCall, rule
 
@@ -32,6 +33,11 @@ def convolve(call: KernelCall) -> Iterator[Axis]:
         ):
             window = Window(stride=stride, before=padding, after=padding)
             yield call.axis(2 + place, window, input=2 + place, addend=2 + place)
+
+
+@rule(BLOCKWISE_ATTENTION)
+def blockwise_attention(call: KernelCall) -> Iterator[Axis]:
+    yield call.axis(2, query=2, **call.broadcast(2, "attn_mask"))
 
 
 def _by_panels(call: KernelCall, dim: int) -> Iterator[Axis]:

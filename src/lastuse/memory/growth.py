@@ -1,0 +1,77 @@
+"""Tensors with room behind them, in memory or in a scratch file, into which a cache grows in place.
+
+The dimension that grows is outermost. So the tensor stays dense, and its strides never change.
+"""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Sequence
+from functools import lru_cache
+from math import prod
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+
+from lastuse.internals import storage_holders
+from lastuse.memory import access, scratch
+from lastuse.memory.ledger import HOST_LEDGER
+
+_ROOM_SHARE, _LEAST_ROOM = 4, 64  # a cache gets room for a quarter more positions, or at least so many
+_roomy: WeakSet[torch.UntypedStorage] = (
+    WeakSet()
+)  # any other storage may have an owner that torch cannot count
+
+
+@lru_cache(maxsize=64)
+def growing_strides(shape: Sequence[int], dim: int) -> tuple[int, ...]:
+    others = [max(size, 1) for at, size in enumerate(shape) if at != dim]
+    strides = [prod(others[at + 1 :]) for at in range(len(others))]
+    return (*strides[:dim], prod(others), *strides[dim:])
+
+
+def has_room(cache: Tensor, dim: int, length: int, in_store: bool) -> bool:
+    """Whether it can grow to `length` where it is, unseen: no other tensor may have its storage."""
+    storage, strides = cache.untyped_storage(), cache.stride()
+    return (
+        storage in _roomy
+        and storage_holders(storage._cdata) == 2  # the tensor and `storage` itself
+        and strides == growing_strides(cache.shape, dim)
+        and (cache.storage_offset() + length * strides[dim]) * cache.itemsize <= storage.nbytes()
+        and cache.is_inference() == torch.is_inference_mode_enabled()
+        and not storage.is_shared()
+        and (not in_store or access.is_in_scratch(cache))
+    )
+
+
+def with_room(cache: Tensor, dim: int, length: int, most: int, in_store: bool) -> Tensor:
+    """A copy that can grow to `length`, and further. In memory that is never beyond `most`."""
+    strides, roomy = growing_strides(cache.shape, dim), length + max(length // _ROOM_SHARE, _LEAST_ROOM)
+    count = max((roomy if in_store else min(roomy, most)) * strides[dim], 1)
+    if in_store:
+        vector = scratch.allocate(count, cache.dtype)
+        write_in_order(vector, cache.movedim(dim, 0))
+    elif HOST_LEDGER.has_net:  # which can then move it
+        vector = torch.empty(count, dtype=cache.dtype, device="cpu")
+    else:  # room that is not touched takes no memory, whatever `malloc` would do
+        vector = torch.frombuffer(
+            mmap.mmap(-1, count * cache.itemsize, access=mmap.ACCESS_COPY), dtype=cache.dtype
+        )
+    made = vector.as_strided(cache.shape, strides)
+    _roomy.add(made.untyped_storage())
+    return (made if in_store else made.copy_(cache)).data
+
+
+def write_in_order(new: Tensor, source: Tensor, start: int = 0) -> None:
+    """Fill a new scratch tensor from a byte on with the elements of `source`, a few at a time."""
+    if not source.numel():
+        return
+    row_bytes = source.nbytes // len(source)
+    if row_bytes > scratch.CHUNK_BYTES:
+        for number, row in enumerate(source):
+            write_in_order(new, row, start + number * row_bytes)
+        return
+    for number, rows in enumerate(source.split(step := scratch.CHUNK_BYTES // row_bytes)):
+        rows = access.read(rows, rows.dtype) if access.is_in_scratch(rows) else rows
+        scratch.write(new, start + number * step * row_bytes, rows.contiguous())

@@ -1,0 +1,117 @@
+"""The kernels of `ir.caches`, and what planning must know of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lastuse.ir.caches import APPEND, APPEND_IN_STORE, BLOCKWISE_ATTENTION, DROP_PAGES, PUT_IN_STORE
+from lastuse.ir.nodes import Op
+from lastuse.ir.sizes import Sizes
+from lastuse.memory import access, scratch
+from lastuse.memory.growth import write_in_order
+from lastuse.memory.recipes import WINDOW_BYTES, Geometry
+from lastuse.ops import native
+
+IN_STORE = frozenset({APPEND_IN_STORE, PUT_IN_STORE, DROP_PAGES})
+BLOCK_BYTES = 4 << 20  # of keys, and likewise of values, that attention reads at once
+_SCORES = 1 << 20  # the most that are made at once without the native kernel
+_NATIVE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def append(cache: Tensor, new: Tensor, dim: int) -> Tensor:
+    shape, length = list(cache.shape), cache.size(dim)
+    shape[dim] += new.size(dim)
+    grown = cache.as_strided(shape, cache.stride()).data
+    grown.narrow(dim, length, new.size(dim)).copy_(new)
+    return grown
+
+
+def append_in_store(cache: Tensor, new: Tensor, dim: int) -> Tensor:
+    scratch.put_away(grown := append(cache, new, dim))
+    return grown
+
+
+def put_in_store(value: Tensor) -> Tensor:
+    if not value.numel():
+        return value.clone()
+    order = Geometry.of(value).order
+    ordered, vector = value.permute(order), scratch.allocate(value.numel(), value.dtype)
+    write_in_order(vector, ordered)
+    return vector.view(ordered.shape).permute([order.index(dim) for dim in range(value.dim())]).data
+
+
+def blockwise_attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, scale: float | None
+) -> Tensor:
+    """Each block of keys has a softmax of its own. They merge by the logarithms of their sums."""
+    made = torch.empty_like(query)
+    wide = torch.promote_types(query.dtype, torch.float32)
+    total, weight = (
+        torch.zeros_like(query, dtype=wide),
+        query.new_full(query.shape[:3], -torch.inf, dtype=wide),
+    )
+    step = max(BLOCK_BYTES * key.size(2) // max(key.nbytes, 1), 1)
+    attend = _attend_natively
+    if not (query.is_cpu and query.dtype in _NATIVE_DTYPES and native.available()):
+        attend, step = _attend, max(min(step, _SCORES // max(weight.numel(), 1)), 1)
+    for start in range(0, key.size(2), step):
+        keys = slice(start, start + step)
+        mask = attn_mask if attn_mask is None or attn_mask.size(3) == 1 else attn_mask[..., keys]
+        part, added = attend(query, _in_memory(key[:, :, keys]), _in_memory(value[:, :, keys]), mask, scale)
+        weight = torch.logaddexp(weight, added)
+        share = torch.where(added == -torch.inf, 0, added.sub(weight).exp_()).unsqueeze(3)
+        total.mul_(1 - share).addcmul_(part, share)
+        del part
+    return made.copy_(total)
+
+
+def _in_memory(block: Tensor) -> Tensor:
+    return block if access.recipe_of(block) is None else access.fetch(block, block.dtype)
+
+
+def _attend_natively(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: Any
+) -> tuple[Tensor, Tensor]:
+    totals = query.new_empty(query.shape[:3], dtype=torch.float32)
+    attend = native.operator("lastuse.attend_totalling")._op
+    return attend(totals, query, key, value, mask, None, scale, (0, 1, 2, 3)), totals
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: Any) -> tuple[Tensor, Tensor]:
+    """The heads that share keys are taken as further queries."""
+    wide, (batch, heads, _, depth) = torch.promote_types(query.dtype, torch.float32), key.shape
+    scores = query.to(wide).reshape(batch, heads, -1, depth) @ key.to(wide).mT
+    each = scores.mul_(depth**-0.5 if scale is None else scale).view(*query.shape[:3], -1)
+    if mask is not None:
+        each.masked_fill_(~mask, -torch.inf) if mask.dtype is torch.bool else each.add_(mask)
+    totals = each.logsumexp(3)
+    each.sub_(totals.nan_to_num(torch.nan, torch.inf, 0).unsqueeze(3)).exp_()
+    return (scores @ value.to(wide)).view(query.shape), totals
+
+
+KERNELS: dict[str, Callable[..., Any]] = {
+    APPEND: append,
+    APPEND_IN_STORE: append_in_store,
+    PUT_IN_STORE: put_in_store,
+    BLOCKWISE_ATTENTION: blockwise_attention,
+    DROP_PAGES: lambda cache: scratch.put_away(cache),
+}
+
+
+def hidden_scratch(op: Op, sizes: Sizes) -> int:
+    """The pages of stores that a call has in memory for a moment."""
+    if op.name == BLOCKWISE_ATTENTION:
+        return 2 * min(op.args[1].tensor.bytes_at(sizes), BLOCK_BYTES) + WINDOW_BYTES
+    if op.name == APPEND_IN_STORE:  # a cache that has no room is copied first
+        return int(op.args[1].tensor.bytes_at(sizes)) + 3 * scratch.CHUNK_BYTES
+    return scratch.CHUNK_BYTES
+
+
+def attention_scratch(op: Op, sizes: Sizes) -> int:
+    """The total and a part, in float32."""
+    return 2 * 4 * int(prod(op.result.tensor.sizes_at(sizes)))
