@@ -1,6 +1,6 @@
 """A language model from its GGUF files, beside llama.cpp on the same files.
 
-    python benchmarks/published.py FILE.gguf ... [--prompt LENGTH] [--sequences COUNT] [--memory SIZE] [--alone]
+    python benchmarks/published.py FILE.gguf ... [--prompt N] [--sequences N] [--memory SIZE] [--alone]
 
 Each side runs in a new process that is watched from outside, in bfloat16. It reads a prompt of 512 tokens
 and then 32 single tokens for each sequence, twice; the second time counts. A longer prompt, or several, are

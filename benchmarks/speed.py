@@ -1,6 +1,8 @@
 """lastuse against eager PyTorch, Inductor, ONNX Runtime and Static Runtime, interleaved in one process.
 
 python benchmarks/speed.py time deep-and-wide-1 minilm-1x16 resnet50
+python benchmarks/speed.py time --dtype bfloat16
+python benchmarks/speed.py time timm:convnext_tiny:1 timm:deit_small_patch16_224:16
 python benchmarks/speed.py memory resnet50 gpt2-train
 python benchmarks/speed.py train
 python benchmarks/speed.py threads
@@ -43,11 +45,27 @@ OURS = {"lastuse": planned, "lastuse frozen": partial(planned, freeze=True)}
 TRAINERS = {"inductor": sides.inductor, "lastuse": partial(sides.planned, budget="520MiB")}
 
 
-def prepared(name):
-    """Every side's call, checked against eager's result."""
-    model, args = MODELS[name]()
+def of_timm(name):
+    """`timm:MODEL:BATCH`, with random weights."""
+    import timm
+
+    _, architecture, batch = name.split(":")
+    torch.manual_seed(0)
+    model = timm.create_model(architecture).eval()
+    return model, (torch.randn(int(batch), *model.default_cfg["input_size"]),)
+
+
+def in_dtype(model, args, dtype):
+    return model.to(dtype), tuple(item.to(dtype) if item.is_floating_point() else item for item in args)
+
+
+def prepared(name, dtype):
+    """Every side's call, checked against eager's result. ONNX Runtime has no half precision on a CPU."""
+    model, args = in_dtype(*(MODELS[name]() if name in MODELS else of_timm(name)), dtype)
     makers = {**PEERS, **({"static runtime": peers.static_runtime} if "wide" in name else {}), **OURS}
-    if name in workloads.INFERENCE:  # `budgets.py` times these without freezing
+    if dtype != torch.float32:
+        del makers["onnxruntime"]
+    elif name in workloads.INFERENCE or name not in MODELS:  # `budgets.py` times these without freezing
         del makers["lastuse"]
     calls, results = {}, {}
     for side, make in makers.items():
@@ -59,7 +77,7 @@ def prepared(name):
         print(
             f"{name}: {side} is ready in {seconds:.1f} s, and differs from eager by {error:.0e}", flush=True
         )
-        assert error < 1e-3
+        assert error < (1e-3 if dtype == torch.float32 else 0.1)
     return calls
 
 
@@ -77,12 +95,12 @@ def compare(name, calls, rounds):
     return ratio
 
 
-def time_models(names, rounds):
+def time_models(names, rounds, dtype):
     ratios, threads = [], torch.get_num_threads()
     for name in names:
         torch.set_num_threads(1 if "wide" in name else threads)
         torch.compiler.reset()
-        ratios.append(compare(name, prepared(name), rounds))
+        ratios.append(compare(name, prepared(name, dtype), rounds))
     print(f"geometric mean {geometric_mean(ratios):.2f} of the fastest peer, worst {max(ratios):.2f}")
 
 
@@ -105,9 +123,11 @@ def measure_memory(names, chosen):
             print(f"{name:17} {side:15} {size / MIB:7.1f} MiB", flush=True)
 
 
-def time_training(rounds):
-    model, args = workloads.gpt2_train()
-    calls = {side: make(model, args, train=True).call for side, make in TRAINERS.items()}
+def time_training(rounds, dtype):
+    """Against Inductor in float32, and else against eager."""
+    model, args = in_dtype(*workloads.gpt2_train(), dtype)
+    makers = TRAINERS if dtype == torch.float32 else {"eager": sides.eager, "lastuse": sides.planned}
+    calls = {side: make(model, args, train=True).call for side, make in makers.items()}
     for side, timing in interleaved(calls, rounds).items():
         low, high = timing.spread
         print(f"gpt2-train {side:9} {timing.seconds:.2f} s  {timing.ratio:.2f} ({low:.2f}-{high:.2f})")
@@ -152,18 +172,19 @@ def main():
     parser.add_argument("what", choices=["time", "memory", "train", "threads"])
     parser.add_argument("models", nargs="*", default=list(workloads.INFERENCE), help=", ".join(MODELS))
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--dtype", type=partial(getattr, torch), default=torch.float32)
     parser.add_argument("--side", action="append", help="measure the memory of only this side")
     options = parser.parse_args()
     known = {*MODELS, "gpt2-train"} if options.what == "memory" else set(MODELS)
-    if unknown := set(options.models) - known:
+    if unknown := {name for name in options.models if not name.startswith("timm:")} - known:
         parser.error(f"there is no model {min(unknown)}")
     if options.what == "time":
         with torch.no_grad():
-            time_models(options.models, options.rounds)
+            time_models(options.models, options.rounds, options.dtype)
     elif options.what == "memory":
         measure_memory(options.models, options.side)
     elif options.what == "train":
-        time_training(options.rounds)
+        time_training(options.rounds, options.dtype)
     else:
         compare_threads(options.rounds)
 

@@ -4,19 +4,27 @@
 
 #include <array>
 
-#include "encodings.h"
+#include "byte_codes.h"
 #include "reals.h"
 
 namespace lastuse {
 
+template <typename Encoding>
+constexpr bool kDecodesPairs = requires(typename Encoding::Head head, void (*step)(int, Vector)) {
+  Encoding::decode_pairs(nullptr, head, step);
+};
+
 struct Decoder {
   using Decode = void (*)(const uint8_t* from, int64_t count, float* to);
+  using Dot = float (*)(const uint8_t* weight, const float* input, int64_t depth);
 
   explicit Decoder(std::string_view name) {
     with_encoding(name, [&]<typename Encoding>(Encoding) {
       elements = Encoding::kElements, bytes = Encoding::kBytes;
       to_floats = decode<Encoding, false>, dot = dot_row<Encoding>;
       if constexpr (kHasPairs) to_pairs = decode<Encoding, true>;
+      if constexpr (kHasByteCodes<Encoding>)
+        arrange = CodeProduct<Encoding>::arrange, dot_arranged = CodeProduct<Encoding>::dot;
     });
   }
 
@@ -25,43 +33,70 @@ struct Decoder {
 
   int64_t elements, bytes;  // of a block
   Decode to_floats, to_pairs = nullptr;
-  float (*dot)(const uint8_t* weight, const float* input, int64_t depth);  // which decodes in registers
+  Dot dot;  // which decodes in registers
+  // Those of `CodeProduct`, if the encoding has one.
+  void (*arrange)(const float* input, int64_t depth, float* to) = nullptr;
+  Dot dot_arranged = nullptr;
 
  private:
-  template <typename Encoding>
-  INLINE static void prefetch_ahead(const uint8_t* block) {
-    constexpr int kAhead = 4096;
-    UNROLLED (line, (Encoding::kBytes + kLine - 1) / kLine)
-      __builtin_prefetch(block + kAhead + line * kLine, 0, 2);
+  static constexpr int kChains = 4;  // sums of a row, so that additions overlap
+
+  // Calls `step(start, at, vector)` for each vector of some blocks. It is the elements from `start + at` on,
+  // and `at` is a constant. With `kPrefetches` the bytes that follow are asked for on the way.
+  template <typename Encoding, bool kPaired, bool kPrefetches>
+  INLINE static void for_each_vector(const uint8_t* from, int64_t count, const auto& step) {
+    constexpr int kElements = Encoding::kElements, kBytes = Encoding::kBytes, kHeads = 8;
+    int64_t start = 0;
+    const auto decode = [&](int block, const auto&... head) __attribute__((always_inline)) {
+      if (kPrefetches) prefetch_ahead<Encoding>(from);
+      const auto take = [&](int at, Vector some)
+                            __attribute__((always_inline)) { step(start, block * kElements + at, some); };
+      if constexpr (kPaired)
+        Encoding::decode_pairs(from, head..., take);
+      else
+        Encoding::decode(from, head..., take);
+      from += kBytes;
+    };
+    if constexpr (requires { typename Encoding::Head; }) {
+      typename Encoding::Head heads[kHeads];
+      while (start < count) {
+        const int64_t blocks = std::min<int64_t>((count - start) / kElements, kHeads);
+        for (int64_t at = 0; at < blocks; ++at) new (heads + at) typename Encoding::Head(from + at * kBytes);
+#pragma GCC unroll 1
+        for (int64_t at = 0; at < blocks; ++at, start += kElements) decode(0, heads[at]);
+      }
+    } else {
+      constexpr int kBlocks = std::max<int>(kChains * kLanes / kElements, 1);
+      if constexpr (kBlocks > 1) {
+#pragma GCC unroll 1
+        for (; start + kBlocks * kElements <= count; start += kBlocks * kElements) {
+          UNROLLED (block, kBlocks) decode(block);
+        }
+      }
+#pragma GCC unroll 1
+      for (; start < count; start += kElements) decode(0);
+    }
   }
 
   template <typename Encoding, bool kPaired>
   static void decode(const uint8_t* from, int64_t count, float* to) {
-    for (; count > 0;
-         count -= Encoding::kElements, from += Encoding::kBytes, to += Encoding::kElements >> kPaired)
-      Encoding::decode(from, [&](int at, Vector some) __attribute__((always_inline)) {
-        kPaired ? store_pairs(to + at / 2, some) : store(to + at, some);
-      });
+    constexpr bool kAsPairs = kPaired && kDecodesPairs<Encoding>;
+    for_each_vector<Encoding, kAsPairs, false>(
+        from, count, [&](uint64_t start, int at, Vector some) __attribute__((always_inline)) {
+          float* const place = to + (start >> kPaired) + (at >> kPaired);
+          kPaired && !kAsPairs ? store_pairs(place, some) : store(place, some);
+        });
   }
 
   template <typename Encoding>
   static float dot_row(const uint8_t* weight, const float* input, int64_t depth) {
-    constexpr int kChains = 4;  // so that additions overlap
-    constexpr int kBlocks = std::max<int>(kChains * kLanes / Encoding::kElements, 1);
-    Vector totals[kChains] = {};
-    const auto add = [&](int block) __attribute__((always_inline)) {
-      Encoding::decode(weight, [&](int at, Vector some) __attribute__((always_inline)) {
-        Vector& total = totals[(block * Encoding::kElements + at) / kLanes % kChains];
-        total = fmadd(load(input + at), some, total);
-      });
-      input += Encoding::kElements, weight += Encoding::kBytes;
-    };
-    const float* const end = input + depth;
-    while (end - input >= kBlocks * Encoding::kElements)
-      UNROLLED (block, kBlocks) prefetch_ahead<Encoding>(weight), add(block);
-    if constexpr (kBlocks > 1)
-      while (input < end) add(0);
-    return sum_lanes((totals[0] + totals[1]) + (totals[2] + totals[3]));
+    Vector first{}, second{}, third{}, fourth{};  // which take turns
+    for_each_vector<Encoding, false, true>(
+        weight, depth, [&](uint64_t start, int at, Vector some) __attribute__((always_inline)) {
+          const Vector sum = fmadd(load(input + start + at), some, first);
+          first = second, second = third, third = fourth, fourth = sum;
+        });
+    return sum_lanes((first + second) + (third + fourth));
   }
 };
 

@@ -3,6 +3,10 @@
 // An encoding has the elements and the bytes of a block, and `decode`, which calls `step(at, vector)` for
 // each vector of one block. To add one, write such a struct and name it in `with_encoding`, and in `NATIVE`
 // of `memory/encodings.py`.
+//
+// If a block's scales take long to unpack, the encoding has a `Head` that is made of the block, and that
+// `decode` takes too. The heads of several blocks are made first, so that no decoding waits for one. It may
+// also have `decode_pairs`, whose vectors hold twice as many elements, rounded to bfloat16.
 
 #pragma once
 
@@ -117,18 +121,21 @@ struct MXFP4 {
 // The start of a block of Q4_K or Q5_K: for each group of 32 elements a scale, and a minimum to subtract.
 // Each is six bits, times a half that the groups share.
 struct GroupScales {
+  GroupScales() = default;
   INLINE explicit GroupScales(const uint8_t* block) {
+    typedef uint32_t Words __attribute__((vector_size(16)));
     constexpr uint32_t kSix = 0x3f3f3f3f, kFour = 0x0f0f0f0f, kTwo = 0x30303030;
-    const auto [first, second, rest] = read_as<std::array<uint32_t, 3>>(block + 4);
-    const uint32_t words[] = {first & kSix, (rest & kFour) | (first >> 2 & kTwo), second & kSix,
-                              (rest >> 4 & kFour) | (second >> 2 & kTwo)};
+    const Words start = read_as<Words>(block), low{start[1], start[3], start[2], start[3]};
+    const Words high{start[1], start[1], start[2], start[2]};
+    const Words words =
+        (low >> Words{0, 0, 0, 4} & Words{kSix, kFour, kSix, kFour}) | (high >> 2 & Words{0, kTwo, 0, kTwo});
+    const Vector halves = load(reinterpret_cast<const Float16*>(block));
     UNROLLED (part, 16 / kLanes) {
-      const Vector shared =
-          lane_numbers() + int(part * kLanes) < 8 ? splat(half_at(block)) : splat(half_at(block + 2));
+      const Vector shared = kLanes == 16 ? shuffle<[](int lane) { return lane / 8; }>(halves, halves)
+                                         : splat(halves[part * kLanes / 8]);
       store(numbers + part * kLanes,
-            shared * as_floats(load_bytes(reinterpret_cast<const uint8_t*>(words) + part * kLanes)));
+            shared * as_floats(load_bytes(reinterpret_cast<const uint8_t*>(&words) + part * kLanes)));
     }
-    asm("" : "+m"(numbers));  // a broadcast from memory costs no shuffle
   }
 
   INLINE Vector value(int group, Integers codes) const {
@@ -142,9 +149,9 @@ struct GroupScales {
 // ones.
 struct Q4_K {
   static constexpr int kElements = 256, kBytes = 144;
+  using Head = GroupScales;
 
-  INLINE static void decode(const uint8_t* block, const auto& step) {
-    const GroupScales scales(block);
+  INLINE static void decode(const uint8_t* block, const Head& scales, const auto& step) {
     UNROLLED (pair, 4)
       UNROLLED (part, 32 / kLanes) {
         const Integers codes = load_bytes(block + 16 + 32 * pair + part * kLanes);
@@ -154,14 +161,29 @@ struct Q4_K {
         }
       }
   }
+
+#if defined(X86) && defined(__AVX512BF16__)
+  // One vector holds the tables of two groups.
+  INLINE static void decode_pairs(const uint8_t* block, const Head& scales, const auto& step) {
+    UNROLLED (pair, 4) {
+      const Vector low = scales.value(2 * pair, lane_numbers()),
+                   high = scales.value(2 * pair + 1, lane_numbers());
+      const __m512i table = __m512i(_mm512_cvtne2ps_pbh(high, low));
+      const __m512i codes = _mm512_cvtepu8_epi16(read_as<__m256i>(block + 16 + 32 * pair));
+      step(64 * pair, Vector(_mm512_permutexvar_epi16(codes & _mm512_set1_epi16(15), table)));
+      step(64 * pair + 32,
+           Vector(_mm512_permutexvar_epi16(_mm512_srli_epi16(codes, 4) | _mm512_set1_epi16(16), table)));
+    }
+  }
+#endif
 };
 
 // As Q4_K, with 32 bytes of fifth bits before the nibbles. Each group has one bit of each of those bytes.
 struct Q5_K {
   static constexpr int kElements = 256, kBytes = 176;
+  using Head = GroupScales;
 
-  INLINE static void decode(const uint8_t* block, const auto& step) {
-    const GroupScales scales(block);
+  INLINE static void decode(const uint8_t* block, const Head& scales, const auto& step) {
     UNROLLED (part, 32 / kLanes) {
       const Integers fifths = load_bytes(block + 16 + part * kLanes) << 4;
       UNROLLED (group, 8) {
@@ -176,28 +198,45 @@ struct Q5_K {
 struct Q6_K {
   static constexpr int kElements = 256, kBytes = 210;
 
-  INLINE static void decode(const uint8_t* block, const auto& step) {
-    typedef uint64_t Words __attribute__((vector_size(32)));
-    typedef uint8_t Codes __attribute__((vector_size(32)));
-    constexpr uint64_t kEach = 0x0101010101010101;
-    alignas(kLine) float scales[16];
-    alignas(kLine) uint8_t codes[kElements];
-    UNROLLED (part, 16 / kLanes)
-      store(scales + part * kLanes,
-            half_at(block + 208) * as_floats(load_signed(block + 192 + part * kLanes)));
-    UNROLLED (group, 8) {
-      Words low, high;
-      std::memcpy(&low, block + group / 4 * 64 + group % 2 * 32, sizeof low);
-      std::memcpy(&high, block + 128 + group / 4 * 32, sizeof high);
-      const Codes some =
-          Codes((low >> group % 4 / 2 * 4 & 15 * kEach) | (high >> group % 4 * 2 & 3 * kEach) << 4) - 32;
-      std::memcpy(codes + 32 * group, &some, sizeof some);
+  struct Head {
+    Head() = default;
+    INLINE explicit Head(const uint8_t* block) {
+      typedef uint8_t Codes __attribute__((vector_size(4 * kLanes)));
+      const float shared = load(reinterpret_cast<const Float16*>(block + kBytes) - kLanes)[kLanes - 1];
+      UNROLLED (part, 16 / kLanes)
+        store(scales + part * kLanes, shared * as_floats(load_signed(block + 192 + part * kLanes)));
+      UNROLLED (part, kElements / 4 / kLanes) {
+        const int at = part * 4 * kLanes;
+        const Bits low = read_as<Bits>(block + at / 128 * 64 + at % 64) >> at % 128 / 64 * 4;
+        Bits high = read_as<Bits>(block + 128 + (kLanes == 16 ? 0 : at / 128 * 32 + at % 32));
+        if (kLanes == 16)  // each half of the vector has other bits of the same 32 bytes
+          high = Bits(at < 128 ? shuffle<[](int lane) { return lane % 8; }>(Vector(high), Vector(high))
+                               : shuffle<[](int lane) { return lane % (kLanes / 2) + kLanes / 2; }>(
+                                     Vector(high), Vector(high)));
+        high >>= Bits(lane_numbers() / 8 * 2 + at % 128 / 32 * 2);
+        const Codes some = Codes((low & 0x0f0f0f0f) | (high << 4 & 0x30303030)) - 32;
+        std::memcpy(codes + at, &some, sizeof some);
+      }
     }
-    asm("" : "+m"(scales), "+m"(codes));
+
+    alignas(kLine) float scales[16];
+    uint8_t codes[kElements];
+  };
+
+  INLINE static void decode(const uint8_t*, const Head& head, const auto& step) {
     UNROLLED (part, kElements / kLanes)
-      step(part * kLanes, scales[part * kLanes / 16] * as_floats(load_signed(codes + part * kLanes)));
+      step(part * kLanes,
+           head.scales[part * kLanes / 16] * as_floats(load_signed(head.codes + part * kLanes)));
   }
 };
+
+// Asks for the bytes that come some way after a block.
+template <typename Encoding>
+INLINE void prefetch_ahead(const uint8_t* block) {
+  constexpr int kAhead = 4096;
+  UNROLLED (line, (Encoding::kBytes + kLine - 1) / kLine)
+    __builtin_prefetch(block + kAhead + line * kLine, 0, 2);
+}
 
 // Calls `use` with a value of the encoding that has this name.
 void with_encoding(std::string_view name, const auto& use) {

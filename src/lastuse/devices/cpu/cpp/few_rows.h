@@ -74,14 +74,15 @@ class FewRows {
  public:
   FewRows(const Matrix& input, int64_t count, const Weight& weight)
       : count_(count),
-        is_paired_(weight.is_paired && !(weight.encoded && count == 1) &&
-                   (weight.encoded || weight.loose->down == 1)),
+        is_paired_(weight.is_paired && (weight.encoded ? count > 1 : weight.loose->down == 1)),
         depth_(weight.depth),
         floats_(depth_ >> is_paired_) {
     const int64_t apart = input.is_read_in_place(is_paired_) ? 0 : rounded_up(floats_, kLanes);
     float* const spare = workspace<Shared>(count * apart);
     for (int64_t row = 0; row < count; ++row)
       rows_[row] = input.row(row, {0, depth_}, spare + row * apart, is_paired_);
+    is_arranged_ = count == 1 && weight.is_paired && weight.encoded && weight.encoded->decoder.arrange;
+    if (is_arranged_) weight.encoded->decoder.arrange(spare, depth_, spare);
   }
 
   static bool suits(int64_t rows, const Weight& weight) {
@@ -150,8 +151,9 @@ class FewRows {
   // For several rows the weight's are decoded into the cache, `kRuns` at a time.
   void dot_encoded(const EncodedRows& weight, Span columns, float* sums, int64_t stride, float* spare) const {
     if (count_ == 1) {
+      const Decoder::Dot dot = is_arranged_ ? weight.decoder.dot_arranged : weight.decoder.dot;
       for (int64_t at = 0; at < columns.count; ++at)
-        sums[at] = weight.decoder.dot(weight.at(columns.first + at), rows_[0], depth_);
+        sums[at] = dot(weight.at(columns.first + at), rows_[0], depth_);
       return;
     }
     const int64_t apart = floats_ + kLanes, pace = parts(weight.row_bytes * kLine, floats_ * sizeof(float));
@@ -193,7 +195,7 @@ class FewRows {
   }
 
   int64_t count_;
-  bool is_paired_;
+  bool is_paired_, is_arranged_;
   int64_t depth_, floats_;  // of a row
   const float* rows_[kFewRows];
 };

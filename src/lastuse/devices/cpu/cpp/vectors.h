@@ -64,9 +64,10 @@ inline int64_t even_part(int64_t whole, int64_t count, int64_t unit) {
 INLINE Vector splat(float number) { return number - Vector{}; }
 
 INLINE Integers lane_numbers() {
-  Integers numbers;
-  UNROLLED (lane, kLanes) numbers[lane] = lane;
-  return numbers;
+  constexpr Integers kNumbers = []<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return Integers{kLane...};
+  }(std::make_integer_sequence<int, kLanes>());
+  return kNumbers;
 }
 
 template <typename Whole>
@@ -219,6 +220,17 @@ INLINE Vector shuffle(Vector a, Vector b) {
     return __builtin_shuffle(a, b, Integers{pick(kLane)...});
 #endif
   }(std::make_integer_sequence<int, kLanes>());
+}
+
+// Lane `n` of the result is lane `lanes[n]` of the vector.
+INLINE Vector picked(Vector vector, Integers lanes) {
+#if defined(X86) && LASTUSE_LANES == 16
+  return _mm512_permutexvar_ps(__m512i(lanes), vector);
+#else
+  Vector result;
+  UNROLLED (lane, kLanes) result[lane] = vector[lanes[lane] % kLanes];
+  return result;
+#endif
 }
 
 template <int kBit>
