@@ -105,6 +105,31 @@ def test_convolutions_of_odd_sizes_and_strides(kernels, seed, dtype):
     assert_near(found, expected + addend)
 
 
+@pytest.mark.parametrize("seed", range(30))
+@every_dtype
+def test_convolutions_with_groups(kernels, seed, dtype):
+    chooser = random.Random(seed)
+    torch.manual_seed(seed)
+    kernel, stride, padding, dilation = (
+        [chooser.randint(*ends) for _ in "hw"] for ends in ((1, 4), (1, 3), (0, 4), (1, 2))
+    )
+    inputs, outputs, groups = chooser.choice(
+        [(1, 1, 3), (1, 1, 70), (2, 2, 9), (4, 4, 19), (3, 7, 3), (5, 70, 2)]
+    )
+    images = scattered(chooser, 2, inputs * groups, 7, chooser.choice([7, 20, 300]), dtype=dtype)
+    images = images.contiguous(memory_format=torch.channels_last) if seed % 2 else images
+    images[0, 0, 3, 3] = torch.nan  # which must stay in its group
+    weight, bias = torch.randn(outputs * groups, inputs, *kernel, dtype=dtype), torch.randn(outputs * groups)
+    expected = F.conv2d(images.double(), weight.double(), bias.double(), stride, padding, dilation, groups)
+    addend, activation = (
+        scattered(chooser, *expected.shape, dtype=dtype),
+        chooser.choice(["relu", "hardswish"]),
+    )
+    packed = native.panels(weight, bias, kernels.panel_width, groups=1 if inputs == outputs else groups)
+    found = native.convolve(images, *packed, addend, activation, kernel, stride, padding, dilation)
+    assert_near(found, getattr(F, activation)(expected + addend))
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_winograds_form_of_odd_sizes_and_strides(kernels, seed):
     chooser = random.Random(seed)
@@ -121,6 +146,17 @@ def test_winograds_form_of_odd_sizes_and_strides(kernels, seed):
     packed = native.panels(native.winograd(weight), bias, kernels.panel_width)
     found = native.convolve(images, *packed, addend, "relu", (3, 3), (1, 1), padding, (1, 1))
     assert_near(found, (expected + addend).relu())
+
+
+@pytest.mark.parametrize("seed", range(8))
+@every_dtype
+def test_max_pooling(kernels, seed, dtype):
+    chooser = random.Random(seed)
+    window = [[chooser.randint(*ends) for _ in "hw"] for ends in ((2, 4), (1, 3), (0, 1), (1, 2))]
+    images = scattered(chooser, 2, chooser.choice([1, 16, 37]), 9, 11, dtype=dtype)
+    images[0, 0, 3:5, 3], images[1, 0] = torch.nan, -torch.inf
+    expected = F.max_pool2d(images, *window)
+    torch.testing.assert_close(native.max_pool(images, *window), expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_empty_products(kernels):

@@ -21,9 +21,9 @@ from lastuse.ir.nodes import Op, Var
 from lastuse.ir.sizes import Sizes
 from lastuse.passes.native.formulas import FUSED, read_in_step
 from lastuse.passes.native.products import ADDEND, CONVOLVE, PRODUCT, Native
-from lastuse.passes.native.selection import ATTEND
+from lastuse.passes.native.selection import ATTEND, MAX_POOL
 
-NATIVE = (FUSED, PRODUCT, CONVOLVE, ATTEND)
+NATIVE = (FUSED, PRODUCT, CONVOLVE, ATTEND, MAX_POOL)
 OPERATORS = frozenset({*NATIVE, f"{FUSED}_", f"{PRODUCT}_", f"{CONVOLVE}_"})
 PRODUCTS = frozenset({PRODUCT, CONVOLVE, f"{PRODUCT}_", f"{CONVOLVE}_"})
 _MATRIX_INSTRUCTIONS = {
@@ -31,7 +31,8 @@ _MATRIX_INSTRUCTIONS = {
     "float16": ("amx_fp16", "avx512_fp16", "fp16_arith"),
 }
 _CALL_SECONDS = 5e-6
-_FLOPS, _WEIGHT_BYTES, _CACHED_BYTES = 170e9, 25e9, 40e9  # a second; weights come from main memory
+_FLOPS, _WIDE_FLOPS = 170e9, 420e9  # a second; the second is with panels of 64 columns, and pairs double it
+_WEIGHT_BYTES, _CACHED_BYTES = 25e9, 40e9  # weights come from main memory
 
 
 def available() -> Native | None:
@@ -83,15 +84,25 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Any, offset: Any, sc
     return operator(ATTEND)._op(query, key, value, mask, offset, scale, order)
 
 
+def max_pool(input: Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any) -> Any:
+    return operator(MAX_POOL)._op(input, kernel, stride, padding, dilation)
+
+
 def _overwriting(name: str) -> Callable[..., Any]:
     return lambda self, *arguments: operator(name)._op(self, *arguments)
 
 
-def panels(weight: Tensor, bias: Tensor | None, width: int, paired: bool = False) -> tuple[Tensor, Tensor]:
-    """A weight as groups of `width` result columns, each with its rows back to back; and a bias.
+def panels(
+    weight: Tensor, bias: Tensor | None, width: int, paired: bool = False, groups: int = 1
+) -> tuple[Tensor, Tensor]:
+    """A weight as panels of `width` result columns, each with its rows back to back; and a bias.
 
-    Both are float32, unless the weight is `paired`: the elements of each two rows then alternate.
+    Both are float32, unless the weight is `paired`: the elements of each two rows then alternate. No panel
+    spans two of the `groups`.
     """
+    if groups > 1:
+        each = [panels(part, None, width)[0] for part in weight.chunk(groups)]
+        return torch.cat(each), _as_bias(bias, weight)
     columns = weight.size(0)
     rows = weight.movedim(1, -1).reshape(columns, -1)
     rows = rows.contiguous().view(torch.int32) if paired else rows
@@ -101,11 +112,13 @@ def panels(weight: Tensor, bias: Tensor | None, width: int, paired: bool = False
     whole = columns // width
     packed[:whole] = rows[: whole * width].unflatten(0, (whole, width)).mT
     packed[whole:, :, : columns % width] = rows[whole * width :].T
-    added = weight.new_zeros(columns, dtype=torch.float32)
-    return (
-        packed.view(weight.dtype).view(len(packed), -1, width) if paired else packed,
-        added if bias is None else added.copy_(bias),
-    )
+    packed = packed.view(weight.dtype).view(len(packed), -1, width) if paired else packed
+    return packed, _as_bias(bias, weight)
+
+
+def _as_bias(bias: Tensor | None, weight: Tensor) -> Tensor:
+    made = weight.new_zeros(len(weight), dtype=torch.float32)
+    return made if bias is None else made.copy_(bias)
 
 
 def winograd(weight: Tensor) -> Tensor:
@@ -134,7 +147,7 @@ def fold_norm(
 
 
 KERNELS: dict[str, Callable[..., Any]] = {
-    **{f"lastuse.{item.__name__}": item for item in (fused, product, convolve, attend)},
+    **{f"lastuse.{item.__name__}": item for item in (fused, product, convolve, attend, max_pool)},
     **{f"lastuse.{item.__name__}": item for item in (panels, winograd, fold_norm)},
     **{f"{name}_": _overwriting(f"{name}_") for name in (FUSED, PRODUCT, CONVOLVE)},
 }
@@ -143,7 +156,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
 def overwritable(op: Op) -> Iterator[Var]:
     if op.name == FUSED:
         yield from read_in_step(op)
-    elif op.name != ATTEND and op.operands.count(op.args[ADDEND]) == 1:
+    elif op.name in PRODUCTS and op.operands.count(op.args[ADDEND]) == 1:
         yield op.args[ADDEND]
 
 
@@ -157,7 +170,10 @@ def product_seconds(op: Op, sizes: Sizes) -> float:
     flops = 2 * prod(op.result.tensor.sizes_at(sizes)) * weight.tensor.sizes_at(sizes)[1]
     if op.name.startswith(CONVOLVE) and op.args[-4] == (3, 3):  # Winograd's form makes four results at once
         flops //= 4 if weight.tensor.shape[1] == 16 * data.tensor.shape[1] else 1
+    is_packed = weight.tensor.rank == 3
+    rate = _WIDE_FLOPS if is_packed and weight.tensor.shape[2] >= 64 else _FLOPS
+    rate *= 2 if is_packed and weight.tensor.dtype == "bfloat16" else 1
     moved = sum(var.tensor.bytes_at(sizes) for var in (data, op.result))
     return (
-        _CALL_SECONDS + flops / _FLOPS + weight.tensor.bytes_at(sizes) / _WEIGHT_BYTES + moved / _CACHED_BYTES
+        _CALL_SECONDS + flops / rate + weight.tensor.bytes_at(sizes) / _WEIGHT_BYTES + moved / _CACHED_BYTES
     )

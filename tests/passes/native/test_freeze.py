@@ -57,7 +57,7 @@ def test_norms_activations_and_residuals_go_into_convolutions():
     assert count(fast, "lastuse.convolve") == 3
     assert {name for name in kernels_of(fast) if "convolve" not in name} == {
         "aten.clone.default",
-        "aten.max_pool2d.default",
+        "lastuse.max_pool",
     }
     assert fast(images).is_contiguous()
 

@@ -29,6 +29,7 @@ _SCHEMAS = (
     *(f"{name}_(Tensor(a!) into, {arguments}) -> Tensor(a!)" for name, arguments in _OVERWRITING.items()),
     f"attend({_ATTENTION}) -> Tensor",
     f"attend_totalling(Tensor(a!)? totals, {_ATTENTION}) -> Tensor",
+    "max_pool(Tensor input, int[] kernel, int[] stride, int[] padding, int[] dilation) -> Tensor",
     "decode_(Tensor(a!) made, Tensor blocks, str encoding) -> ()",
     "stored_product_(Tensor(a!) made, Tensor input, Tensor? bias, int[] part, str encoding, Tensor? blocks, "
     "int file, int start) -> bool",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from math import prod
 
 from lastuse.ir.caches import BLOCKWISE_ATTENTION
 from lastuse.ir.operators import SUM, Axis, Window
@@ -24,7 +25,8 @@ def product(call: KernelCall) -> Iterator[Axis]:
 @rule("lastuse.convolve")
 def convolve(call: KernelCall) -> Iterator[Axis]:
     yield call.axis(0, input=0, addend=0)
-    yield from _by_panels(call, 1)
+    if call.type("weight").shape[1] >= prod(call["kernel"]) * call.type().shape[1]:  # it has no groups
+        yield from _by_panels(call, 1)
     for place in range(call.out.rank - 2):
         stride, padding = call["stride"][place], call["padding"][place]
         # An addend is cut like the result, which is like the input only if the two are of one size.

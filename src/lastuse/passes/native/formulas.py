@@ -300,7 +300,7 @@ def _gelu(call: _Call) -> Term:
     return ("gelu_tanh" if call.kwargs.get("approximate") == "tanh" else "gelu", call[0])
 
 
-_UNARY = "clone neg abs relu sqrt rsqrt exp log tanh sigmoid silu"
+_UNARY = "clone neg abs relu relu6 hardsigmoid hardswish sqrt rsqrt exp log tanh sigmoid silu"
 _RULES: dict[str, Callable[[_Call], Term]] = {
     **{f"{name}.default": _direct(name) for name in (*_UNARY.split(), "maximum", "minimum")},
     **{f"{name}.{kind}": _direct(name) for name in ("mul", "div") for kind in ("Tensor", "Scalar")},
@@ -320,7 +320,6 @@ _RULES: dict[str, Callable[[_Call], Term]] = {
     "hardtanh.default": _clamp,
     "clamp_min.default": _direct("maximum"),
     "clamp_max.default": _direct("minimum"),
-    "relu6.default": lambda call: ("minimum", ("relu", call[0]), 6),
     "tanh_backward.default": lambda call: ("mul", call[0], ("sub", 1, ("mul", call[1], call[1]))),
     "sigmoid_backward.default": lambda call: ("mul", ("mul", call[0], ("sub", 1, call[1])), call[1]),
     "sum.dim_IntList": _reduction("sum"),

@@ -160,7 +160,7 @@ def _pack(block: Block, constants: set[Var], native: Native) -> Block:
         ):
             packed = _panels(builder, linear.weight(builder), linear.bias, native)
             builder.define(op.result, PRODUCT, linear.input, *packed, None, "")
-        elif _is_dense_convolution(op) and constants.issuperset(op.operands[1:]):
+        elif _suits_convolve(op, native) and constants.issuperset(op.operands[1:]):
             _pack_convolution(op, builder, native)
         else:
             ops.append(op)
@@ -171,24 +171,37 @@ def _dtype_of(op: Op) -> str | None:
     return getattr(op.results[0].type, "dtype", None)
 
 
-def _is_dense_convolution(op: Op) -> bool:
+def _suits_convolve(op: Op, native: Native) -> bool:
     return (
         op.name in _CONVOLUTIONS[:2]
-        and op.args[6] == 1
+        and (
+            op.args[6] == 1 or _has_narrow_groups(op, native) or op.args[1].tensor.shape[0] >= 6 * op.args[6]
+        )
         and are_alike((*op.operands, op.result))
         and op.result.tensor.rank == op.args[1].tensor.rank
         and is_dense(op.result.tensor)
     )
 
 
+def _has_narrow_groups(convolution: Op, native: Native) -> bool:
+    """Whether several fill a vector: see `cpp/groups.h`."""
+    (columns, inputs, *_), groups = convolution.args[1].tensor.shape, convolution.args[6]
+    is_part = inputs in (1, 2, 4) or (inputs == 8 and native.panel_width >= 64)
+    return bool(groups > 1 and is_part and columns == inputs * groups)
+
+
 def _pack_convolution(op: Op, builder: Builder, native: Native) -> None:
-    data, weight, bias, *window, _ = op.args
+    data, weight, bias, *window, groups = op.args
     columns, channels, *kernel = weight.tensor.shape
     stride, padding, dilation = (item * len(kernel) if len(item) == 1 else item for item in window)
     is_small = (*kernel, *stride, *dilation) == (3, 3, 1, 1, 1, 1) and channels in _WINOGRAD_CHANNELS
-    if is_small and not _is_paired(weight, native):
+    if is_small and groups == 1 and not _is_paired(weight, native):
         weight = builder.call(WINOGRAD, tensor("float32", (columns, channels, 4, 4)), weight)
-    packed = _panels(builder, weight, bias, native)
+    if groups == 1:
+        packed = _panels(builder, weight, bias, native)
+    else:
+        apart = 1 if _has_narrow_groups(op, native) else groups
+        packed = _panels(builder, weight, bias, native._replace(has_pairs=False), apart)
     builder.define(op.result, CONVOLVE, data, *packed, None, "", tuple(kernel), stride, padding, dilation)
 
 
@@ -196,12 +209,16 @@ def _is_paired(weight: Var, native: Native) -> bool:
     return native.has_pairs and weight.tensor.dtype == "bfloat16" and weight.tensor.shape[1] % 2 == 0
 
 
-def _panels(builder: Builder, weight: Var, bias: Var | None, native: Native) -> tuple[Var, Var]:
+def _panels(
+    builder: Builder, weight: Var, bias: Var | None, native: Native, groups: int = 1
+) -> tuple[Var, Var]:
     columns, width, is_paired = weight.tensor.shape[0], native.panel_width, _is_paired(weight, native)
-    shape = (-(-columns // width), weight.tensor.numel // columns, width)
+    shape = (groups * -(-columns // groups // width), weight.tensor.numel // columns, width)
     results = (
         weight.with_type(tensor("bfloat16" if is_paired else "float32", shape)),
         Var(f"{weight.name}.bias", tensor("float32", (columns,))),
     )
-    builder.ops.append(Op(PANELS, (weight, bias, width, is_paired), {}, results, builder.source, unpack=True))
+    builder.ops.append(
+        Op(PANELS, (weight, bias, width, is_paired, groups), {}, results, builder.source, unpack=True)
+    )
     return results

@@ -24,7 +24,10 @@ _KEEP_LAYOUT = frozenset(
     """.split()
 )
 _KEEP_CHANNELS_LAST = frozenset(
-    "cat batch_norm max_pool2d avg_pool2d adaptive_avg_pool2d upsample_nearest2d upsample_bilinear2d".split()
+    """
+    cat constant_pad_nd batch_norm max_pool2d avg_pool2d adaptive_avg_pool2d upsample_nearest2d
+    upsample_bilinear2d
+    """.split()
 )
 
 
@@ -62,6 +65,8 @@ class _Twins:
         elif op.name == PERMUTE and op.args[0] in self._twins and self._is_plain(op.result):
             builder.ops.append(op)
             self._twins[op.result] = permuted(builder, self._twins[op.args[0]], op.args[1])
+        elif _pools_whole_planes(op) and self._is_plain(op.args[0]):
+            builder.ops.append(op.substitute(self._twins))
         elif kept := self._kept_order(op):
             self._make(op.substitute(self._twins), kept, builder)
         else:
@@ -102,6 +107,14 @@ class _Twins:
             return None
         all_follow = all(_follows(type_, order) for type_ in others if isinstance(type_, TensorType))
         return order if all_follow and is_dense(op.result.tensor) else None
+
+
+def _pools_whole_planes(op: Op) -> bool:
+    """Whether it leaves one number of each channel, so that its result has only one layout."""
+    if op.name not in ("aten.mean.dim", "aten.sum.dim_IntList", "aten.amax.default") or not op.args[1]:
+        return False
+    rank = op.args[0].tensor.rank
+    return rank > 2 and {dim % rank for dim in op.args[1]} == set(range(2, rank))
 
 
 def _follows(type_: TensorType, order: Order) -> bool:

@@ -23,7 +23,9 @@ from lastuse.passes.views import PERMUTE
 PRODUCT, CONVOLVE = "lastuse.product", "lastuse.convolve"
 ADDEND, ACTIVATION = 3, 4  # positions among the arguments of both
 _FEW_ROWS, _MOST_ROWS = 16, 320
-_ACTIVATIONS = {f"aten.{name}.default": name for name in ("relu", "gelu", "silu", "tanh", "sigmoid")}
+_ACTIVATIONS = {
+    f"aten.{name}.default": name for name in "relu relu6 hardsigmoid hardswish gelu silu tanh sigmoid".split()
+}
 
 
 class Native(NamedTuple):
@@ -136,6 +138,8 @@ def _merged(product: Op, follower: Op) -> Op | None:
     ):
         return None
     product = replace(product, results=follower.results)
+    if follower.name == "aten.hardtanh.default" and follower.args[1:] == (0, 6):
+        return product.with_arg(ACTIVATION, "relu6")
     if follower.name in _ACTIVATIONS:
         suffix = "_tanh" if follower.kwargs.get("approximate") == "tanh" else ""
         return product.with_arg(ACTIVATION, _ACTIVATIONS[follower.name] + suffix)

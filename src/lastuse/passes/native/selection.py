@@ -8,13 +8,13 @@ from lastuse.analysis.profile import iteration, loop_bounds
 from lastuse.ir.nodes import Block, Op
 from lastuse.ir.operators import Operators
 from lastuse.ir.sizes import Sizes, evaluate
-from lastuse.ir.types import dense_strides
+from lastuse.ir.types import channels_last, dense_strides
 from lastuse.passes.native.formulas import are_alike
 from lastuse.passes.native.fuse import fuse
 from lastuse.passes.native.products import Native, absorb_followers, choose_products
 from lastuse.passes.stage import Pass, PassContext, Stage
 
-ATTEND = "lastuse.attend"
+ATTEND, MAX_POOL = "lastuse.attend", "lastuse.max_pool"
 _MANY_QUERIES, _DEEPEST_HEAD = 12, 256
 
 
@@ -39,6 +39,7 @@ NATIVE = Stage(
     "native",
     (
         Pass("choose_attention", _choose_attention),
+        Pass("choose_pooling", lambda block, _: block.with_ops(map(_pooling, block.ops))),
         Pass("choose_products", _choose_products),
         Pass("absorb_followers", lambda block, context: absorb_followers(block, context.operators)),
         Pass("fuse", lambda block, context: fuse(block, context.operators, context.sizes)),
@@ -76,3 +77,14 @@ def _attention(op: Op, sizes: Sizes, native: Native) -> Op:
     if not fits or not is_faster or depth > _DEEPEST_HEAD:
         return op
     return replace(op, name=ATTEND, args=(*op.args[:3], mask, offset, scale, made.order), kwargs={})
+
+
+def _pooling(op: Op) -> Op:
+    if op.name != "aten.max_pool2d.default" or op.args[5] or not are_alike((op.args[0], op.result)):
+        return op
+    made, (kernel, stride, *others) = op.result.tensor, op.args[1:5]
+    is_channels_last = made.rank == 4 and made.has_strides(dense_strides(made.shape, channels_last(4)))
+    if not is_channels_last or op.args[0].tensor.strides[1] != 1:
+        return op
+    window = (item * 2 if len(item) == 1 else item for item in (kernel, stride or kernel, *others))
+    return replace(op, name=MAX_POOL, args=(op.args[0], *window))

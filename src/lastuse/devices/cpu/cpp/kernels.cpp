@@ -2,8 +2,8 @@
 
 #include "attention.h"
 #include "boxing.h"
-#include "convolve.h"
 #include "fused.h"
+#include "pool.h"
 #include "stored.h"
 
 // Implements the operators that `kernels.py` has defined in `space`.
@@ -22,6 +22,7 @@ extern "C" [[gnu::visibility("default")]] int lastuse_implement(const char* spac
   implement("convolve_", TORCH_BOX(Forms<convolve>::over));
   implement("attend", TORCH_BOX(Operator<attend>::call));
   implement("attend_totalling", TORCH_BOX(Operator<attend_totalling>::call));
+  implement("max_pool", TORCH_BOX(Operator<max_pool>::call));
   implement("decode_", TORCH_BOX(Operator<decode>::call));
   implement("stored_product_", TORCH_BOX(Operator<stored_product>::call));
   implement("pinned_product", TORCH_BOX(Operator<pinned_product>::call));

@@ -22,6 +22,7 @@ INLINE Vector polynomial(Vector x, float highest, Rest... rest) {
 INLINE Vector magnitude(Vector x) { return Vector(Bits(x) & ~kSign); }
 INLINE Vector maximum(Vector a, Vector b) { return a != a ? a : greater(a, b); }
 INLINE Vector minimum(Vector a, Vector b) { return a != a ? a : lesser(a, b); }
+INLINE Vector within_six(Vector x) { return lesser(splat(6), greater(Vector{}, x)); }
 INLINE Vector power_of_two(Integers exponent) { return Vector((Bits(exponent) + 127) << 23); }
 
 // `exp(x)` as `2^exponent * (1 + fraction)`.

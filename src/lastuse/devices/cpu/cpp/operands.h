@@ -61,7 +61,8 @@ class Output {
     require(!bias || (bias->dim() == 1 && bias->size(0) == columns), "the bias does not fit the result");
     if (bias) bias_.emplace(*bias, 0);
     if (addend) addend_.emplace(*addend, along);
-    if (!activation.empty()) activation_ = &function_called(activation);
+    rectifies_ = activation == "relu";
+    if (!activation.empty() && !rectifies_) activation_ = &function_called(activation);
     require(!activation_ || activation_->kind == Kind::kUnary, "an activation takes one operand");
   }
 
@@ -93,6 +94,12 @@ class Output {
     return target;
   }
 
+  // For the last of those sums.
+  Target last(Target target) const {
+    target.rectifies = rectifies_;
+    return target;
+  }
+
   void finish(Span strip, Span some, float* staged) const {
     if (!activation_ && data_.is_single()) return;
     const Target sums = place(strip, some, staged);
@@ -107,7 +114,7 @@ class Output {
   // Finishes a strip whose sums are whole, and lie `step` apart. `spare` has room for staging too.
   void put(Span strip, Span some, const float* sums, int64_t step, float* spare) const {
     float* const staged = spare + spare_floats(some.count);
-    start(strip, some, staged, spare).put(sums, step, strip.count, 0, some.count);
+    last(start(strip, some, staged, spare)).put(sums, step, strip.count, 0, some.count);
     finish(strip, some, staged);
   }
 
@@ -127,6 +134,7 @@ class Output {
   int64_t stride_, first_ = 0;
   std::optional<Matrix> bias_, addend_;
   const Function* activation_ = nullptr;
+  bool rectifies_;  // in place of an activation, since that is done in registers
 };
 
 }  // namespace lastuse

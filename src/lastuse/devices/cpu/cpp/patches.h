@@ -12,11 +12,16 @@ struct Patches {
   Numbers sizes, strides, kernel, stride, padding, dilation;
   int64_t height = 0, width = 0;  // of the result
 
+  // Whether the pixels under one row of a window follow one another.
+  bool joins() const { return dilation[1] == 1 && strides[3] == sizes[1] * strides[1]; }
+  // The length of the stretches of a row that lie together.
+  int64_t run() const { return sizes[1] * (joins() ? kernel[1] : 1); }
+
   // A row is read in place if it lies together in the image. Channels are `paired` only if they are even.
   RowPointers read(Span rows, Span columns, float* spare, bool paired) const {
     const int64_t channels = sizes[1], first_tap = columns.first / channels;
     const int64_t first_down = first_tap / kernel[1], first_across = first_tap % kernel[1];
-    const bool joins = dilation[1] == 1 && strides[3] == channels * strides[1];
+    const bool is_joined = joins();
     int64_t x = rows.first % width, y = rows.first / width % height, image = rows.first / width / height;
     RowPointers found = spaced_rows(spare, columns.count >> paired, rows.count);
     for (int64_t row = 0; row < rows.count; ++row, spare += columns.count >> paired) {
@@ -25,7 +30,7 @@ struct Patches {
         const int64_t top = y * stride[0] - padding[0] + down * dilation[0];
         const int64_t left = x * stride[1] - padding[1] + across * dilation[1];
         const bool inside = contains(top, left);
-        const int64_t taps = inside && joins ? std::min(kernel[1] - across, sizes[3] - left) : 1;
+        const int64_t taps = inside && is_joined ? std::min(kernel[1] - across, sizes[3] - left) : 1;
         const int64_t count = std::min(taps * channels - channel, columns.count - done);
         const int64_t offset =
             image * strides[0] + channel * strides[1] + top * strides[2] + left * strides[3];

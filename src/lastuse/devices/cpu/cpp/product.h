@@ -13,6 +13,7 @@ namespace lastuse {
 
 constexpr int64_t kLevels = 512, kBlockFloats = 32 << 10, kColumns = 512;  // the most in a block of panels
 constexpr int64_t kPackedRows = 288, kLooseRows = 1056;                    // the most that pass over a block
+constexpr int64_t kShortestRun = 96;
 constexpr int64_t kThreadedProduct = 1 << 17;
 
 inline bool is_worth_threads(const Weight& weight, const Output& output) {
@@ -21,9 +22,13 @@ inline bool is_worth_threads(const Weight& weight, const Output& output) {
 
 // How a product is cut. Each element is summed in one order, however many threads there are.
 struct Blocks {
-  Blocks(int64_t rows, const Weight& weight, int64_t threads) {
+  // If it can, it keeps each block of levels inside one `run` of the input, which is then read in place.
+  Blocks(int64_t rows, const Weight& weight, int64_t run, int64_t threads) {
     const int64_t columns = weight.columns, depth = std::max<int64_t>(weight.depth, 1);
     levels = even_part(depth, parts(depth, kLevels << weight.is_paired), weight.level_step());
+    const int64_t piece =
+        run ? even_part(run, parts(run, kLevels << weight.is_paired), weight.level_step()) : 0;
+    if (weight.floats_of(piece) >= kShortestRun && run % piece == 0) levels = piece;
     down = parts(rows, weight.is_packed() ? kPackedRows : kLooseRows);
     const int64_t widest = kBlockFloats / weight.floats_of(levels) / kPanel * kPanel;
     across = parts(columns, std::clamp(widest, kPanel, kColumns));
@@ -37,10 +42,10 @@ struct Blocks {
 };
 
 template <typename Input>
-void multiply(const Input& input, const Weight& weight, const Output& output) {
+void multiply(const Input& input, const Weight& weight, const Output& output, int64_t run = 0) {
   const bool threaded = is_worth_threads(weight, output);
   const Span all_rows{0, output.rows}, all_columns{0, output.columns}, all_levels{0, weight.depth};
-  const Blocks blocks(output.rows, weight, thread_count(threaded));
+  const Blocks blocks(output.rows, weight, run, thread_count(threaded));
   const auto columns_of = [&](int64_t task) {
     return all_columns.part(task % blocks.across * blocks.width, blocks.width);
   };
@@ -67,7 +72,8 @@ void multiply(const Input& input, const Weight& weight, const Output& output) {
         float* const staged = staging + (is_deep ? output.staged_floats(first, columns.count) : 0);
         const Target target =
             level ? output.resume(strip, columns, staged) : output.start(strip, columns, staged, spare);
-        multiply_strip(input.read(strip, levels, gathered, weight.is_paired), count, panels, target, ahead);
+        multiply_strip(input.read(strip, levels, gathered, weight.is_paired), count, panels,
+                       is_last ? output.last(target) : target, ahead);
         if (is_last) output.finish(strip, columns, staged);
       });
     }

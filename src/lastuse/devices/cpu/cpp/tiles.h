@@ -63,6 +63,7 @@ struct Target {
   int64_t stride;
   const float* bias = nullptr;
   RowPointers addend = {};
+  bool rectifies = false;  // negative results become zero
 
   // Takes sums from memory, where their rows lie `step` apart.
   [[gnu::noinline]] void put(const float* sums, int64_t step, int64_t rows, int64_t column,
@@ -72,9 +73,33 @@ struct Target {
         Vector sum = load(sums + row * step + at);
         if (bias) sum += load(bias + column + at, count - at);
         if (addend[0]) sum += load(addend[row] + column + at, count - at);
-        store(to + row * stride + column + at, sum, count - at);
+        store(to + row * stride + column + at, rectifies ? greater(Vector{}, sum) : sum, count - at);
       }
     }
+  }
+
+  // Takes sums from registers.
+  template <int kRows, int kVectors>
+  INLINE void put(Vector (&sums)[kRows][kVectors], int64_t rows, int64_t column, int64_t count) const {
+    if (rows < kRows || count < kVectors * kLanes) {
+      float ragged[kRows * kPanel];
+      UNROLLED (row, kRows)
+        UNROLLED (at, kVectors) store(ragged + row * kPanel + at * kLanes, sums[row][at]);
+      return put(ragged, kPanel, rows, column, count);
+    }
+    if (bias)
+      UNROLLED (row, kRows)
+        UNROLLED (at, kVectors) sums[row][at] += load(bias + column + at * kLanes);
+    if (addend[0])
+      UNROLLED (row, kRows)
+        UNROLLED (at, kVectors) sums[row][at] += load(addend[row] + column + at * kLanes);
+    if (rectifies)
+      UNROLLED (row, kRows)
+        UNROLLED (at, kVectors) sums[row][at] = greater(Vector{}, sums[row][at]);
+    float* const first = to + column;
+    const int64_t apart = stride;
+    UNROLLED (row, kRows)
+      UNROLLED (at, kVectors) store(first + row * apart + at * kLanes, sums[row][at]);
   }
 };
 
@@ -87,8 +112,11 @@ void multiply_tile(const RowPointers& left, const float* panel, int64_t levels, 
   UNROLLED (row, kRows) {
     UNROLLED (at, kVectors) sums[row][at] = Vector{};
     rows[row] = left[row];
-    __builtin_prefetch(target.to + row * target.stride + column, 1);
-    if (target.addend[0]) __builtin_prefetch(target.addend[row] + column);
+    UNROLLED (line, (kVectors * kLanes * sizeof(float) + kLine - 1) / kLine) {
+      const int64_t place = column + line * kLine / sizeof(float);
+      __builtin_prefetch(target.to + row * target.stride + place, 1);
+      if (target.addend[0]) __builtin_prefetch(target.addend[row] + place);
+    }
   }
   const auto add_level = [&](int64_t level) __attribute__((always_inline)) {
     Vector right[kVectors];
@@ -105,22 +133,7 @@ void multiply_tile(const RowPointers& left, const float* panel, int64_t levels, 
       add_level(level), add_level(level + 1);
   }
   for (; level < levels; ++level) add_level(level);
-  if (count < kVectors * kLanes) {
-    float ragged[kRows * kPanel];
-    UNROLLED (row, kRows)
-      UNROLLED (at, kVectors) store(ragged + row * kPanel + at * kLanes, sums[row][at]);
-    return target.put(ragged, kPanel, kRows, column, count);
-  }
-  if (target.bias)
-    UNROLLED (row, kRows)
-      UNROLLED (at, kVectors) sums[row][at] += load(target.bias + column + at * kLanes);
-  if (target.addend[0])
-    UNROLLED (row, kRows)
-      UNROLLED (at, kVectors) sums[row][at] += load(target.addend[row] + column + at * kLanes);
-  float* const to = target.to + column;
-  const int64_t stride = target.stride;
-  UNROLLED (row, kRows)
-    UNROLLED (at, kVectors) store(to + row * stride + at * kLanes, sums[row][at]);
+  target.put(sums, kRows, column, count);
 }
 
 template <bool kPaired, int... kIndex>

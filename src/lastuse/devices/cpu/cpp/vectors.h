@@ -137,17 +137,21 @@ INLINE Vector load_along(const Element* row, int64_t step, int64_t at, int64_t l
                                             : load_spaced(row + at * step, step, length - at);
 }
 
-// Reads nothing past `count`, and fills the other lanes with `rest`.
+// Reads nothing past `count`, which is at most the lanes. The other lanes are zero.
+INLINE Vector load_first(const float* from, int64_t count) {
+#if defined(X86) && LASTUSE_LANES == 16
+  return _mm512_maskz_loadu_ps((1 << count) - 1, from);
+#elif defined(X86)
+  return _mm256_maskload_ps(from, __m256i(lane_numbers() < int32_t(count)));
+#else
+  return count == kLanes ? load(from) : load_spaced(from, 1, count);
+#endif
+}
+
+// Likewise for any count, with `rest` in the other lanes.
 INLINE Vector load(const float* from, int64_t count, float rest = 0) {
   if (count >= kLanes) return load(from);
-  const Integers inside = lane_numbers() < int32_t(count);
-#if defined(X86) && LASTUSE_LANES == 16
-  return inside ? Vector(_mm512_maskz_loadu_ps((1 << count) - 1, from)) : splat(rest);
-#elif defined(X86)
-  return inside ? Vector(_mm256_maskload_ps(from, __m256i(inside))) : splat(rest);
-#else
-  return inside ? load_spaced(from, 1, count) : splat(rest);
-#endif
+  return lane_numbers() < int32_t(count) ? load_first(from, count) : splat(rest);
 }
 
 INLINE void store(float* to, Vector vector) { std::memcpy(to, &vector, sizeof vector); }
