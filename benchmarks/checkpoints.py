@@ -2,8 +2,10 @@
 
 import json
 import multiprocessing
+from math import prod
 from pathlib import Path
 
+import numpy as np
 import platformdirs
 import torch
 import transformers
@@ -81,3 +83,67 @@ def weight(shape, config):
     if len(shape) == 1:
         return torch.ones(shape, dtype=torch.bfloat16)
     return torch.empty(shape).normal_(0, config.initializer_range).bfloat16()
+
+
+def encoded_mixture():
+    """The path of a mixture of 12 GB with the types of Q4_K_M: 32 layers of Qwen3-30B-A3B's shapes."""
+    path = HOME / "mixture-Q4_K_M.gguf"
+    if not path.exists():
+        writer = multiprocessing.get_context("spawn").Process(target=write_encoded, args=(path,))
+        writer.start()
+        writer.join()
+    return path
+
+
+def write_encoded(path, layers=32, width=2048, hidden=768, experts=128, words=32000):
+    import gguf
+
+    vectors = {"output_norm": width}
+    matrices = {"token_embd": ("Q4_K", words, width), "output": ("Q6_K", words, width)}
+    for layer in range(layers):
+        finer = "Q4_K" if layer % 2 else "Q6_K"
+        lengths = {"attn_norm": width, "ffn_norm": width, "attn_q_norm": 128, "attn_k_norm": 128}
+        shapes = {
+            "attn_q": ("Q4_K", 4096, width),
+            "attn_k": ("Q4_K", 512, width),
+            "attn_v": (finer, 512, width),
+            "attn_output": ("Q4_K", width, 4096),
+            "ffn_gate_inp": ("F32", experts, width),
+            "ffn_gate_exps": ("Q4_K", experts, hidden, width),
+            "ffn_up_exps": ("Q4_K", experts, hidden, width),
+            "ffn_down_exps": (finer, experts, width, hidden),
+        }
+        vectors |= {f"blk.{layer}.{name}": length for name, length in lengths.items()}
+        matrices |= {f"blk.{layer}.{name}": shape for name, shape in shapes.items()}
+    HOME.mkdir(parents=True, exist_ok=True)
+    writer = gguf.GGUFWriter(draft := path.with_suffix(".draft"), "qwen3moe")
+    writer.add_block_count(layers), writer.add_context_length(4096), writer.add_vocab_size(words)
+    writer.add_embedding_length(width), writer.add_feed_forward_length(3 * width), writer.add_key_length(128)
+    writer.add_head_count(32), writer.add_head_count_kv(4), writer.add_layer_norm_rms_eps(1e-6)
+    writer.add_expert_count(experts), writer.add_expert_used_count(8)
+    writer.add_token_list([f"w{number}" for number in range(words)])
+    tensors = {name: ("F32", length) for name, length in vectors.items()} | matrices
+    for name, (kind, *shape) in tensors.items():
+        type_ = gguf.GGMLQuantizationType[kind]
+        size = prod(gguf.quant_shape_to_byte_shape(shape, type_))
+        writer.add_tensor_info(f"{name}.weight", shape, np.dtype(np.float32), size, type_)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_ti_data_to_file()
+    random = np.random.default_rng(0)
+    for kind, *shape in tensors.values():
+        writer.write_tensor_data(random_blocks(kind, shape, random))
+    writer.close()
+    draft.replace(path)
+
+
+def random_blocks(kind, shape, random):
+    """Random bytes, with scales that make the values small and their mean zero."""
+    if kind == "F32":
+        return (
+            np.ones(shape, np.float32)
+            if len(shape) == 1
+            else random.normal(0, 0.02, shape).astype(np.float32)
+        )
+    size, scales, at = {"Q4_K": (144, [1e-4, 7.5e-4], 0), "Q6_K": (210, [2e-5], 208)}[kind]
+    blocks = random.bit_generator.random_raw(prod(shape) // 256 * size // 8).view(np.uint8).reshape(-1, size)
+    blocks[:, at : at + 2 * len(scales)] = np.array(scales, np.float16).view(np.uint8)
+    return blocks

@@ -14,7 +14,7 @@ from torch import nn
 
 import lastuse
 from lastuse.checkpoints import reading
-from lastuse.memory import ahead
+from lastuse.memory import warming
 
 IDS = torch.randint(300, (3, 40))
 MATRICES = {"0.weight", "1.weight", "4.weight"}
@@ -182,10 +182,9 @@ def test_replacing_the_file_is_harmless_and_an_unseen_write_is_noticed(path, mon
             call(IDS)
 
 
-def test_reading_ahead_changes_no_result(path, monkeypatch):
+def test_warming_the_page_cache_changes_no_result(path, monkeypatch):
     eager, model = published(network(), path), lastuse.map_weights(on_meta(), path)
-    monkeypatch.setattr(ahead, "_is_cached", lambda record: False)
-    monkeypatch.setattr(ahead, "_LEAD_BYTES", 0)
+    monkeypatch.setattr(warming, "_is_cached", lambda record: False)
     torch.testing.assert_close(lastuse.compile(model)(IDS), eager(IDS), rtol=1e-4, atol=1e-5)
 
 

@@ -16,6 +16,7 @@ do so block by block if they are given `stored=True`.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from lastuse.ir.nodes import Op
@@ -25,6 +26,7 @@ STREAMED_PRODUCT, GROUPED_PRODUCT = "lastuse.streamed_product", "lastuse.grouped
 PUT_AWAY, STORED_GRADIENT = "lastuse.put_away", "lastuse.stored_gradient"
 FETCHING = frozenset({FETCH, READ, READ_ROWS, STREAMED_PRODUCT, GROUPED_PRODUCT})
 ENCODED_ROW_STEP = 32  # the kernel that decodes a weight takes rows that are a multiple of this long
+_NEAR_ELEMENTS = 1 << 19  # parts of a view that start nearer to each other are read as one
 
 
 class Stored(NamedTuple):
@@ -32,6 +34,21 @@ class Stored(NamedTuple):
 
     dtype: str
     is_mappable: bool  # it is one aligned run of bytes, so a window can stand for it
+
+
+class DiskRates(NamedTuple):
+    """How fast the stores are that are read past the page cache. None stands for the page cache."""
+
+    weight_elements: float | None = None  # a second, of the stored inputs
+    scratch_bytes: float | None = None  # a second
+
+
+def elements_read(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Those of a view, and those in its small gaps, which are read with them."""
+    count = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        count = count + (size - 1) * stride if stride <= _NEAR_ELEMENTS else count * size
+    return count if all(shape) else 0
 
 
 def adds_in_store(op: Op) -> bool:

@@ -187,7 +187,7 @@ class Dispatcher:
             plan = self._admission.fit(call, problem, growth, mover)
         made = Executable(plan, self.settings.engine, key.for_ones).freeze(call.inputs, self._frozen)
         own = measured_own_bytes(made.plan, growth)
-        made.plan = in_process(made.plan, dict(problem.options.stored), key.limit_bytes, own)
+        made.plan = in_process(made.plan, dict(problem.options.stored), key.limit_bytes, own, call.inputs)
         if key.limit_bytes is not None or key.stored.positions:
             made.streaming = Streaming(made.plan, key.stored, growth)
         return made

@@ -108,7 +108,9 @@ class Admission:
         def measure() -> Room:
             ledger.tidy()
             now = ledger.room()
-            return later._replace(limit_bytes=now.limit_bytes, held_bytes=now.held_bytes)
+            return later._replace(
+                limit_bytes=now.limit_bytes, held_bytes=now.held_bytes, buffer_bytes=now.buffer_bytes
+            )
 
         return plan_in_room(problem.plan, problem.options.budget, measure)
 

@@ -54,7 +54,7 @@ class Request:
     measure: bool
 
     def operators(self) -> TorchOperators:
-        return TorchOperators(self.measure, self.trained)
+        return TorchOperators(self.measure, self.trained, self.options.disk)
 
 
 def plan_for(request: Request, runs_kernels: bool = False) -> Plan:

@@ -12,6 +12,7 @@ from lastuse.jit.context import context_of
 from lastuse.jit.planning import Request, plan_for
 from lastuse.jit.plans import PlanKey
 from lastuse.jit.settings import Settings
+from lastuse.jit.streaming import disk_rates
 from lastuse.jit.strides import with_copies
 from lastuse.jit.variants import Inference, Variant
 from lastuse.ops import native
@@ -53,6 +54,7 @@ class Problem:
             arena=settings.arena,
             native=native.available() if settings.is_native else None,
             frozen=tuple(params[position] for position in in_memory) if settings.freeze else None,
+            disk=disk_rates([call.inputs[at] for at, _ in key.stored.fetched], key.limit_bytes is not None),
             has_store=key.limit_bytes is not None,
             stored_arguments=in_store,
             is_optional=is_optional or settings.unasked,

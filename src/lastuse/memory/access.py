@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from lastuse.memory import offloading, scratch
+from lastuse.memory import ahead, offloading, scratch
 from lastuse.memory.offloaded import rows_of
 from lastuse.memory.pins import Pinnable
 from lastuse.memory.recipes import Geometry, Recipe
+from lastuse.memory.records import unpinned_spans
 from lastuse.memory.source import sources
 from lastuse.memory.tensor import StoredTensor
 
@@ -68,6 +69,13 @@ def fetch(weight: Tensor, dtype: torch.dtype) -> Tensor:
         return read(weight, dtype)
     run = recipe.run_of(view := Geometry.of(weight))
     return read(weight, dtype) if run is None else run.window(view)
+
+
+def announce(views: Iterable[Tensor]) -> None:
+    """Say which views the running kernel is about to fetch, so that they can be read ahead."""
+    if ahead.is_reading():
+        stored = ((recipe, Geometry.of(view)) for view in views if (recipe := recipe_of(view)))
+        ahead.announce(unpinned_spans(item for recipe, view in stored for item in recipe.stretches_of(view)))
 
 
 def read(weight: Tensor, dtype: torch.dtype) -> Tensor:

@@ -2,6 +2,7 @@
 
 A window is a private mapping of just the bytes that are wanted, and it is unmapped when its tensor dies. So
 it adds no more to the resident set than its own size, and nothing that is done to it reaches the file.
+Without the page cache, windows and pins are copies in anonymous memory.
 """
 
 from __future__ import annotations
@@ -19,11 +20,15 @@ import torch
 from torch import Tensor
 
 from lastuse.errors import FormatError, UsageError
-from lastuse.memory import net
+from lastuse.memory import ahead, direct, net, page_cache
+from lastuse.memory.direct import Span
 from lastuse.memory.leases import Lease
-from lastuse.memory.mappings import Mapping, bytes_of, can_map, outside_arena, read_some
+from lastuse.memory.mappings import Mapping, bytes_of, can_map, memory_file_system, outside_arena, read_some
+from lastuse.memory.store import unreadable
 
 _STEP_BYTES = 256 << 10
+
+_copies: set[weakref.ref[CopiedPin]] = set()
 
 
 class File:
@@ -44,6 +49,7 @@ class File:
         self._closer = weakref.finalize(self, _close, descriptor, None)
         self._closer.atexit = False
         self._stamp = self._read_stamp()
+        self._is_on_disk = memory_file_system(descriptor) is None
 
     @staticmethod
     def open(path: Path) -> File:
@@ -68,6 +74,18 @@ class File:
     def is_copy(self) -> bool:
         """A read during which this became true may have met the writer, and must be made again."""
         return bool(self._is_copy)
+
+    @property
+    def is_direct(self) -> bool:
+        return self._is_on_disk and not page_cache.is_used()
+
+    def hold_weights(self) -> None:
+        """Count it among the files that the page cache must have room for, once its header has been read."""
+        if self._is_on_disk:
+            page_cache.count(self, self.size)
+            page_cache.check_room()
+            if page_cache.is_forbidden():
+                direct.evict(self.descriptor)
 
     def take_lease(self, folder: Path) -> bool:
         """Whether it got one. A copy would go to `folder`."""
@@ -95,6 +113,9 @@ class File:
         return bytes(room)
 
     def read_into(self, room: memoryview, offset: int) -> None:
+        if self.is_direct:
+            ahead.read_into(room, self, offset)
+            return
         while room:
             was_copy = self.is_copy
             count = self._read_some(room, offset)
@@ -113,6 +134,8 @@ class File:
         return len(data)
 
     def window(self, offset: int, length: int) -> Tensor:
+        if self.is_direct:
+            return torch.from_numpy(ahead.window(Span(self, offset, length)))
         if can_map():
             return torch.from_numpy(np.asarray(_Window(self, offset, length)))
         self.read_into(bytes_of(made := outside_arena((length,), torch.uint8)), offset)
@@ -128,6 +151,8 @@ class File:
         """The sweeper may drop its pages when the process nears its limit."""
         if not can_map():
             return None
+        if self.is_direct:
+            return torch.from_numpy(np.asarray(CopiedPin(self, offset, length)))
         net.watch(window := _Window(self, offset, length))
         return torch.from_numpy(np.asarray(window))
 
@@ -161,11 +186,6 @@ class File:
         return status.st_size, status.st_mtime_ns
 
 
-def unreadable(name: str) -> FormatError:
-    """The error for a read that gave fewer bytes than the file once had."""
-    return FormatError(f"{name} has been cut short since it was opened, or cannot be read")
-
-
 def _close(descriptor: int, lease: Lease | None) -> None:
     """A lease is known by its descriptor, so it ends before that can become another file's."""
     if lease is not None:
@@ -191,3 +211,36 @@ class _Window(Mapping):
             if self._file.lease is not None:
                 self._file.lease.remove_window(self.address)
         super().__del__()
+
+
+class CopiedPin(_Window):
+    """A pin in anonymous memory. It turns into a window if the net needs its room, or if its file moves."""
+
+    def __init__(self, file: File, offset: int, length: int) -> None:
+        self.span, self._was_copy, self._has_given_way = (
+            Span(file, offset, length),
+            file.is_copy,
+            ctypes.c_bool(),
+        )
+        super().__init__(file, offset, length)
+        net.watch_copy(self, file.descriptor, self._has_given_way)
+        _copies.add(weakref.ref(self, _copies.discard))
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether it has turned into a window."""
+        return self._has_given_way.value or self._file.is_copy != self._was_copy
+
+    def _map(self, descriptor: int, flags: int) -> int:
+        if self.address:
+            return super()._map(descriptor, flags)
+        self._pages, self._unmap = (
+            direct.new_pages(self.span.page_bytes),
+            lambda *_: None,
+        )  # they unmap themselves
+        direct.read(self.span, self._pages)
+        return self._pages.ctypes.data
+
+
+def copied_pins() -> list[CopiedPin]:
+    return [pin for reference in _copies.copy() if (pin := reference()) is not None]

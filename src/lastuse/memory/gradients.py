@@ -8,9 +8,9 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from lastuse.memory import scratch
+from lastuse.memory import page_cache, scratch
 from lastuse.memory.access import allocate_like, is_in_scratch
-from lastuse.memory.recipes import Geometry
+from lastuse.memory.staging import staged
 
 BLOCK_BYTES = 8 << 20
 
@@ -27,19 +27,17 @@ def zeros_for(parameter: Tensor, stored: bool) -> Tensor:
 
 
 def blocks(total: Tensor, whole: bool = False) -> Iterator[tuple[tuple[slice, ...], Tensor]]:
-    """Parts that follow one another in memory, each after its index. Its pages go once it has been used."""
-    counts, room = list(total.shape), total.numel() if whole else BLOCK_BYTES // total.element_size()
-    for dim in reversed(Geometry.of(total).order):
-        counts[dim] = max(min(counts[dim], room), 1)
-        room //= counts[dim]
+    """Parts that follow one another in memory, each after its index. Each can be written until the next."""
+    block_bytes = BLOCK_BYTES if page_cache.is_used() else BLOCK_BYTES // 2  # three copies are held at once
+    most = block_bytes // total.element_size()
+    counts = [max(total.numel() if whole else most // max(stride, 1), 1) for stride in total.stride()]
     cuts = (
         [slice(start, min(start + count, size)) for start in range(0, size, count)]
         for size, count in zip(total.shape, counts, strict=True)
     )
-    for index in product(*cuts):
-        scratch.prepare_to_write(block := total[index])
+    indices = list(product(*cuts))
+    for (block,), index in zip(staged([total[index]] for index in indices), indices, strict=True):
         yield index, block
-        scratch.put_away(total)
 
 
 def clip_gradients(parameters: Sequence[Tensor], max_norm: float) -> Tensor:
@@ -68,6 +66,6 @@ def _slices(tensor: Tensor) -> Iterator[Tensor]:
     if not is_in_scratch(tensor) or not ordered.is_contiguous():
         yield ordered
         return
-    for part in ordered.view(-1).split(scratch.CHUNK_BYTES // tensor.element_size()):
+    parts = ordered.view(-1).split(scratch.CHUNK_BYTES // tensor.element_size())
+    for (part,) in staged(([part] for part in parts), read_only=1):
         yield part
-        scratch.put_away(tensor)

@@ -14,7 +14,7 @@ class HostMemory:
     """A `Store` over one vector in the host's memory."""
 
     name, is_writable = "the host's memory", True
-    descriptor, is_copy = None, False
+    descriptor, is_direct, is_copy = None, False, False
 
     def __init__(self, vector: Tensor) -> None:
         self._bytes = vector.view(torch.uint8)

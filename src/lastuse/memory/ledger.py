@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from weakref import WeakValueDictionary
@@ -17,12 +17,14 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from lastuse.memory import net
+from lastuse.memory import net, page_cache
+from lastuse.memory.files import copied_pins
 from lastuse.memory.net import EVERYTHING
-from lastuse.memory.pins import Pinnable, Pins
+from lastuse.memory.pins import Pins
+from lastuse.memory.records import Record
 from lastuse.memory.spaces import GpuSpace, HostSpace, Space
 from lastuse.memory.turns import Claim, Turns
-from lastuse.plan.process import room_for_pins
+from lastuse.plan.process import BESIDE_BUFFERS, BUFFER_BYTES, room_for_pins
 from lastuse.plan.room import Room
 
 _AMPLE = 4  # a tensor is kept in memory while the limit leaves this many times its size free
@@ -54,6 +56,8 @@ class Ledger:
 
     def set_limit(self, limit_bytes: int | None) -> None:
         self.has_warned &= limit_bytes == self.limit_bytes
+        if self is HOST_LEDGER and limit_bytes != self.limit_bytes:
+            page_cache.start_afresh(is_limited=limit_bytes is not None)
         self.limit_bytes = limit_bytes
         self.enforce()
 
@@ -68,7 +72,9 @@ class Ledger:
 
     def room(self, is_warm: bool = False) -> Room:
         limit = EVERYTHING if self.limit_bytes is None else self.limit_bytes
-        return Room(limit, self.held_bytes(), spare_share=self.space.spare_share, is_warm=is_warm)
+        buffers = BUFFER_BYTES if self is HOST_LEDGER and not page_cache.is_used() else 0
+        share = self.space.spare_share
+        return Room(limit, self.held_bytes(), spare_share=share, is_warm=is_warm, buffer_bytes=buffers)
 
     def lacking_bytes(self, needed_bytes: int, is_warm: bool = True) -> int:
         """How far a need is from fitting. An idle arena counts twice, so it is released if that matters."""
@@ -99,15 +105,15 @@ class Ledger:
         goes ahead in any case, and the net catches what does not fit.
         """
         if self.limit_bytes is None:
-            if claim.pins:
-                self.pins.keep(claim.pins, EVERYTHING)
+            if claim.demand:
+                self.pins.keep(claim.demand, EVERYTHING)
             yield
             return
         try:
             with self.turns.taken(claim):
                 if self.turns.running == (claim,):
                     self._clear_room(claim.needed_bytes, make_room)
-                self._pin(claim.pins)
+                self._share_out(claim)
                 self.enforce()
                 yield
         finally:
@@ -121,14 +127,21 @@ class Ledger:
                 make_room(lacking)
                 self.space.put_away(self.pins.bytes)
 
-    def _pin(self, wanted: Sequence[Pinnable]) -> None:
-        """The pins that running calls have stay first, since they would be fetched again at once."""
+    def _share_out(self, claim: Claim) -> None:
+        """Give what no call has reserved to pins. Buffers get the slack that those leave for other code."""
         with self.pins.lock:
-            limit = self.limit_bytes
-            others = (claim for claim in self.turns.running if claim.pins is not wanted)
-            in_use = [item for claim in others for item in claim.pins if item.is_pinned]
-            held = self.held_bytes() + self.space.spare_bytes(limit) + self.turns.reserved_bytes
-            self.pins.keep((*in_use, *wanted), room_for_pins(limit, held))
+            limit, reserved = self.limit_bytes or EVERYTHING, self.turns.reserved_bytes
+            if claim.buffer_bytes:
+                self.lacking_bytes(reserved + claim.buffer_bytes + BESIDE_BUFFERS)
+            if lost := {pin.span[:2] for pin in copied_pins() if pin.is_lost}:
+                self.pins.drop(lambda item: isinstance(item, Record) and (item.store, item.offset) in lost)
+            running = [other.demand for other in self.turns.running if other.demand and other is not claim]
+            held = self.held_bytes() + self.space.spare_bytes(self.limit_bytes) + reserved
+            self.pins.keep(claim.demand, room_for_pins(self.limit_bytes, held), running)
+            if claim.buffer_bytes:
+                spare = limit - held - self.pins.bytes - BESIDE_BUFFERS
+                claim.buffer_bytes = max(min(claim.buffer_bytes, spare), 0)
+                claim.needed_bytes += claim.buffer_bytes
 
 
 HOST_LEDGER = Ledger(HostSpace())

@@ -7,6 +7,7 @@ import errno
 import mmap
 import os
 import re
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
@@ -20,6 +21,7 @@ from torch import Tensor
 
 _FAILED = ctypes.c_void_p(-1).value
 _MAP_FIXED = 0x10  # which Python does not name
+_IN_MEMORY = {0x01021994: "tmpfs", 0x858458F6: "ramfs"}  # by the numbers that `statfs` gives
 _READ_ONLY_LIBRARY = re.compile(r"^(\w+)-(\w+) r-.p .*\.so[.\d]*\n((?:[A-Z]\w+:.*\n)+)", re.MULTILINE)
 
 
@@ -60,6 +62,15 @@ class Mapping:
 def can_map() -> bool:
     """Windows has no private mappings, and there each window is a copy."""
     return hasattr(mmap, "MAP_PRIVATE")
+
+
+def memory_file_system(place: Path | int) -> str | None:
+    """The name of the file system of a path or a descriptor, if that keeps its files in memory."""
+    if sys.platform != "linux":
+        return None
+    status = (ctypes.c_long * 32)()
+    failed = libc().fstatfs(place, status) if isinstance(place, int) else libc().statfs(bytes(place), status)
+    return None if failed else _IN_MEMORY.get(status[0] & 0xFFFFFFFF)
 
 
 def outside_arena(shape: Sequence[int], dtype: torch.dtype) -> Tensor:

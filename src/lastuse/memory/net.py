@@ -14,6 +14,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from lastuse.devices.cpu.arena import allocator
+from lastuse.memory import page_cache
 from lastuse.memory.mappings import Mapping
 
 EVERYTHING = 1 << 62
@@ -26,7 +27,8 @@ class Found(NamedTuple):
     descriptor: int
 
 
-_watched: weakref.WeakKeyDictionary[Mapping, int] = weakref.WeakKeyDictionary()  # with their descriptors
+# How each is added to the library: a function's name, and its arguments after the address and the length.
+_watched: weakref.WeakKeyDictionary[Mapping, tuple[Any, ...]] = weakref.WeakKeyDictionary()
 _folder = [b"", b""]
 _has_files = [ctypes.c_bool()]  # the library's own variable, once that is loaded
 
@@ -56,7 +58,8 @@ def set_limit(
     """
     if library := _library():
         limit = 0 if limit_bytes is None else min(max(limit_bytes, 1), EVERYTHING)
-        library.lastuse_set_limit(limit, libraries_bytes, kept_free_bytes, sweep_above, warns)
+        is_cached = page_cache.is_used()
+        library.lastuse_set_limit(limit, libraries_bytes, kept_free_bytes, sweep_above, warns, is_cached)
 
 
 def watch(mapping: Mapping, descriptor: int = -1) -> None:
@@ -64,9 +67,20 @@ def watch(mapping: Mapping, descriptor: int = -1) -> None:
 
     With a `descriptor` it is a whole scratch file, which is then also kept apart from a forked child.
     """
-    _watched[mapping] = descriptor
-    if library := _library():
-        _add(library, mapping, descriptor)
+    _watch(mapping, "lastuse_add_mapping", descriptor)
+
+
+def watch_copy(mapping: Mapping, descriptor: int, is_lost: ctypes.c_bool) -> None:
+    """Let the net map a checkpoint in place of an anonymous copy of its bytes, and then set `is_lost`."""
+    _watch(mapping, "lastuse_add_copy", descriptor, mapping.offset, ctypes.byref(is_lost))
+
+
+def thaw(address: int) -> bool:
+    """Give a scratch file's mapping a file of its own, if a forked child may be reading the present one.
+
+    Returns whether it is in memory instead, for want of disk.
+    """
+    return bool(library.lastuse_thaw(address)) if (library := _library()) else False
 
 
 def drop_pages(address: int) -> None:
@@ -111,10 +125,16 @@ def _sorted(addresses: Iterable[int]) -> tuple[Any, int]:
     return (ctypes.c_size_t * len(listed))(*listed), len(listed)
 
 
-def _add(library: Any, mapping: Mapping, descriptor: int) -> None:
+def _watch(mapping: Mapping, *call: Any) -> None:
+    library, _watched[mapping] = _library(), call
+    if library:
+        _add(library, mapping, *call)
+
+
+def _add(library: Any, mapping: Mapping, function: str, *args: Any) -> None:
     """A finalizer would not do to remove it: those are skipped at exit, and Ctrl-C can cut one short."""
     mapping.before_unmapping = library.lastuse_remove_mapping
-    library.lastuse_add_mapping(mapping.address, mapping.length, descriptor)
+    getattr(library, function)(mapping.address, mapping.length, *args)
 
 
 def _library() -> Any:
@@ -126,7 +146,9 @@ def _prepared() -> Any:
     """What was said before the library was built is told to it now."""
     library: Any = allocator.loaded
     pointer, number = ctypes.c_void_p, ctypes.c_int64
-    library.lastuse_set_limit.argtypes = [number, number, number, number, ctypes.c_bool]
+    library.lastuse_set_limit.argtypes = [number, number, number, number, ctypes.c_bool, ctypes.c_bool]
+    library.lastuse_add_copy.argtypes = [pointer, ctypes.c_size_t, ctypes.c_int, number, pointer]
+    library.lastuse_thaw.argtypes = [pointer]
     library.lastuse_add_mapping.argtypes = [pointer, ctypes.c_size_t, ctypes.c_int]
     library.lastuse_remove_mapping.argtypes = library.lastuse_drop_pages.argtypes = [pointer]
     library.lastuse_find_scratch.argtypes = [pointer, pointer]
@@ -136,6 +158,6 @@ def _prepared() -> Any:
         getattr(library, f"lastuse_{name}").restype = number
     _has_files[0] = ctypes.c_bool.in_dll(library, "lastuse_has_files")
     library.lastuse_set_folder(*_folder)
-    for mapping, descriptor in list(_watched.items()):
-        _add(library, mapping, descriptor)
+    for mapping, call in list(_watched.items()):
+        _add(library, mapping, *call)
     return library

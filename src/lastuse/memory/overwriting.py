@@ -20,12 +20,12 @@ from typing import Any
 
 from lastuse.errors import UsageError
 from lastuse.internals import NATIVE_FILE_WRITERS, never_compiled
-from lastuse.memory import scratch_files
+from lastuse.memory import direct, scratch_files
 from lastuse.memory.files import File
 from lastuse.memory.mappings import can_map
 from lastuse.support.units import format_bytes
 
-_COPIED_BYTES = 1 << 20
+_COPIED_BYTES = 2 << 20
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
 # The audit events that change a file, and which of their arguments name one.
 _EVENTS: dict[str, tuple[int, ...]] = {"open": (0,), "os.truncate": (0,), "os.utime": (0,)}
@@ -39,6 +39,7 @@ _protected: dict[weakref.ref[File], os.stat_result] = {}
 def protect(file: File) -> None:
     """From now on, and for as long as `file` lives, it keeps the bytes that it has."""
     _watch_writers()
+    file.hold_weights()
     status = os.fstat(file.descriptor)
     _protected[weakref.ref(file, _protected.pop)] = status
     if not file.take_lease(_folder_for(file)) and _is_open_for_writing(status):
@@ -92,7 +93,9 @@ def _move_to_copy(file: File) -> None:
             with tempfile.TemporaryFile(dir=folder) as copy:
                 for offset in range(0, file.size, _COPIED_BYTES):
                     copy.write(file.read(offset, _COPIED_BYTES))
-                copy.flush()
+                    copy.flush()
+                    if file.is_direct:
+                        direct.evict(copy.fileno())
                 file.check_unchanged()
                 file.move_to(copy.fileno())
         except OSError as error:

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lastuse.memory.records import Record
+from lastuse.ir.fetching import elements_read
+from lastuse.memory.records import Record, Stretch
 
 WINDOW_BYTES = 2 << 20  # the most that is mapped at once while a copy is made
 
@@ -145,6 +146,16 @@ class Recipe:
         """Whether its elements may be changed where they are."""
         return all(record.store.is_writable for record in self.records)
 
+    @property
+    def is_direct(self) -> bool:
+        """Whether it is read past the page cache."""
+        return self.records[0].store.is_direct
+
+    @property
+    def element_bytes(self) -> float:
+        """What an element takes in its store, on average."""
+        return sum(record.nbytes for record in self.records) / sum(record.count for record in self.records)
+
     def check_unchanged(self) -> None:
         for store in {record.store for record in self.records}:
             store.check_unchanged()
@@ -168,6 +179,18 @@ class Recipe:
             end = min(stop, self._starts[number + 1])
             yield from (Extent(record, box) for box in inside.between(first - start, end - start))
             first, number = end, number + 1
+
+    def stretches_of(self, view: Geometry) -> list[Stretch]:
+        """The elements of each record that hold a view's, with all that lie between."""
+        if view.span > elements_read(view.shape, view.strides) > 0:  # it has large gaps
+            outer = view.permuted(view.order).merged()
+            return [item for index in range(outer.shape[0]) for item in self.stretches_of(outer.row(index))]
+        found: dict[Record, range] = {}
+        for record, geometry in self.extents_of(Geometry.run(view.offset, view.span)) if view.numel else ():
+            own = range(geometry.offset, geometry.offset + geometry.span)
+            known = found.get(record, own)
+            found[record] = range(min(known.start, own.start), max(known.stop, own.stop))
+        return [Stretch(*item) for item in found.items()]
 
     def run_of(self, view: Geometry) -> Extent | None:
         """The elements of a view that has no gaps and lies in one record, so that it needs no copy."""

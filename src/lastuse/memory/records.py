@@ -5,12 +5,15 @@ from __future__ import annotations
 import itertools
 import mmap
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lastuse.devices.cpu.kernels import kernel_library
+from lastuse.memory.direct import Span
 from lastuse.memory.encodings import Encoding
 from lastuse.memory.mappings import bytes_of, outside_arena
 from lastuse.memory.store import Store
@@ -27,7 +30,6 @@ class Record:
     encoding: Encoding
     count: int
     pinned: Tensor | None = None  # the elements of a plain record, and the bytes of any other
-    uses: int = 0  # how often it has been read, by which reading ahead keeps pace
     serial: int = field(default_factory=itertools.count().__next__)  # by which native products find its pin
     _withdraw: weakref.finalize[..., Record] | None = None  # takes that pin from them
 
@@ -57,7 +59,6 @@ class Record:
         if not self.is_plain:
             self.read_into(made := outside_arena((count,), self.dtype), start)
             return made
-        self.uses += 1
         if (pinned := self.pinned) is not None:
             return pinned if count == self.count else pinned[start : start + count]
         size = self.encoding.block_bytes
@@ -65,7 +66,6 @@ class Record:
 
     def encoded(self, start: int, count: int) -> Tensor:
         """The bytes of the whole blocks that hold these elements, to be read and not written."""
-        self.uses += 1
         first, length = self.encoding.bytes_of(start), self.encoding.bytes_of(count)
         if (pinned := self.pinned) is None:
             return self.store.window(self.offset + first, length)
@@ -74,7 +74,6 @@ class Record:
 
     def read_into(self, target: Tensor, start: int) -> None:
         """Fill a contiguous tensor, without mapping anything. For a plain record it has that one's dtype."""
-        self.uses += 1
         encoding, size = self.encoding, self.encoding.block_elements
         if encoding.decode is None:
             self.store.read_into(bytes_of(target), self.offset + start * encoding.block_bytes)
@@ -121,3 +120,22 @@ class Record:
                 bytes_of(blocks := outside_arena((length,), torch.uint8)), self.offset + first
             )
         self.encoding.decode_into(target, blocks)
+
+
+class Stretch(NamedTuple):
+    """Elements of a record that follow one another."""
+
+    record: Record
+    elements: range
+
+    @property
+    def span(self) -> Span:
+        """The whole blocks that hold them."""
+        (record, elements), encoding = self, self.record.encoding
+        first = encoding.bytes_of(elements.start - elements.start % encoding.block_elements)
+        return Span(record.store, record.offset + first, encoding.bytes_of(elements.stop) - first)
+
+
+def unpinned_spans(stretches: Iterable[Stretch]) -> list[Span]:
+    """Those that would have to be read directly."""
+    return [item.span for item in stretches if not item.record.is_pinned and item.record.store.is_direct]

@@ -18,17 +18,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lastuse.memory import net, scratch_files
+from lastuse.memory import net, page_cache, scratch_files
+from lastuse.memory.direct import in_pages
 from lastuse.memory.encodings import Encoding
-from lastuse.memory.mappings import bytes_of, libc
-from lastuse.memory.recipes import Geometry, Recipe
+from lastuse.memory.mappings import bytes_of
+from lastuse.memory.recipes import Recipe
 from lastuse.memory.records import Record
 from lastuse.memory.scratch_files import ScratchFile
 
 LEAST_BYTES = 64 << 10  # a smaller storage stays in memory
 CHUNK_BYTES = 2 << 20  # what is copied between two drops of pages
 _PLAIN = (Tensor, torch.nn.Parameter)
-_POPULATE_WRITE = 23  # Linux before 5.14 refuses it, which does no harm
 
 _lock = threading.RLock()
 _recipes: dict[int, Recipe] = {}  # of one record each, by the address of its mapping
@@ -39,12 +39,14 @@ _copies: list[tuple[ScratchFile, ScratchFile]] = []  # during a fork without the
 def reserve(lengths: Iterable[int]) -> None:
     """Take the disk now for tensors that are still to come, so that no step fails halfway."""
     with _lock:
-        counts = Counter(map(_in_pages, lengths))
+        counts = Counter(map(in_pages, lengths))
         lacking = [length for length, count in counts.items() for _ in range(count - len(_reserved[length]))]
         if lacking:
             scratch_files.check_disk(sum(lacking))
         for length, file in [(length, ScratchFile.create(length)) for length in lacking]:
             _reserved[length].append(file)
+        if lacking:
+            page_cache.check_room()
 
 
 def cancel_reservations() -> None:
@@ -55,8 +57,8 @@ def allocate(count: int, dtype: torch.dtype) -> Tensor:
     """A vector of `count` zeros, at least one, in a scratch file."""
     length = count * dtype.itemsize
     with _lock:
-        files = _reserved.get(_in_pages(length))
-        file = files.pop() if files else ScratchFile.create(_in_pages(length))
+        files = _reserved.get(in_pages(length))
+        file = files.pop() if files else ScratchFile.create(in_pages(length))
         pages = file.map(length)
         _enter(Record(file, 0, Encoding.plain(dtype), count), pages, file.address)
     return torch.from_numpy(pages).view(dtype)
@@ -78,8 +80,8 @@ def copy_of(tensor: Tensor) -> Tensor:
 
 
 def write(new: Tensor, start: int, data: Tensor) -> None:
-    """Put a contiguous tensor at a byte of one that `allocate` has just given, without touching its pages."""
-    _recipes[new.data_ptr()].records[0].store.write(start, bytes_of(data))
+    """Put a contiguous tensor at a byte of a storage that `allocate` gave, without touching its pages."""
+    _recipes[new.untyped_storage().data_ptr()].records[0].store.write(start, bytes_of(data))
 
 
 def evict(addresses: Collection[int], among: bool = True, wanted_bytes: int = net.EVERYTHING) -> None:
@@ -108,15 +110,6 @@ def recipe_of(tensor: Tensor) -> Recipe | None:
     return _enter(Record(file, 0, Encoding.plain(tensor.dtype), count), storage, address)
 
 
-def prepare_to_write(*tensors: Any) -> None:
-    """Map the pages of those that are in a file, all at once. A fault for each takes four times as long."""
-    for tensor in tensors:
-        if recipe_of(tensor) is not None and tensor.numel():
-            start, skipped = tensor.data_ptr(), tensor.data_ptr() % mmap.PAGESIZE
-            if (view := Geometry.of(tensor)).span == view.numel:
-                libc().madvise(start - skipped, skipped + tensor.nbytes, _POPULATE_WRITE)
-
-
 def put_away(*tensors: Any) -> None:
     """Drop the pages of tensors that have just been used, unless they are pinned or in no file."""
     _drop_pages(filter(None, map(recipe_of, tensors)))
@@ -138,10 +131,6 @@ def _file_of(recipe: Recipe) -> ScratchFile:
     return file
 
 
-def _in_pages(length: int) -> int:
-    return length + -length % mmap.PAGESIZE
-
-
 def _enter(record: Record, holder: object, address: int) -> Recipe:
     """It is known for as long as the `holder` of its memory lives."""
     recipe = _recipes[address] = Recipe.whole(record)
@@ -158,6 +147,7 @@ def _forget(address: int, recipe: Recipe) -> None:
 def _before_fork() -> None:
     """The net gives each process its own values at no cost until one writes. Without it, they are copied."""
     _lock.acquire()
+    scratch_files.writing.acquire()
     if not net.is_loaded():
         for file in map(_file_of, _recipes.copy().values()):
             _copies.append((file, file.copy()))
@@ -165,6 +155,7 @@ def _before_fork() -> None:
 
 def _after_fork_in_parent() -> None:
     _copies.clear()
+    scratch_files.writing.release()
     _lock.release()
 
 
@@ -172,6 +163,7 @@ def _after_fork_in_child() -> None:
     """To the child, what was in scratch files is ordinary memory, which its own limit may move again."""
     global _lock
     _lock, copies = threading.RLock(), dict(_copies)
+    scratch_files.writing = threading.Lock()
     for address, recipe in _recipes.copy().items():
         _file_of(recipe).leave_to_parent(copies.get(_file_of(recipe)))
         _forget(address, recipe)

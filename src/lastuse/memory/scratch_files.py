@@ -11,6 +11,7 @@ import mmap
 import os
 import shutil
 import tempfile
+import threading
 import weakref
 from contextlib import suppress
 from functools import cache
@@ -23,13 +24,15 @@ import torch
 from torch import Tensor
 
 from lastuse.errors import UsageError
-from lastuse.memory import net
-from lastuse.memory.mappings import Mapping, libc, read_some
+from lastuse.memory import ahead, direct, net, page_cache
+from lastuse.memory.direct import Span
+from lastuse.memory.mappings import Mapping, libc, memory_file_system, read_some
 from lastuse.support.units import format_bytes
 
-_IN_MEMORY = {0x01021994: "tmpfs", 0x858458F6: "ramfs"}  # by the numbers that `statfs` gives
 _LOWEST_DESCRIPTOR = 1024  # lower ones are left to the program, since `select` takes no others
 _MOST_DESCRIPTORS = 1 << 17  # more than a process can have mappings
+
+writing = threading.Lock()  # held during a write by a descriptor, and during a fork
 
 
 class ScratchFile:
@@ -44,6 +47,10 @@ class ScratchFile:
         self.descriptor, self.address, self._length = descriptor, 0, 0
         self._holder: weakref.ref[Any] | None = None  # of the memory: a `Mapping`, or a storage of the net's
         self._serial: int | None = None  # of a mapping that the net has made
+
+    @property
+    def is_direct(self) -> bool:
+        return not page_cache.is_used()
 
     @staticmethod
     def create(length: int) -> ScratchFile:
@@ -70,6 +77,7 @@ class ScratchFile:
         file = ScratchFile(found.descriptor)
         file.address, file._length = storage.data_ptr(), storage.nbytes()
         file._holder, file._serial = weakref.ref(storage), found.serial
+        page_cache.count(file, file._length)
         return file
 
     def map(self, length: int) -> np.ndarray[Any, Any]:
@@ -88,36 +96,61 @@ class ScratchFile:
         return (found := net.find(self.address)) is not None and self._serial in (None, found.serial)
 
     def drop_pages(self) -> None:
-        """Take it out of the resident set."""
+        """Take it out of the resident set, and out of the page cache if that is not to be used."""
         if net.is_loaded():
             net.drop_pages(self.address)
         elif self._holder and (mapping := self._holder()):
             libc().madvise(mapping.address, mapping.length, mmap.MADV_DONTNEED)
+        if self.is_direct:
+            direct.evict(self.descriptor)
 
     def read_into(self, room: memoryview, offset: int) -> None:
+        if self.is_direct:
+            ahead.read_into(room, self, offset)
+            return
         while room:
             if not (count := read_some(self.descriptor, room, offset)):
                 raise EOFError(f"a read goes past the end of {self.name}")
             room, offset = room[count:], offset + count
 
     def window(self, offset: int, length: int) -> Tensor:
+        if self.is_direct:
+            return torch.from_numpy(ahead.window(Span(self, offset, length)))
         return torch.from_numpy(np.asarray(Mapping(self.descriptor, offset, length, mmap.MAP_PRIVATE)))
 
     def write(self, offset: int, data: memoryview) -> None:
-        while data:
-            count = os.pwrite(self.descriptor, data, offset)
-            data, offset = data[count:], offset + count
+        """As a write to its mapping would, it leaves a forked child's values alone."""
+        ahead.forget(self)
+        source = np.frombuffer(data, np.uint8)
+        with writing:
+            if self._has_left_its_file():
+                ctypes.memmove(self.address + offset, source.ctypes.data, len(source))
+            elif self.is_direct:
+                direct.write(self, offset, source)
+            else:
+                while len(source):
+                    count = os.pwrite(self.descriptor, source.data, offset)
+                    source, offset = source[count:], offset + count
+
+    def _has_left_its_file(self) -> bool:
+        """The first write after a fork moves it to a new file, or with no disk left to memory."""
+        return self._holder is not None and self._holder() is not None and net.thaw(self.address)
 
     def grow(self, length: int) -> None:
+        length = direct.in_pages(length)
         check_disk(length - os.fstat(self.descriptor).st_size)
         try:
             os.posix_fallocate(self.descriptor, 0, length)
         except OSError as error:
             raise unusable(f"they need {format_bytes(length)} more of the disk ({error.strerror})") from None
+        page_cache.count(self, length)
 
     def pin(self, offset: int, length: int) -> Tensor | None:
-        """The storage's own mapping serves, so that reads and writes share one set of pages."""
-        if not self.is_mapped():
+        """The storage's own mapping serves, so that reads and writes share one set of pages.
+
+        Those are the page cache's. A copy would not see what is written through the mapping.
+        """
+        if page_cache.is_forbidden() or not self.is_mapped():
             return None
         pages = (ctypes.c_char * length).from_address(self.address + offset)
         return torch.frombuffer(pages, dtype=torch.uint8)
@@ -152,8 +185,7 @@ def usable_folder() -> Path:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise unusable(error.strerror) from None
-    status = (ctypes.c_long * 32)()
-    if libc().statfs(os.fsencode(folder), status) == 0 and (kind := _IN_MEMORY.get(status[0] & 0xFFFFFFFF)):
+    if kind := memory_file_system(folder):
         raise unusable(f"it is on {kind}, which is memory")
     _allow_many_files()
     net.set_folder(str(folder), "")

@@ -9,7 +9,8 @@ from typing import Protocol
 import torch
 
 from lastuse.devices.cpu import arena
-from lastuse.memory import link, net, scratch, scratch_files
+from lastuse.memory import link, net, page_cache, scratch, scratch_files
+from lastuse.memory.files import copied_pins
 from lastuse.memory.mappings import drop_library_pages, libc
 from lastuse.plan.process import MARGIN_BYTES
 from lastuse.support import available, build, kernel_caches
@@ -78,6 +79,7 @@ class HostSpace:
 
     def prepare(self, limit_bytes: int) -> None:
         available.resident()  # refuses a system that cannot say
+        page_cache.is_used()  # and a setting that means nothing
         if hasattr(libc(), "mallopt"):  # otherwise glibc keeps freed blocks of up to 32 MiB
             libc().mallopt(_MMAP_THRESHOLD, _LARGE_BLOCK)
             libc().mallopt(_TRIM_THRESHOLD, 4 * _LARGE_BLOCK)
@@ -123,9 +125,17 @@ class HostSpace:
 
 
 def _resident() -> available.Resident:
-    """Where the system does not say which pages are files', as gVisor does not, any may be a pin's."""
+    """With the pins that are copies among the pages of files, where all other pins are.
+
+    Where the system does not say which pages are files', as gVisor does not, any may be a pin's.
+    """
     now = available.resident()
-    return now if now.in_files else available.Resident(0, now.anonymous)
+    moved = (
+        sum(pin.span.page_bytes for pin in copied_pins() if not pin.is_lost)
+        if now.in_files
+        else now.anonymous
+    )
+    return available.Resident(now.anonymous - moved, now.in_files + moved)
 
 
 class GpuSpace:

@@ -6,6 +6,8 @@ from typing import Protocol
 
 from torch import Tensor
 
+from lastuse.errors import FormatError
+
 
 class Store(Protocol):
     """A checkpoint (`files.py`), a scratch file (`scratch.py`), or for a GPU the host's memory (`host.py`).
@@ -19,6 +21,10 @@ class Store(Protocol):
     @property
     def descriptor(self) -> int | None:
         """Of its file, by which a kernel or a thread can read it without Python. None if it is no file."""
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether it is now kept out of the page cache. Nobody else may then read by its `descriptor`."""
 
     @property
     def is_copy(self) -> bool:
@@ -42,3 +48,8 @@ class Store(Protocol):
 
     def check_unchanged(self) -> None:
         """Raises `FormatError` if another program has changed it."""
+
+
+def unreadable(name: str) -> FormatError:
+    """The error for a read that gave fewer bytes than a store once had."""
+    return FormatError(f"{name} has been cut short since it was opened, or cannot be read")

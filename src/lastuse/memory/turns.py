@@ -14,12 +14,12 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from weakref import WeakSet
 
-from lastuse.memory.pins import Pinnable
+from lastuse.memory.pins import Demand
 
 STALLED_SECONDS = 3.0  # for which a running call's thread has not used the processor
 BACKWARD_SECONDS = 10.0  # after a forward, for which others wait for its backward to come
@@ -31,7 +31,8 @@ class Claim:
     """What one call reserves. Compiling takes whatever is free, and so is `exclusive`."""
 
     needed_bytes: int = 0
-    pins: Sequence[Pinnable] = ()
+    demand: Demand | None = None  # for pins
+    buffer_bytes: int = 0  # what it would read ahead into; the ledger cuts that to what is spare
     exclusive: bool = False
     is_backward: bool = False
     thread: int = field(default_factory=threading.get_ident)

@@ -12,7 +12,7 @@ from torch import Tensor
 from lastuse.ir.caches import APPEND, APPEND_IN_STORE, BLOCKWISE_ATTENTION, DROP_PAGES, PUT_IN_STORE
 from lastuse.ir.nodes import Op
 from lastuse.ir.sizes import Sizes
-from lastuse.memory import access, scratch
+from lastuse.memory import access, page_cache, scratch
 from lastuse.memory.growth import write_in_order
 from lastuse.memory.recipes import WINDOW_BYTES, Geometry
 from lastuse.ops import native
@@ -24,16 +24,24 @@ _NATIVE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def append(cache: Tensor, new: Tensor, dim: int) -> Tensor:
-    shape, length = list(cache.shape), cache.size(dim)
-    shape[dim] += new.size(dim)
-    grown = cache.as_strided(shape, cache.stride()).data
-    grown.narrow(dim, length, new.size(dim)).copy_(new)
+    grown = _longer(cache, new.size(dim), dim)
+    grown.narrow(dim, cache.size(dim), new.size(dim)).copy_(new)
     return grown
 
 
 def append_in_store(cache: Tensor, new: Tensor, dim: int) -> Tensor:
-    scratch.put_away(grown := append(cache, new, dim))
-    return grown
+    if page_cache.is_used():
+        scratch.put_away(grown := append(cache, new, dim))
+        return grown
+    end = (int(cache.storage_offset()) + cache.size(dim) * cache.stride(dim)) * cache.itemsize
+    write_in_order(cache, new.movedim(dim, 0), end)
+    return _longer(cache, new.size(dim), dim)
+
+
+def _longer(cache: Tensor, added: int, dim: int) -> Tensor:
+    shape = list(cache.shape)
+    shape[dim] += added
+    return cache.as_strided(shape, cache.stride()).data
 
 
 def put_in_store(value: Tensor) -> Tensor:
@@ -59,7 +67,9 @@ def blockwise_attention(
     attend = _attend_natively
     if not (query.is_cpu and query.dtype in _NATIVE_DTYPES and native.available()):
         attend, step = _attend, max(min(step, _SCORES // max(weight.numel(), 1)), 1)
-    for start in range(0, key.size(2), step):
+    starts = range(0, key.size(2), step)
+    access.announce(item[:, :, start : start + step] for start in starts for item in (key, value))
+    for start in starts:
         keys = slice(start, start + step)
         mask = attn_mask if attn_mask is None or attn_mask.size(3) == 1 else attn_mask[..., keys]
         part, added = attend(query, _in_memory(key[:, :, keys]), _in_memory(value[:, :, keys]), mask, scale)

@@ -8,9 +8,9 @@ import numpy as np
 from torch import Tensor
 
 from lastuse.ir.fetching import ENCODED_ROW_STEP
-from lastuse.memory.files import unreadable
 from lastuse.memory.recipes import Extent, Geometry, Recipe
 from lastuse.memory.records import Record
+from lastuse.memory.store import unreadable
 from lastuse.ops import native
 
 _FEW_ROWS = 16  # for which the kernel reads the file itself
@@ -52,10 +52,10 @@ def multiply_part(made: Tensor, input: Tensor, bias: Tensor | None, part: Part) 
     """Fill a part's columns of `made`, which is contiguous."""
     record, store, multiply = part.record, part.record.store, native.operator("lastuse.stored_product_")._op
     given = made, input, bias, part.numbers, record.encoding.name
-    if record.is_pinned or store.descriptor is None or input.numel() > _FEW_ROWS * input.size(-1):
+    is_few = input.numel() <= _FEW_ROWS * input.size(-1)
+    if record.is_pinned or store.descriptor is None or store.is_direct or not is_few:
         multiply(*given, record.encoded(part.elements.start, len(part.elements)), -1, 0)
         return
-    record.uses += 1
     was_copy = store.is_copy
     is_read = multiply(*given, None, store.descriptor, record.offset + part.start)
     if store.is_copy != was_copy:

@@ -7,16 +7,30 @@ from collections.abc import Callable
 from math import prod
 from typing import Any
 
+import torch
+
 from lastuse.devices.table import device_named
 from lastuse.ir.devices import is_host
-from lastuse.ir.fetching import FETCH, GROUPED_PRODUCT, PUT_AWAY, READ, READ_ROWS, STREAMED_PRODUCT
+from lastuse.ir.fetching import (
+    FETCH,
+    FETCHING,
+    GROUPED_PRODUCT,
+    PUT_AWAY,
+    READ,
+    READ_ROWS,
+    STREAMED_PRODUCT,
+    DiskRates,
+    adds_in_store,
+    elements_read,
+)
 from lastuse.ir.nodes import Op
 from lastuse.ir.operators import HeapReason
 from lastuse.ir.sizes import Sizes, evaluate
-from lastuse.ir.types import itemsize
+from lastuse.ir.types import TensorType, itemsize
 from lastuse.memory import access, link
 from lastuse.memory.gradients import BLOCK_BYTES
-from lastuse.memory.recipes import WINDOW_BYTES
+from lastuse.memory.recipes import WINDOW_BYTES, Geometry, Recipe
+from lastuse.memory.records import Stretch
 from lastuse.ops import streamed
 
 HEAP_REASONS = {FETCH: HeapReason.FETCHED}
@@ -24,6 +38,7 @@ _CALL_SECONDS, _ROW_SECONDS = 40e-6, 15e-6
 _MAPPED_BYTES, _COPIED_BYTES, _FLOPS = 12e9, 5e9, 140e9  # a second, from the page cache
 _WRITTEN_BYTES = 5e9
 _ROUND_TRIP_BYTES = 100e6  # to a slow disk and back, since a container pays for the page cache too
+_WRITE_COST = 4  # of a byte, in reads: a disk that is written for long slows down, and wears
 
 KERNELS: dict[str, Callable[..., Any]] = {
     FETCH: access.fetch,
@@ -55,6 +70,31 @@ def seconds(op: Op, sizes: Sizes) -> float:
     spanned = _spanned_bytes(op, sizes)
     copied = made if op.name == READ or spanned > made else 0
     return _CALL_SECONDS + spanned / _MAPPED_BYTES + copied / _COPIED_BYTES
+
+
+def seconds_with_disk(op: Op, sizes: Sizes, cached_seconds: float, disk: DiskRates) -> float:
+    """The time of a call whose store may be read directly. Reading hides behind kernels; writing does not."""
+    is_written = op.name == PUT_AWAY or adds_in_store(op)
+    if not (is_written or op.name in FETCHING) or not is_host(op.args[0].tensor.device):
+        return cached_seconds
+    if is_written and disk.scratch_bytes:
+        spanned = _elements_read(op.args[0].tensor, sizes) * itemsize(op.args[0].tensor.dtype)
+        round_trip = (1 + _WRITE_COST) * spanned / disk.scratch_bytes
+        return round_trip + (_CALL_SECONDS if op.name == PUT_AWAY else cached_seconds)
+    if is_written or not disk.weight_elements or op.name == READ_ROWS:
+        return cached_seconds
+    weight = op.args[op.name in (STREAMED_PRODUCT, GROUPED_PRODUCT)].tensor
+    share = _matrices(op, sizes) / max(weight.sizes_at(sizes)[0], 1) if op.name == GROUPED_PRODUCT else 1
+    return max(cached_seconds, share * _elements_read(weight, sizes) / disk.weight_elements)
+
+
+def stretches_read(op: Op, recipe: Recipe, view: Geometry) -> list[Stretch]:
+    """What a call will ask of a view of its stored input, in that order."""
+    if op.name != STREAMED_PRODUCT:
+        return recipe.stretches_of(view)
+    _, _, _, dtype, is_transposed, natively = op.args
+    matrix = view if is_transposed else view.permuted([1, 0])
+    return streamed.stretches_read(recipe, matrix, getattr(torch, dtype.text), natively)
 
 
 def hidden_scratch(op: Op, sizes: Sizes) -> int:
@@ -99,6 +139,10 @@ def adding_scratch(addition: Op, sizes: Sizes) -> int:
 def _ring_rate(device: str) -> float:
     """The bytes a second that reach a GPU: the host copies them into the ring, and the link carries them."""
     return min(device_named(device).rates.link_bytes, _COPIED_BYTES * link.fillers())
+
+
+def _elements_read(weight: TensorType, sizes: Sizes) -> int:
+    return elements_read(weight.sizes_at(sizes), [evaluate(stride, sizes) for stride in weight.strides])
 
 
 def _spanned_bytes(op: Op, sizes: Sizes) -> int:

@@ -6,7 +6,8 @@ its result from torch's allocator. The rest is at most `working_bytes`, or on a 
 
 from __future__ import annotations
 
-from itertools import accumulate, islice, pairwise
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, chain, islice, pairwise
 from math import ceil
 from typing import NamedTuple
 
@@ -14,14 +15,18 @@ import torch
 from torch import Tensor
 
 from lastuse.internals import grouped_mm
-from lastuse.memory import access, offloading
+from lastuse.memory import access, ahead, offloading
+from lastuse.memory.experts import expert_at
+from lastuse.memory.ledger import HOST_LEDGER
 from lastuse.memory.mappings import outside_arena
 from lastuse.memory.recipes import WINDOW_BYTES, Extent, Geometry, Recipe
+from lastuse.memory.records import Stretch, unpinned_spans
 from lastuse.memory.source import view_of
 from lastuse.ops import native
 from lastuse.ops.encoded import multiply_part, parts_of
 
 BLOCK_BYTES = 16 << 20  # the most of a weight that is in memory at once
+_DIRECT_BYTES = 8 << 20  # the same without the page cache, so that several can be read ahead
 _MOST_SEAMS = 4
 _STEP = 64  # rows of a block, which suits the kernels' panels
 
@@ -32,7 +37,7 @@ def streamed_product(
     """`weight` has a row for each column of the result if it is `transposed`. Blocks have `dtype`."""
     view = Geometry.of(weight) if transposed else Geometry.of(weight).permuted([1, 0])
     made = input.new_empty((*input.shape[:-1], view.shape[0]))
-    _Product(weight, dtype, natively).into(made, input, view, bias)
+    _Product(weight, access.recipe_of(weight), dtype, natively).into(made, input, view, bias)
     return made
 
 
@@ -46,13 +51,40 @@ def grouped_product(
     source, view = offloading.source_of(weight), Geometry.of(weight)
     if not input.is_cpu and (source is None or source.is_pinned):
         return grouped_mm(input, source.read(view) if source else access.ordinary(weight), ends)
-    made, product = input.new_zeros(len(input), weight.size(2)), _Product(weight, dtype, natively)
-    for group, (first, end) in enumerate(pairwise([0, *ends.tolist()])):
-        if first < end and source:
-            torch.mm(input[first:end], source.read(view.row(group)), out=made[first:end])
-        elif first < end:
-            product.into(made[first:end], input[first:end], view.row(group).permuted([1, 0]), None)
+    made, recipe = input.new_zeros(len(input), weight.size(2)), access.recipe_of(weight)
+    groups = {at: slice(*pair) for at, pair in enumerate(pairwise([0, *ends.tolist()])) if pair[0] < pair[1]}
+    if source:
+        for group, rows in groups.items():
+            torch.mm(input[rows], source.read(view.row(group)), out=made[rows])
+        return made
+    experts = _chosen_experts(recipe, view, groups, dtype, natively)
+    for (own, matrix), rows in zip(experts, groups.values(), strict=True):
+        _Product(weight, own, dtype, natively).into(made[rows], input[rows], matrix.permuted([1, 0]), None)
     return made
+
+
+def _chosen_experts(
+    recipe: Recipe | None, view: Geometry, groups: Iterable[int], dtype: torch.dtype, natively: bool
+) -> Sequence[tuple[Recipe | None, Geometry]]:
+    """Where their matrices lie. The pins hear of their use, and the reader of what is about to be read."""
+    if recipe is None:
+        return [(None, view.row(group)) for group in groups]
+    experts = [expert_at(recipe, view, group) for group in groups]
+    HOST_LEDGER.pins.note_uses({record for own, _ in experts for record in own.records})
+    if ahead.is_reading():
+        wanted = (stretches_read(own, matrix.permuted([1, 0]), dtype, natively) for own, matrix in experts)
+        ahead.announce(unpinned_spans(chain.from_iterable(wanted)))
+    return experts
+
+
+def stretches_read(recipe: Recipe, view: Geometry, dtype: torch.dtype, natively: bool) -> list[Stretch]:
+    """What a product will ask for, block by block. `view` has a row for each column of its result."""
+    if 0 in view.shape:
+        return []
+    if natively and (parts := parts_of(recipe, view, _most_bytes(recipe, view, dtype))):
+        return [Stretch(part.record, part.elements) for part in parts]
+    blocks = _blocks(recipe, view, dtype, may_sum=True, at_seams=True)
+    return [stretch for block in blocks for stretch in recipe.stretches_of(block.view)]
 
 
 def working_bytes(matrix_bytes: int, result_bytes: int) -> int:
@@ -74,9 +106,8 @@ class _Block(NamedTuple):
 class _Product:
     """The products with the matrices in one weight, whose blocks are taken in `dtype`."""
 
-    def __init__(self, weight: Tensor, dtype: torch.dtype, natively: bool) -> None:
-        self._weight, self._dtype, self._natively = weight, dtype, natively
-        self._recipe = access.recipe_of(weight)
+    def __init__(self, weight: Tensor, recipe: Recipe | None, dtype: torch.dtype, natively: bool) -> None:
+        self._weight, self._recipe, self._dtype, self._natively = weight, recipe, dtype, natively
 
     def into(self, made: Tensor, input: Tensor, view: Geometry, bias: Tensor | None) -> None:
         """`view` is a matrix in the weight's storage, with a row for each column of `made`."""
@@ -86,7 +117,7 @@ class _Product:
         if (
             self._natively
             and made.numel()
-            and (parts := parts_of(self._recipe, view, self._most_bytes(view)))
+            and (parts := parts_of(self._recipe, view, _most_bytes(self._recipe, view, self._dtype)))
         ):
             for part in parts:
                 multiply_part(made, input, bias, part)
@@ -110,9 +141,6 @@ class _Product:
                 columns.copy_(piece)
                 del piece
 
-    def _most_bytes(self, view: Geometry) -> int:
-        return min(view.numel * self._dtype.itemsize, BLOCK_BYTES)
-
     def _by_block(self, made: Tensor, input: Tensor, block: _Block, bias: Tensor | None, adds: bool) -> None:
         matrix = self._copy(block.view) if block.run is None else block.run.window(block.view)
         self._multiply(made, input, matrix, bias, adds)
@@ -135,6 +163,11 @@ class _Product:
                 rows.add_(bias)
 
 
+def _most_bytes(recipe: Recipe, view: Geometry, dtype: torch.dtype) -> int:
+    """Of one block."""
+    return min(view.numel * dtype.itemsize, _DIRECT_BYTES if recipe.is_direct else BLOCK_BYTES)
+
+
 def _blocks(
     recipe: Recipe, view: Geometry, dtype: torch.dtype, may_sum: bool, at_seams: bool
 ) -> list[_Block]:
@@ -143,9 +176,10 @@ def _blocks(
     The blocks are remembered, since working them out takes as long as a product of one row.
     """
     known: dict[object, list[_Block]] = recipe.blocks
-    if (key := (view, dtype, may_sum, at_seams)) not in known:
+    most_bytes = _most_bytes(recipe, view, dtype)
+    if (key := (view, dtype, may_sum, at_seams, most_bytes)) not in known:
         dim, blocks = view.order[0] if may_sum else 0, []
-        most = max(BLOCK_BYTES * view.shape[dim] // (view.numel * dtype.itemsize), 1)
+        most = max(most_bytes * view.shape[dim] // (view.numel * dtype.itemsize), 1)
         for first, end in pairwise(_seams(recipe, view, dim) if at_seams else (0, view.shape[dim])):
             step = _even_step(end - first, most)
             for start in range(first, end, step):

@@ -11,12 +11,13 @@ import torch
 
 from lastuse.devices.table import device_named
 from lastuse.ir.devices import HOST_SPACE, bounded_spaces, space_of, working_device
+from lastuse.ir.fetching import DiskRates
 from lastuse.ir.kinds import Kind, kind_of
 from lastuse.ir.nodes import Block, Op, Source, Var
 from lastuse.ir.operators import Axis, Facts, Footprint
 from lastuse.ir.sizes import Sizes
 from lastuse.ir.types import TensorType, Type
-from lastuse.ops import cost, facts, overwrite, resize, rules
+from lastuse.ops import cost, facts, fetching, overwrite, resize, rules
 from lastuse.ops.footprints import SizedCall
 from lastuse.ops.hidden import hidden_scratch
 from lastuse.ops.scratch import multiplies, scratch
@@ -50,8 +51,10 @@ class TorchOperators:
     plain_form = staticmethod(overwrite.plain_form)
     overwrite = staticmethod(overwrite.overwrite)
 
-    def __init__(self, measure: bool = True, trained: frozenset[Var] = frozenset()) -> None:
-        self._measure = measure
+    def __init__(
+        self, measure: bool = True, trained: frozenset[Var] = frozenset(), disk: DiskRates | None = None
+    ) -> None:
+        self._measure, self._disk = measure, disk or DiskRates()
         self._bounded = frozenset({HOST_SPACE})
         self._budget: int | None = None
         self._trained = trained
@@ -131,7 +134,8 @@ class TorchOperators:
     def seconds(self, op: Op, sizes: Sizes) -> float:
         known = self._at(sizes).seconds
         if (found := known.get(kind := kind_of(op))) is None:
-            found = known[kind] = cost.seconds(op, sizes, self.facts(op).is_view)
+            cached = cost.seconds(op, sizes, self.facts(op).is_view)
+            found = known[kind] = fetching.seconds_with_disk(op, sizes, cached, self._disk)
         return found
 
     def scratch(self, op: Op, sizes: Sizes) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lastuse.errors import UsageError
-from lastuse.ir.fetching import Stored
+from lastuse.ir.fetching import DiskRates, Stored
 from lastuse.ir.nodes import Var
 from lastuse.passes.native.products import Native
 from lastuse.plan.policies import Decisions
@@ -22,6 +22,7 @@ class Options:
     native: Native | None = None  # the kernels beside ATen's, which round differently
     frozen: tuple[Var, ...] | None = None  # the inputs that may be folded and packed
     stored: tuple[tuple[Var, Stored], ...] = ()  # the inputs that live in files
+    disk: DiskRates = DiskRates()  # noqa: RUF009
     has_store: bool = False  # in which activations may wait
     # If caches and large results are to live in it too, the positions of the arguments that may be there.
     stored_arguments: tuple[int, ...] | None = None

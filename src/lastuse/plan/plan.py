@@ -28,6 +28,7 @@ class Context:
     fetched: frozenset[int] = frozenset()  # the positions of the inputs that live in files
     growth_bytes: int = 0  # the part of what is resident that the first call has yet to make
     spilled_bytes: int = 0  # what the optimizer writes to scratch files, and reads from them
+    clipped_bytes: int = 0  # of gradients there that are read for their norm, and then read and written again
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -74,11 +75,11 @@ class Plan:
 
     @property
     def fetched_bytes(self) -> int:
-        return self.process.fetched_bytes + self.context.spilled_bytes
+        return self.process.fetched_bytes + self.context.spilled_bytes + 2 * self.context.clipped_bytes
 
     @property
     def spilled_bytes(self) -> int:
-        return self.process.traffic.spilled_bytes + self.context.spilled_bytes
+        return self.process.traffic.spilled_bytes + self.context.spilled_bytes + self.context.clipped_bytes
 
     @property
     def process_breakdown(self) -> dict[str, int]:
@@ -88,6 +89,7 @@ class Plan:
             **self.context.resident,
             "pinned weights": self.process.pinned_bytes,
             "working memory": self.peak_bytes,
+            "buffers for reading": self.process.buffer_bytes,
             "margin": self.process.margin_bytes,
         }
 

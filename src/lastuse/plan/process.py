@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
+from math import prod
 
-from lastuse.ir.fetching import Stored
 from lastuse.ir.nodes import Var
-from lastuse.ir.types import itemsize
 from lastuse.plan.traffic import Traffic
 
 MARGIN_BYTES = 24 << 20  # what no plan counts: the libraries' buffers and code, and Python's own growth
+BUFFER_BYTES = 41 << 20  # the most that is read ahead without the page cache
+BESIDE_BUFFERS = 20 << 20  # what they leave of a limit. Nearer to it, the net would drop pins
 _LEAST_SLACK = 24 << 20  # pins also leave this much for the code that runs between calls
 _SLACK_SHARE = 16  # or this share of the limit
 _PIN_STEP = 4 << 20  # their room is rounded down to this, so that noise does not move them
@@ -22,39 +23,53 @@ class Process:
 
     limit_bytes: int | None = None
     own_bytes: int = 0  # Python, the libraries, compiling, and all else that the plan does not call resident
-    stored: Mapping[Var, Stored] = field(default_factory=dict)  # the inputs that live in files
+    stored: Mapping[Var, float] = field(default_factory=dict)  # the inputs in files, with an element's bytes
     traffic: Traffic = field(default_factory=Traffic)
+    disk_rate: float | None = None  # bytes a second, if it reads past the page cache
     pinned: tuple[Var, ...] = ()  # those that stay in memory between calls, the best first
+    expert_bytes: int = 0  # pinned of the other inputs, for the experts that are used most
+    buffer_bytes: int = 0  # for reading ahead
     margin_bytes: int = 0
 
     def bytes_in_file(self, var: Var) -> int:
-        return int(var.tensor.bytes_at({}) * itemsize(self.stored[var].dtype) / itemsize(var.tensor.dtype))
+        return round(prod(var.tensor.sizes_at({})) * self.stored[var])
 
     @property
     def pinned_bytes(self) -> int:
-        return sum(map(self.bytes_in_file, self.pinned))
+        return sum(map(self.bytes_in_file, self.pinned)) + self.expert_bytes
 
     @property
     def fetched_bytes(self) -> int:
+        """A stored gradient is read by each addition but the first, and once by the optimizer."""
         pinned = set(self.pinned)
         weights = sum(read.bytes for read in self.traffic.reads if read.input not in pinned)
-        return weights + sum(self.traffic.activations)
+        return weights + self.traffic.spilled_bytes
 
-    def with_pins(self, counted_bytes: int) -> Process:
+    def with_pins(self, counted_bytes: int, pinnable: Container[Var], by_parts: Container[Var]) -> Process:
         """Spend what is spare beside a plan's `counted_bytes` on the inputs that save most reading.
 
-        Of those that save as much for their size, the smallest come first, which saves most calls.
+        Of those that save as much for their size, the smallest come first, which saves most calls. What is
+        left goes to inputs that can be pinned `by_parts`. Buffers take the slack that pins leave.
         """
         limit, held = self.limit_bytes, self.own_bytes + counted_bytes
         room, read, chosen = room_for_pins(limit, held), self.traffic.by_input(), []
-        sizes = {var: self.bytes_in_file(var) for var in read}
-        for var in sorted(read, key=lambda var: (-round(read[var] / max(sizes[var], 1), 1), sizes[var])):
+        sizes = {var: self.bytes_in_file(var) for var in read if var in pinnable}
+        for var in sorted(sizes, key=lambda var: (-round(read[var] / max(sizes[var], 1), 1), sizes[var])):
             if sizes[var] <= room:
                 chosen.append(var)
                 room -= sizes[var]
-        spare = 0 if limit is None else limit - held - sum(sizes[var] for var in chosen)
-        margin = max(min(MARGIN_BYTES + _slack(limit or 0), spare), 0)
-        return replace(self, pinned=tuple(chosen), margin_bytes=margin)
+        others = sizes.keys() - chosen
+        expert_bytes = min(room, sum(sizes[var] for var in others if var in by_parts))
+        spare = (
+            0 if limit is None else max(limit - held - sum(sizes[var] for var in chosen) - expert_bytes, 0)
+        )
+        buffers = BUFFER_BYTES if self.disk_rate and len(chosen) < len(read) else 0
+        if limit is not None:
+            buffers = min(buffers, max(spare - BESIDE_BUFFERS, 0))
+            spare = (spare if others else min(MARGIN_BYTES + _slack(limit), spare)) - buffers
+        return replace(
+            self, pinned=tuple(chosen), expert_bytes=expert_bytes, buffer_bytes=buffers, margin_bytes=spare
+        )
 
 
 def room_for_pins(limit_bytes: int | None, held_bytes: int) -> int:

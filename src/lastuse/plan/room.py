@@ -36,6 +36,7 @@ class Room(NamedTuple):
     others_bytes: int = 0  # of other tensors that could
     spare_share: float = 0.0  # of the limit, for what grows with it
     is_warm: bool = False  # a plan has run, so most of what the margin is for is among the held bytes
+    buffer_bytes: int = 0  # what reading ahead would take
 
     @property
     def free_bytes(self) -> int:
@@ -44,9 +45,9 @@ class Room(NamedTuple):
 
     @property
     def budget_bytes(self) -> int:
-        """What a plan gets of the free bytes. It leaves some for the next capture."""
+        """What a plan gets of the free bytes. It leaves some for buffers, and for the next capture."""
         free = self.free_bytes
-        wanted = free - min(free // 4, _HEADROOM_BYTES)
+        wanted = free - min(free // 4, max(_HEADROOM_BYTES, self.buffer_bytes + _WARM_MARGIN_BYTES))
         return wanted - wanted % _BUDGET_STEP if wanted > 4 * _BUDGET_STEP else wanted
 
     @property

@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from math import prod
 from typing import NamedTuple
 
 from lastuse.analysis.profile import iteration, loop_bounds
-from lastuse.ir.fetching import FETCHING, GROUPED_PRODUCT, PUT_AWAY, READ_ROWS, Stored, adds_in_store
+from lastuse.ir.cut import CUT
+from lastuse.ir.fetching import FETCHING, GROUPED_PRODUCT, PUT_AWAY, READ_ROWS, adds_in_store, elements_read
 from lastuse.ir.nodes import Block, Op, Var
-from lastuse.ir.sizes import Sizes
-from lastuse.ir.types import itemsize
+from lastuse.ir.sizes import Sizes, evaluate, is_symbolic, symbols_of
+
+_SPARSE = (READ_ROWS, GROUPED_PRODUCT)
+_CUTTING = (
+    "aten.narrow.default",
+    "aten.slice.Tensor",
+    "aten.select.int",
+)  # of a tensor, a dimension, a start
 
 
 class Read(NamedTuple):
@@ -28,12 +36,12 @@ class Traffic:
     """The reads of a program in their order, and the bytes that it puts away."""
 
     reads: list[Read] = field(default_factory=list)
-    spilled_bytes: int = 0
+    added_bytes: int = 0  # of stored gradients, once for each addition
     activations: list[int] = field(default_factory=list)  # the bytes of each that is put away and read back
 
     @property
-    def fetched_bytes(self) -> int:
-        return sum(read.bytes for read in self.reads)
+    def spilled_bytes(self) -> int:
+        return self.added_bytes + sum(self.activations)
 
     def by_input(self) -> Counter[Var]:
         totals: Counter[Var] = Counter()
@@ -42,8 +50,8 @@ class Traffic:
         return totals
 
 
-def traffic_of(body: Block, sizes: Sizes, stored: Mapping[Var, Stored]) -> Traffic:
-    """Of a branch both arms are counted."""
+def traffic_of(body: Block, sizes: Sizes, stored: Mapping[Var, float]) -> Traffic:
+    """`stored` has the bytes of an element of each stored input. Of a branch both arms are counted."""
     traffic, inputs = Traffic(), {var: var for var in stored}  # the input that each handle is a view of
 
     def walk(block: Block, sizes: Sizes, trips: float) -> None:
@@ -57,14 +65,12 @@ def traffic_of(body: Block, sizes: Sizes, stored: Mapping[Var, Stored]) -> Traff
                 for arm in op.blocks:
                     walk(arm, sizes, trips)
             elif op.name == PUT_AWAY:
-                traffic.activations.append(size := op.result.tensor.bytes_at(sizes))
-                traffic.spilled_bytes += size
+                traffic.activations.append(op.result.tensor.bytes_at(sizes))
             elif adds_in_store(op):
-                traffic.spilled_bytes += round(op.args[0].tensor.bytes_at(sizes) * trips)
+                traffic.added_bytes += round(op.args[0].tensor.bytes_at(sizes) * trips)
             elif handle is not None and op.name in FETCHING:
-                amount = _elements(op, handle, sizes) * itemsize(stored[inputs[handle]].dtype)
-                is_sparse = op.name in (READ_ROWS, GROUPED_PRODUCT)
-                traffic.reads.append(Read(op, inputs[handle], round(amount * trips), is_sparse))
+                amount = _elements(op, handle, sizes) * stored[inputs[handle]]
+                traffic.reads.append(Read(op, inputs[handle], round(amount * trips), op.name in _SPARSE))
             elif handle is not None:
                 inputs.update(dict.fromkeys(op.results, inputs[handle]))
 
@@ -74,9 +80,62 @@ def traffic_of(body: Block, sizes: Sizes, stored: Mapping[Var, Stored]) -> Traff
 
 def _elements(op: Op, handle: Var, sizes: Sizes) -> float:
     """The most that a call reads: no more rows or groups than it has indices or rows."""
-    whole = handle.tensor.bytes_at(sizes) / itemsize(handle.tensor.dtype)
+    whole = prod(handle.tensor.sizes_at(sizes))
     if op.name == READ_ROWS:
-        return min(whole, op.result.tensor.bytes_at(sizes) / itemsize(op.result.tensor.dtype))
+        return min(whole, prod(op.result.tensor.sizes_at(sizes)))
     if op.name == GROUPED_PRODUCT:
         return whole * min(op.args[0].tensor.sizes_at(sizes)[0] / max(handle.tensor.sizes_at(sizes)[0], 1), 1)
-    return whole
+    return elements_read(handle.tensor.sizes_at(sizes), _strides(handle, sizes))
+
+
+def _strides(var: Var, sizes: Sizes) -> tuple[int, ...]:
+    return tuple(evaluate(stride, sizes) for stride in var.tensor.strides)
+
+
+class Fetch(NamedTuple):
+    """One trip's reading of a view of a stored input, whose `offset` counts from the input's start."""
+
+    op: Op
+    input: Var
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    is_backward: bool  # it comes after the program's cut
+
+
+def fetches_of(body: Block, sizes: Sizes, stored: Iterable[Var]) -> Iterator[Fetch]:
+    """In their order, trip by trip. It leaves out those that data decides, and those of inputs that grow."""
+    views = {var: (var, 0) for var in stored if var.tensor.is_static}  # each with its input and its offset
+    is_backward = False
+
+    def walk(block: Block, sizes: Sizes) -> Iterator[Fetch]:
+        nonlocal is_backward
+        for op in block.ops:
+            handle = next((var for var in op.uses if var in views), None)
+            is_backward |= op.name == CUT
+            if handle is None or op.name in _SPARSE:
+                continue
+            input, offset = views[handle]
+            if op.name == "for":
+                extent, step = loop_bounds(op, sizes)
+                for index in range(0, extent, max(step, 1)):
+                    yield from walk(op.blocks[0], iteration(op, sizes, min(step, extent - index), index))
+            elif op.name in FETCHING:
+                shape = tuple(handle.tensor.sizes_at(sizes))
+                yield Fetch(op, input, offset, shape, _strides(handle, sizes), is_backward)
+            elif (
+                op.name.startswith("aten.") and not op.unpack and (skipped := _skipped(op, sizes)) is not None
+            ):
+                views[op.result] = input, offset + skipped
+
+    return walk(body, sizes)
+
+
+def _skipped(view: Op, sizes: Sizes) -> int | None:
+    """The elements from an operand's first to its view's. None if only the running program knows."""
+    if view.name not in _CUTTING or len(view.args) < 3 or (start := view.args[2]) is None:
+        return 0
+    if not isinstance(start, int) and not (is_symbolic(start) and symbols_of(start) <= sizes.keys()):
+        return None
+    whole, dim = view.args[:2]
+    return evaluate(start, sizes) % max(whole.tensor.sizes_at(sizes)[dim], 1) * _strides(whole, sizes)[dim]

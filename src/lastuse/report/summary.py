@@ -57,6 +57,7 @@ def _process(plan: Plan) -> dict[str, Any]:
         "stored_bytes": sum(map(process.bytes_in_file, process.stored)),
         "fetched_bytes": plan.fetched_bytes,
         "spilled_bytes": plan.spilled_bytes,
+        "disk_rate": process.disk_rate,
         "reads": [
             {
                 "name": read.input.name,

@@ -52,6 +52,10 @@ def _process(facts: dict[str, Any]) -> Iterator[str]:
             format_bytes(process[f"{name}_bytes"]) for name in ("stored", "fetched", "spilled")
         )
         yield f"Stores    {stored} of weights in files; a call fetches {fetched} and puts away {spilled}"
+        if rate := process["disk_rate"]:
+            seconds = (process["fetched_bytes"] + process["spilled_bytes"]) / rate
+            speed = f"{format_bytes(int(rate))} a second"
+            yield f"          past the page cache, which takes about {seconds:.2f} s at {speed}"
 
 
 def _reads(facts: dict[str, Any]) -> Iterator[str]:

@@ -103,6 +103,7 @@ class Training:
             recording=recording,
             growth_bytes=updater.missing_state_bytes(in_memory),
             spilled_bytes=tensor_bytes(in_scratch) + updater.state_bytes(in_scratch),
+            clipped_bytes=tensor_bytes(in_scratch) if self.needs_all else 0,
         )
 
     def _function(self, capture: Capture, stored: set[int]) -> Function:

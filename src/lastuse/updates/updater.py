@@ -20,7 +20,7 @@ from lastuse.differentiable.deferred import before_step
 from lastuse.internals import step_hooks
 from lastuse.ir.devices import is_host
 from lastuse.jit.context import tensor_bytes
-from lastuse.memory import link, offloading, scratch, spilling
+from lastuse.memory import link, offloading, scratch, spilling, staging
 from lastuse.memory.access import allocate_like, is_in_scratch, ordinary
 from lastuse.memory.gradients import in_memory_order
 from lastuse.memory.ledger import HOST_LEDGER
@@ -213,7 +213,7 @@ class Updater:
         if self._is_sliced(parameter) and all(item.stride() == parameter.stride() for item in alike):
             self._by_slices(parameter, group, state)
         else:
-            scratch.prepare_to_write(ordinary(parameter), *state.values())
+            staging.map_for_writing(ordinary(parameter), *state.values())
             self._step(parameter, group, state)
         if not state:
             del self.optimizer.state[parameter]
@@ -226,16 +226,17 @@ class Updater:
         before, assembled = dict(state), dict[str, Any]()
         weight, is_stored = ordinary(parameter).detach(), is_in_scratch(parameter)
         allocate = allocate_like if is_stored else torch.empty_like
-        step = self._slice(parameter)
-        for rows in (slice(start, start + step) for start in range(0, parameter.numel(), step)):
-            part = _part(weight, rows)
-            part.grad = _part(parameter.grad, rows)
-            own = {
-                key: _part(item, rows) if _is_like(item, parameter) else _copied(item)
-                for key, item in before.items()
-            }
+        step, alike = (
+            self._slice(parameter),
+            [key for key, item in before.items() if _is_like(item, parameter)],
+        )
+        cuts = [slice(start, start + step) for start in range(0, parameter.numel(), step)]
+        wholes = parameter.grad, weight, *(before[key] for key in alike)
+        turns = staging.staged(([_part(item, rows) for item in wholes] for rows in cuts), read_only=1)
+        for (gradient, part, *parts), rows in zip(turns, cuts, strict=True):
+            part.grad, sliced = gradient, dict(zip(alike, parts, strict=True))
+            own = {key: sliced[key] if key in sliced else _copied(item) for key, item in before.items()}
             given = dict(own)
-            scratch.prepare_to_write(part, *own.values())
             self._step(part, group, own)
             for key, item in own.items():
                 if not _is_like(item, part):
@@ -243,10 +244,9 @@ class Updater:
                 elif item is not given.get(key):
                     if key not in assembled:
                         assembled[key] = allocate(weight, dtype=item.dtype)
-                    scratch.prepare_to_write(place := _part(assembled[key], rows))
-                    place.copy_(item)
+                    staging.fill(_part(assembled[key], rows), item)
             if is_stored:
-                scratch.put_away(weight, parameter.grad, *before.values(), *assembled.values())
+                scratch.put_away(*assembled.values())
         torch.autograd.graph.increment_version(parameter)
         state.update({key: assembled.get(key, before.get(key)) for key in own})
 

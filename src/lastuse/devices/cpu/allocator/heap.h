@@ -66,8 +66,10 @@ void after_fork_in_child() {
 
 extern "C" {
 
-void lastuse_set_limit(int64_t limit, int64_t libraries, int64_t kept_free, int64_t sweep_above, bool warns) {
+void lastuse_set_limit(int64_t limit, int64_t libraries, int64_t kept_free, int64_t sweep_above, bool warns,
+                       bool uses_page_cache) {
   Guard guard(mappings.lock);
+  mappings.uses_page_cache = uses_page_cache;
   if (limit != net.limits.limit) was_inside = measure().anonymous <= limit;
   net.limits.warns = warns;
   net.limits.limit = limit, net.limits.libraries = libraries;
@@ -89,10 +91,28 @@ void lastuse_add_mapping(char* address, size_t length, int descriptor) {
   enter(address, {length, descriptor < 0 ? Backing::kWeights : Backing::kScratch, descriptor, true});
 }
 
+// Anonymous memory with the bytes that a checkpoint has at an offset.
+void lastuse_add_copy(char* address, size_t length, int descriptor, int64_t offset, bool* is_lost) {
+  Guard guard(mappings.lock);
+  Mapping copy{length, Backing::kCopied, descriptor, true};
+  copy.offset = offset, copy.is_lost = is_lost;
+  enter(address, copy);
+  net.copied_bytes += length;
+}
+
 // Call it before the mapping goes: the address may then become memory in which a dropped page is lost.
 void lastuse_remove_mapping(char* address) {
   Guard guard(mappings.lock);
-  mappings.all.erase(address);
+  const auto entry = mappings.all.extract(address);
+  if (entry && entry.mapped().backing == Backing::kCopied) net.copied_bytes -= entry.mapped().length;
+}
+
+// Does what a write to a mapping would after a fork, so that its file can be written by its descriptor.
+// Returns whether it has no file any more.
+int lastuse_thaw(char* address) {
+  Guard guard(mappings.lock);
+  const auto found = mappings.all.find(address);
+  return found != mappings.all.end() && mend(address) && found->second.backing == Backing::kPrivate;
 }
 
 // The serial number of the tensor at an address if it is in an open scratch file, and else 0.
@@ -117,7 +137,7 @@ void lastuse_put_away() {
   Guard guard(mappings.lock);
   trim_spares(Backing::kMemory, 0);
   for (auto& [address, mapping] : mappings.all)
-    if (mapping.is_in_scratch() && !mapping.is_record) drop_pages(address, mapping.length);
+    if (mapping.is_in_scratch() && !mapping.is_record) drop_pages(address, mapping.length), uncache(mapping.descriptor);
 }
 
 // The bytes of the tensors that can move, among the sorted `addresses` or apart from them.

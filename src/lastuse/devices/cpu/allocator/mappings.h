@@ -32,7 +32,7 @@ bool lastuse_has_files = false;  // whether the net has ever made one; Python re
 
 namespace {
 
-constexpr size_t kCopiedAtOnce = 2 << 20;
+constexpr size_t kCopiedAtOnce = 2 << 20, kCachedAtOnce = 16 << 20;
 constexpr int kLowestDescriptor = 1024;  // lower ones are left to the program, since `select` takes no others
 constexpr int kReadWrite = PROT_READ | PROT_WRITE;
 
@@ -45,6 +45,7 @@ enum class Backing {
   kFrozen,   // the same, while another process may be reading that file
   kPrivate,  // pages of this process alone, which can neither move nor be dropped
   kWeights,  // a pinned part of a checkpoint, which is never written
+  kCopied,   // the same in anonymous memory, whose place a mapping of the checkpoint can take
 };
 
 struct Mapping {
@@ -55,6 +56,8 @@ struct Mapping {
   bool is_record = false;  // Python knows of it, and decides when its pages go
   int64_t serial = 0;      // tells apart the tensors that have had one address, and says which is older
   Clock::time_point made = Clock::now();
+  off_t offset = 0;         // of a copied pin, in the checkpoint that its descriptor is of
+  bool* is_lost = nullptr;  // tells Python that such a copy has given way
 
   bool is_in_scratch() const { return backing == Backing::kScratch || backing == Backing::kFrozen; }
 };
@@ -65,6 +68,7 @@ struct Mappings {
   int64_t serials = 0;
   std::string folder;   // of scratch files
   std::string refusal;  // the error to give, if that folder cannot be used
+  bool uses_page_cache = true;
   bool catches_faults = false;
   struct sigaction displaced {};  // the handler that `on_fault` stands in front of
 };
@@ -113,6 +117,13 @@ char* map_scratch(char* address, Mapping& mapping, int file) {
 
 void drop_pages(char* address, size_t length) { madvise(address, length, MADV_DONTNEED); }
 
+// Takes a file's unmapped pages out of the page cache, if that is not to be used.
+void uncache(int file) {
+  if (mappings.uses_page_cache) return;
+  sync_file_range(file, 0, 0, SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER);
+  posix_fadvise(file, 0, 0, POSIX_FADV_DONTNEED);
+}
+
 // Moves a read-only mapping to a new scratch file, where it can be written again. A failure changes nothing.
 bool copy_to_scratch(char* address, Mapping& mapping) {
   const int file = open_scratch(mapping.length);
@@ -123,6 +134,8 @@ bool copy_to_scratch(char* address, Mapping& mapping) {
     if (count <= 0) return close(file), false;
     if (mapping.is_in_scratch()) drop_pages(address + done, count);
     done += count;
+    if (done % kCachedAtOnce && done < mapping.length) continue;
+    uncache(file), uncache(mapping.descriptor);
   }
   return map_scratch(address, mapping, file);
 }

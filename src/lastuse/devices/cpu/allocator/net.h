@@ -16,6 +16,7 @@
 namespace {
 
 constexpr int64_t kMeasuredEvery = 8 << 20;   // bytes allocated
+constexpr int64_t kBesideCopies = 16 << 20;   // of the limit, which copied pins leave free
 constexpr size_t kHugePage = 2 << 20;
 constexpr size_t kMostSpares = 64;
 constexpr size_t kMayThrowFrom = 1 << 18;  // smaller requests are also made where nothing may be thrown
@@ -40,6 +41,7 @@ struct Net {
   int64_t unmeasured = 0;     // of that, what has been granted since
   std::set<char*> untouched;  // mappings of which some pages may not be resident yet
   int64_t untouched_bytes = 0;
+  int64_t copied_bytes = 0;   // of the pins that are anonymous memory
   std::vector<char*> spares;  // freed mappings that wait to be used again, the oldest first
 };
 
@@ -56,7 +58,27 @@ Resident measure() {
 }
 
 // What no sweep takes out of the resident set.
-int64_t unsweepable(Resident now) { return now.anonymous + std::min(now.in_files, net.limits.libraries.load()); }
+int64_t unsweepable(Resident now) {
+  return now.anonymous - net.copied_bytes + std::min(now.in_files, net.limits.libraries.load());
+}
+
+// The most that the process may hold beside its copied pins.
+int64_t room_beside_copies() { return net.limits.limit - (net.copied_bytes ? net.copied_bytes + kBesideCopies : 0); }
+
+// Maps the checkpoint in place of copied pins until `held` bytes fit beside the others, and says whether it did.
+// The bytes are the same, so a kernel may be reading them meanwhile.
+bool drop_copies(int64_t held) {
+  const int64_t before = net.copied_bytes;
+  for (auto& [address, mapping] : mappings.all) {
+    if (!net.copied_bytes || held <= room_beside_copies()) break;
+    if (mapping.backing != Backing::kCopied) continue;
+    const int flags = MAP_PRIVATE | MAP_FIXED;
+    if (mmap(address, mapping.length, kReadWrite, flags, mapping.descriptor, mapping.offset) == MAP_FAILED) continue;
+    mapping.backing = Backing::kWeights, *mapping.is_lost = true;
+    net.copied_bytes -= mapping.length;
+  }
+  return net.copied_bytes < before;
+}
 
 size_t absent_bytes(char* address, size_t length) {
   static unsigned char present[4096];
@@ -88,10 +110,12 @@ int64_t promised_bytes() {
 bool grant(int64_t bytes, bool is_planned) {
   if (!net.limits.limit) return true;
   const int64_t most = net.limits.limit - (is_planned ? 0 : net.limits.kept_free.load()) - bytes;
-  if (net.held > most || net.unmeasured + bytes > kMeasuredEvery) {
+  const int64_t undisturbed = std::min(most, room_beside_copies() - bytes);
+  if (net.held > undisturbed || net.unmeasured + bytes > kMeasuredEvery) {
     net.held = unsweepable(measure()) + net.untouched_bytes, net.unmeasured = 0;
-    if (net.held > most) net.held = promised_bytes(), net.held += unsweepable(measure());
+    if (net.held > undisturbed) net.held = promised_bytes(), net.held += unsweepable(measure());
     if (net.held > most) return false;
+    if (drop_copies(net.held + bytes)) return net.unmeasured = kMeasuredEvery, grant(bytes, is_planned);
   }
   net.held += bytes, net.unmeasured += bytes;
   return true;

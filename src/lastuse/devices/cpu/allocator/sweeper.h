@@ -40,7 +40,8 @@ int64_t sweep(int64_t& floor) {
   Guard guard(mappings.lock);
   const int64_t limit = net.limits.limit;
   if (!limit) return INT64_MAX;
-  const Resident now = measure();
+  Resident now = measure();
+  if (drop_copies(unsweepable(now))) now = measure();
   const int64_t fixed = unsweepable(now), all = now.anonymous + now.in_files;
   const int64_t in_files = now.in_files ? now.in_files : all;  // gVisor does not tell the two apart
   const int64_t room = std::min(limit - kLateBytes, std::max(net.limits.sweep_above.load(), (fixed + limit) / 2)) - all;
