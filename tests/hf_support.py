@@ -1,9 +1,12 @@
 """Small Hugging Face models, built from configurations."""
 
+import string
+
 import torch
 import transformers
 
 VOCABULARY = 61
+CHAT_TEMPLATE = "{% for message in messages %}{{ message.role[0] | upper }}{{ message.content }}{% endfor %}A"
 transformers.logging.set_verbosity_error()
 
 _DECODER = {
@@ -41,6 +44,16 @@ def t5():
     sizes = {"vocab_size": VOCABULARY, "d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 1, "num_heads": 4}
     tokens = {"decoder_start_token_id": 0, "eos_token_id": None}
     return _built(transformers.T5ForConditionalGeneration, initializer_factor=3.0, **sizes, **tokens)
+
+
+def save_chat_model(folder, build=llama, template=CHAT_TEMPLATE, reply_tokens=6, **options):
+    """A model with a token for each letter, which never ends a reply by itself."""
+    letters = {letter: at for at, letter in enumerate(string.ascii_letters + "Ġ")}  # the last is a space
+    tokenizer = transformers.GPT2Tokenizer(letters, [], chat_template=template)
+    model = build(vocab_size=len(letters), **options)
+    model.generation_config.max_new_tokens = reply_tokens
+    for each in (tokenizer, model):
+        each.save_pretrained(folder)
 
 
 def prompts(batch, length, padding=0):

@@ -21,7 +21,7 @@ def test_a_long_wait_is_counted_on_a_terminal_and_then_wiped(monkeypatch):
         deadline = time.monotonic() + 60
         while not terminal.getvalue() and time.monotonic() < deadline:
             time.sleep(0.01)
-    assert "lastuse: planning (" in terminal.getvalue() and terminal.getvalue().endswith("\r\x1b[K")
+    assert "lastuse: planning (" in terminal.getvalue() and terminal.getvalue().endswith("\x1b[J")
 
 
 def test_a_log_gets_one_line_for_all_builds_and_no_counter(tmp_path, monkeypatch, capsys):

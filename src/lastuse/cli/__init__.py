@@ -9,6 +9,7 @@ import typer
 from lastuse.cli import audit, execute, leaks
 from lastuse.cli.bench import bench
 from lastuse.cli.build import build
+from lastuse.cli.chat import chat
 from lastuse.cli.demo import demo
 from lastuse.cli.estimate import EstimateCommand, estimate
 from lastuse.cli.pack import pack
@@ -19,23 +20,22 @@ from lastuse.errors import BudgetError, Error, PlacementError
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-app.command()(demo)
+app.command()(chat)
 app.command("exec", context_settings=execute.UP_TO_THE_SCRIPT)(execute.execute)
+app.command()(demo)
+app.command(cls=EstimateCommand)(estimate)
 app.command()(plan)
 app.command()(bench)
 app.command(context_settings=audit.PASS_THROUGH)(audit.audit)
 app.command(context_settings=audit.PASS_THROUGH)(leaks.leaks)
+app.command()(run)
+app.command()(pack)
+app.command()(build)
 
 
 @app.callback()
 def _root() -> None:
     """Run or train a PyTorch model inside a number of bytes."""
-
-
-app.command(cls=EstimateCommand)(estimate)
-app.command()(run)
-app.command()(pack)
-app.command()(build)
 
 
 def main() -> None:

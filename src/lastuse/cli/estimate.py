@@ -11,13 +11,23 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from lastuse.cli.options import Batch, Budget, Json, Memory, Model, Seq, Train, plan_options
+from lastuse.cli.options import (
+    Batch,
+    Budget,
+    Dtype,
+    Json,
+    Memory,
+    Model,
+    Seq,
+    Train,
+    check_dtype,
+    plan_options,
+)
 from lastuse.errors import UsageError
 from lastuse.measuring.models import Request, Weights, load_model
 from lastuse.support.units import format_bytes, parse_bytes
 
 _SIDES = ("eager", "lastuse")
-_DTYPES = ("float32", "bfloat16", "float16", "float64")
 _RANK = 8
 _OPTIMIZERS = {
     "adamw": ("AdamW", {}),
@@ -52,9 +62,7 @@ def estimate(
     generate: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="For hf:NAME, N tokens after a prompt of --seq.")
     ] = None,
-    dtype: Annotated[
-        str | None, typer.Option(metavar="NAME", help=f"The model's dtype: {', '.join(_DTYPES)}.")
-    ] = None,
+    dtype: Dtype = None,
     budget: Budget = None,
     memory: Memory = None,
     fits: Annotated[
@@ -71,8 +79,7 @@ def estimate(
         raise UsageError(f"there is no optimizer {optimizer!r}; choose from {', '.join(_OPTIMIZERS)}")
     if optimizer is not None and not train:
         raise UsageError("--optimizer describes a training step: add --train")
-    if dtype is not None and dtype not in _DTYPES:
-        raise UsageError(f"there is no dtype {dtype!r}; choose from {', '.join(_DTYPES)}")
+    check_dtype(dtype)
     if generate is not None and (train or not model.startswith("hf:")):
         raise UsageError("--generate is for hf:NAME, without --train")
     if limit is not None and (generate or memory):

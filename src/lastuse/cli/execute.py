@@ -18,6 +18,7 @@ from typing import Annotated
 
 import typer
 
+from lastuse.cli.options import Limit
 from lastuse.errors import UsageError
 from lastuse.support.available import resident, status_bytes
 from lastuse.support.importing import after_import
@@ -39,9 +40,7 @@ class Handover(BaseException):
 def execute(
     script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python script, or with -m a module.")],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="Its arguments.")] = None,
-    memory: Annotated[
-        str, typer.Option(metavar="SIZE", help='Bytes of the whole process, such as 2GiB, or "auto".')
-    ] = "auto",
+    memory: Limit = "auto",
     is_module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
 ) -> None:
     """Run an unchanged script inside a limit on memory, with each model that it calls planned."""

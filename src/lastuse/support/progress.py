@@ -10,7 +10,10 @@ from contextlib import contextmanager
 
 QUIET_SECONDS = 3.0
 _TICK_SECONDS = 0.5
-_CLEAR_LINE = "\r\x1b[K"
+# The counter is on the line under the cursor, so that text which is half printed stays as it is.
+_GO_BELOW = "\x1bD\x1bM\x1b7\x1bD\r"  # scroll if need be, save the cursor's place, and go down
+_GO_BACK = "\x1b[K\x1b8"
+_WIPE = "\x1b[J"  # all that follows the cursor
 _terminal = threading.Lock()  # held by the one wait that is shown
 
 
@@ -37,13 +40,13 @@ _stopwatch = _Stopwatch()
 
 
 def waited_seconds() -> float:
-    """What this process has spent on capturing, planning and building."""
+    """The seconds that this process has spent on capturing, planning and building."""
     return _stopwatch.seconds
 
 
 @contextmanager
 def waiting(activity: str) -> Iterator[None]:
-    """Once the block has taken `QUIET_SECONDS`, a line counts its time, and is wiped when it ends."""
+    """Time a block. On a terminal, a line counts its seconds from `QUIET_SECONDS` on, and is then wiped."""
     if not (sys.stderr and sys.stderr.isatty()):
         with _stopwatch:
             yield
@@ -60,9 +63,9 @@ def waiting(activity: str) -> Iterator[None]:
 
 
 def say(message: str) -> None:
-    """A line that stays, also in a log."""
+    """Print a line on standard error that stays, also in a log."""
     if sys.stderr:
-        _write(f"{_CLEAR_LINE if _terminal.locked() else ''}lastuse: {message}\n")
+        _write(f"{_WIPE if _terminal.locked() else ''}lastuse: {message}\n")
 
 
 def _count(activity: str, done: threading.Event) -> None:
@@ -70,9 +73,9 @@ def _count(activity: str, done: threading.Event) -> None:
     if done.wait(QUIET_SECONDS) or not _terminal.acquire(blocking=False):
         return
     while not done.is_set():
-        _write(f"{_CLEAR_LINE}lastuse: {activity} ({time.monotonic() - start:.0f} s)")
+        _write(f"{_GO_BELOW}lastuse: {activity} ({time.monotonic() - start:.0f} s){_GO_BACK}")
         done.wait(_TICK_SECONDS)
-    _write(_CLEAR_LINE)
+    _write(_WIPE)
     _terminal.release()
 
 
