@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import csv
 import io
+import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from bs4 import UnicodeDammit
+import charset_normalizer
 
 from lastuse.errors import FormatError, UsageError
 from lastuse.placement.buffers import Buffer
@@ -20,7 +21,7 @@ _REQUIRED = ("id", "lower", "upper", "size")
 _SYNONYMS = {"buffer": "id", "buffer_id": "id", "start": "lower", "begin": "lower", "end": "upper"}
 _KNOWN = (*_REQUIRED, "alignment", "offset", "gaps")
 _TOTALS = ("total", "totals", "grand total", "sum")
-_ENCODINGS = ["utf-8", "cp1252", "latin-1"]  # for a file with no byte-order mark
+_ENCODINGS = ["utf_8", "utf_32", "utf_16", "cp1252", "latin_1"]  # the first that reads the whole file counts
 _MOST_TITLE_ROWS = 100
 _END = "\0"  # A row after the last, which a quotation mark that is left open swallows.
 
@@ -57,7 +58,8 @@ def read_csv(path: str | os.PathLike[str]) -> Table:
         data = Path(path).read_bytes()
     except OSError as error:
         raise FormatError(f"cannot read {path}: {error.strerror}") from None
-    text = (UnicodeDammit(data, user_encodings=_ENCODINGS).unicode_markup or "").removesuffix("\x1a")
+    readings = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf)
+    text = str(min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding))).removesuffix("\x1a")
     if "\0" in text:
         raise FormatError(f"{path} is not a text file: save it as CSV")
     try:
