@@ -7,7 +7,7 @@ import torch
 from native_support import needs_native
 from torch.nn import functional as F
 
-from lastuse.devices.cpu.kernels import VECTOR_FLAGS, build_kernels, kernel_library
+from lastuse.devices.cpu.kernels import VECTOR_FLAGS, kernel_library, kernel_source
 from lastuse.ops import native
 
 pytestmark = needs_native
@@ -206,7 +206,7 @@ def test_schemas_declare_what_is_written_and_returned():
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
 def test_the_form_for_avx512_compiles():
-    assert build_kernels([*VECTOR_FLAGS["AVX512_BF16"], "-O0"]).lastuse_implement
+    assert kernel_source([*VECTOR_FLAGS["AVX512_BF16"], "-O0"]).load().lastuse_implement
 
 
 def test_results_do_not_depend_on_the_number_of_threads():

@@ -3,8 +3,9 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
-from lastuse.devices.cpu import extensions
+from lastuse.devices.cpu.linking import Interface, against_torch
 from lastuse.support import build
 
 SCRIPT = """
@@ -34,7 +35,7 @@ def test_a_failed_build_is_tried_again_only_when_it_might_work(tmp_path, monkeyp
 
     def runs_after_loading():
         with pytest.raises(build.BuildError, match="no luck"):
-            build.load_library("nothing", "")
+            build.Source("nothing", "").load()
         return len(runs.read_text())
 
     assert [runs_after_loading(), runs_after_loading()] == [1, 1]
@@ -45,11 +46,28 @@ def test_a_failed_build_is_tried_again_only_when_it_might_work(tmp_path, monkeyp
     assert runs_after_loading() == 3
 
 
+def fits(tmp_path):
+    (file := tmp_path / "empty.cpp").touch()
+    return {uses: against_torch(file, uses, [], 0).fits for uses in Interface}
+
+
 def test_a_build_is_found_again_while_another_thread_fills_sysconfig(monkeypatch, tmp_path):
-    keys, source = [], tmp_path / "empty.cpp"
-    source.touch()
-    monkeypatch.setattr(extensions, "load_library", lambda *args: keys.append(args[3]))
-    extensions.load_against_torch(source, [], 0)
+    before = fits(tmp_path)
     monkeypatch.setattr("sysconfig.get_config_var", lambda name: None)
-    extensions.load_against_torch(source, [], 0)
-    assert keys[0] == keys[1]
+    assert fits(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("built_with", "used_with", "fitting"),
+    [
+        ("2.13.0+cpu", "2.13.0", "STABLE C10 PYTHON"),
+        ("2.13.0+cpu", "2.13.1+cu130", "STABLE C10"),
+        ("2.13.0", "2.14.0", "STABLE"),
+        ("2.14.0a0+git1234567", "2.14.0a0+git7654321", "STABLE"),
+    ],
+)
+def test_which_builds_fit_another_torch(monkeypatch, tmp_path, built_with, used_with, fitting):
+    monkeypatch.setattr(torch, "__version__", built_with)
+    before = fits(tmp_path)
+    monkeypatch.setattr(torch, "__version__", used_with)
+    assert [uses.name for uses, key in fits(tmp_path).items() if key == before[uses]] == fitting.split()

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import ast
 import ctypes
-import sysconfig
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial, reduce
 from pathlib import Path
@@ -18,7 +17,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from lastuse.devices.cpu.extensions import Extension, load_against_torch
+from lastuse.devices.cpu.extensions import Extension
+from lastuse.devices.cpu.linking import Interface, against_torch
 from lastuse.internals import OpOverload, has_kernel
 from lastuse.ir.caches import APPEND
 from lastuse.ir.checker import size_bindings
@@ -33,7 +33,7 @@ from lastuse.support.build import BuildError
 Described: TypeAlias = tuple[str, Any]  # an argument's kind and payload; see `cpp/values.h`
 
 # Torch's headers take most of the compiler's time and memory. These leave out those of its operators.
-_FLAGS = ("-O1", "-DAT_PER_OPERATOR_HEADERS")
+_FLAGS = ("-O1", "-DNDEBUG", "-DAT_PER_OPERATOR_HEADERS")
 _ENUMERATED = {
     "Layout": {"strided": 0},
     "MemoryFormat": {"contiguous_format": 0, "preserve_format": 1, "channels_last": 2, "channels_last_3d": 3},
@@ -69,9 +69,8 @@ class _Unsupported(Exception):
 @Extension
 def driver_library() -> ModuleType:
     """The functions of `cpp/driver.cpp`."""
-    flags = [*_FLAGS, f"-I{sysconfig.get_path('include')}", "-ltorch_python"]
-    source = Path(__file__).parent / "cpp" / "driver.cpp"
-    library = ctypes.PyDLL(load_against_torch(source, flags, compiler_bytes=512 << 20)._name)
+    file = Path(__file__).parent / "cpp" / "driver.cpp"
+    library = ctypes.PyDLL(against_torch(file, Interface.PYTHON, _FLAGS, 512 << 20).load()._name)
     module = ModuleType("driver")
     sample = torch.Tensor()
     if library.lastuse_add_functions(

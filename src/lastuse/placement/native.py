@@ -10,7 +10,7 @@ import numpy as np
 
 from lastuse.placement.effort import Effort
 from lastuse.placement.problem import Integers, Problem
-from lastuse.support.build import OptionalLibrary, load_library, notice, with_headers
+from lastuse.support.build import OptionalLibrary, Source, notice, with_headers
 
 _OUT_OF_MEMORY = -1
 
@@ -64,7 +64,7 @@ def _call(
 def _load() -> ctypes.CDLL:
     """Fused multiply-adds would make the search take another path on another processor."""
     source = with_headers(Path(__file__).parent / "cpp" / "library.cpp")
-    return load_library("placement", source, ["-ffp-contract=off"], compiler_bytes=140 << 20)
+    return Source("placement", source, ["-ffp-contract=off"], compiler_bytes=140 << 20).load()
 
 
 library = OptionalLibrary(

@@ -1,4 +1,4 @@
-"""Compile C++ into a shared library once, in a cache that concurrent processes share."""
+"""Shared libraries from C++: those that came in the wheel, or else builds in a cache that processes share."""
 
 from __future__ import annotations
 
@@ -15,8 +15,9 @@ import tempfile
 import threading
 import time
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -27,6 +28,7 @@ from lastuse.support.progress import say, waiting
 
 Library = TypeVar("Library")
 
+SHIPPED = Path(__file__).parents[1] / "built"  # `./run wheel` puts the libraries here
 _FLAGS = ("-std=c++20", "-O2", "-shared", "-fPIC")
 # Python's own functions are found when a library is loaded, which macOS allows only if it is told.
 _LINK_FLAGS = ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()
@@ -103,36 +105,72 @@ def share_limit(limit_bytes: int | None) -> None:
     _limit_bytes = limit_bytes
 
 
-def load_library(
-    name: str,
-    source: str,
-    flags: Sequence[str] = (),
-    key: str = "",
-    compiler_bytes: int = _USUAL_COMPILER_BYTES,
-) -> ctypes.CDLL:
-    """Load the library built from `source`, building it if the cache lacks it.
+@dataclass(frozen=True)
+class Source:
+    """The C++ of one library, and how to compile it. `LASTUSE_CXXFLAGS` adds flags to every build."""
 
-    `flags` follow the source on the command line. `key` names whatever else the build depends on, and
-    `compiler_bytes` is the memory that it takes. `LASTUSE_CXXFLAGS` adds flags to every build.
-    """
-    from filelock import FileLock
+    name: str
+    text: str
+    flags: Sequence[str] = ()  # they follow the source on the command line
+    fits: str = ""  # what a build works with and nothing else, such as one release of torch
+    folders: Sequence[str] = ()  # `-I` and `-L` flags. Where those files lie makes no other build
+    compiler_bytes: int = _USUAL_COMPILER_BYTES
 
-    flags = (*flags, *_LINK_FLAGS, *shlex.split(os.environ.get("LASTUSE_CXXFLAGS", "")))
-    identity = "\0".join([source, *_FLAGS, *flags, key, platform.machine(), *platform.libc_ver()])
-    path = cache_directory() / f"{name}-{hashlib.sha256(identity.encode()).hexdigest()[:20]}.so"
-    try:
-        if not _is_whole(path):
+    def load(self) -> ctypes.CDLL:
+        """Load the wheel's build if it works here, or else the cache's, which is made if need be."""
+        for path in self._shipped():
+            with suppress(OSError):  # as when this system's C library is older
+                return ctypes.CDLL(str(path))
+        path = self._cached()
+        try:
+            return ctypes.CDLL(str(path))
+        except OSError as error:
+            raise BuildError(f"cannot load {path}: {error}") from error
+
+    def build(self) -> None:
+        """See that there is a build, without loading it: it may be for another CPU."""
+        if not self._shipped():
+            self._cached()
+
+    @property
+    def _all_flags(self) -> tuple[str, ...]:
+        return *self.flags, *_LINK_FLAGS, *shlex.split(os.environ.get("LASTUSE_CXXFLAGS", ""))
+
+    @property
+    def _stem(self) -> str:
+        identity = [self.text, *_FLAGS, *self._all_flags, self.fits, sys.platform, platform.machine()]
+        return f"{self.name}-{hashlib.sha256(chr(0).join(identity).encode()).hexdigest()[:20]}"
+
+    def _shipped(self) -> list[Path]:
+        return sorted(SHIPPED.glob(f"{self._stem}-*.so"))
+
+    def _cached(self) -> Path:
+        """Machines with different C libraries may share the cache, so each has a file of its own."""
+        path = cache_directory() / f"{self._stem}-{''.join(platform.libc_ver())}.so"
+        try:
+            if _is_whole(path):
+                return path
             compiler = _compiler()
             failure = path.with_suffix(f".{_fingerprint(compiler)}.failed")
             _raise_recent(failure)
-            one_at_a_time = nullcontext() if _room() is None else FileLock(path.with_name("compiler.lock"))
-            with waiting("compiling C++"), FileLock(path.with_suffix(".lock")), one_at_a_time:
+            with waiting("compiling C++"), _turn_to_build(path):
                 _raise_recent(failure)  # of the process that had the lock
                 if not _is_whole(path):
-                    _build(_within_room(compiler, compiler_bytes), source, flags, path, failure)
-        return ctypes.CDLL(str(path))
-    except OSError as error:
-        raise BuildError(f"cannot build or load {path}: {error}") from error
+                    command = _within_room(compiler, self.compiler_bytes)
+                    _build(command, self.text, [*self.folders, *self._all_flags], path, failure)
+        except OSError as error:
+            raise BuildError(f"cannot build {path}: {error}") from error
+        return path
+
+
+@contextmanager
+def _turn_to_build(path: Path) -> Iterator[None]:
+    """Wait for whoever builds `path`, and where memory is short for every other compiler too."""
+    from filelock import FileLock
+
+    one_at_a_time = nullcontext() if _room() is None else FileLock(path.with_name("compiler.lock"))
+    with FileLock(path.with_suffix(".lock")), one_at_a_time:
+        yield
 
 
 def with_headers(source: Path, seen: set[Path] | None = None) -> str:
@@ -188,7 +226,10 @@ def _compiler() -> list[str]:
     for command in [shlex.split(chosen)] if chosen else [["c++"], ["g++"], ["clang++"]]:
         if command and shutil.which(command[0]):
             return command
-    raise BuildError("no C++ compiler was found (install g++ or clang++, or set CXX)")
+    raise BuildError(
+        "no C++ compiler was found; install g++ or clang++, set CXX, or install a wheel that `./run wheel` "
+        "made with this torch and Python"
+    )
 
 
 def _room() -> int | None:

@@ -11,12 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from lastuse.devices.cpu.linking import Interface, against_torch
 from lastuse.ir.devices import HOST_SPACE
 from lastuse.ir.runner import Runner
 from lastuse.plan.layout import Layout
-from lastuse.support.build import BuildError, OptionalLibrary, load_library, notice, with_headers
+from lastuse.support.build import BuildError, OptionalLibrary, notice
 
 _Counters = ctypes.c_int64 * 4
 _MAPPED_FROM = 8 << 20  # the peak from which a plan without an arena keeps its tensors out of `malloc`
@@ -36,11 +35,9 @@ class Stats:
 
 
 def _install() -> ctypes.PyDLL:
-    home = Path(torch.__file__).parent
-    flags = [f"-I{home / 'include'}", f"-L{home / 'lib'}", f"-Wl,-rpath,{home / 'lib'}", "-lc10", "-pthread"]
-    source = with_headers(Path(__file__).parent / "allocator" / "allocator.cpp")
+    file = Path(__file__).parent / "allocator" / "allocator.cpp"
     # These calls are short, so they keep the GIL.
-    library = ctypes.PyDLL(load_library("allocator", source, flags, torch.__version__, 170 << 20)._name)
+    library = ctypes.PyDLL(against_torch(file, Interface.C10, ["-pthread"], 170 << 20).load()._name)
     pointer, number = ctypes.c_void_p, ctypes.c_int64
     library.lastuse_layout_new.argtypes = [pointer, number, pointer, number, pointer, number, ctypes.c_bool]
     library.lastuse_layout_new.restype = pointer

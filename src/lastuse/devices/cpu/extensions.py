@@ -1,27 +1,19 @@
 """C++ libraries that are built against torch, such as the kernels and the driver that calls them.
 
-None depends on a program, so each is built once for a version of torch, beside the others.
+None depends on a program, so each is built once, beside the others.
 `LASTUSE_NATIVE=0` does without them.
 """
 
 from __future__ import annotations
 
-import ctypes
 import os
-import sysconfig
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
-
-import torch
 
 from lastuse.devices.cpu import arena
 from lastuse.placement import native as placement
-from lastuse.support.build import BuildError, Library, OptionalLibrary, load_library, notice, with_headers
-
-# Read before any loader runs: while one thread fills `sysconfig`, the others find it empty.
-_PYTHON_ABI = sysconfig.get_config_var("SOABI")
+from lastuse.support.build import BuildError, Library, OptionalLibrary, notice
 
 _extensions: list[Extension[Any]] = []
 
@@ -50,11 +42,3 @@ def _tell_of(failure: BuildError) -> None:
     """A missing arena gives its own notice, and nothing else is of use without it."""
     if arena.is_available():
         notice(f"running without some of its native code, which is slower: {failure}")
-
-
-def load_against_torch(source: Path, flags: Sequence[str], compiler_bytes: int) -> ctypes.CDLL:
-    home = Path(torch.__file__).parent
-    paths = [f"-I{home / 'include'}", f"-L{home / 'lib'}", f"-Wl,-rpath,{home / 'lib'}"]
-    key = f"{torch.__version__} {_PYTHON_ABI}"
-    flags = [*paths, *flags, "-DNDEBUG", "-ltorch_cpu", "-lc10"]
-    return load_library(source.stem, with_headers(source), flags, key, compiler_bytes)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from lastuse.devices.cpu.extensions import Extension, load_against_torch
-from lastuse.support.build import BuildError
+from lastuse.devices.cpu.extensions import Extension
+from lastuse.devices.cpu.linking import Interface, against_torch
+from lastuse.support.build import BuildError, Source
 
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw")
@@ -59,13 +59,16 @@ def vector_form() -> str:
     return "AVX512_BF16" if form == "AVX512" and torch.cpu.get_capabilities().get("avx512_bf16") else form
 
 
-def build_kernels(vector_flags: Sequence[str]) -> ctypes.CDLL:
-    source = Path(__file__).parent / "cpp" / "kernels.cpp"
-    return load_against_torch(source, [*vector_flags, *_FLAGS], compiler_bytes=300 << 20)
+def kernel_source(vector_flags: Sequence[str]) -> Source:
+    """The kernels for one vector width. With no flags they are in the portable form."""
+    file = Path(__file__).parent / "cpp" / "kernels.cpp"
+    return against_torch(
+        file, Interface.STABLE, [*vector_flags, "-DNDEBUG", *_FLAGS], compiler_bytes=300 << 20
+    )
 
 
 def load_kernels(namespace: str, vector_flags: Sequence[str]) -> Kernels:
-    library = build_kernels(vector_flags)
+    library = kernel_source(vector_flags).load()
     definitions = torch.library.Library(namespace, "DEF")
     for schema in _SCHEMAS:
         definitions.impl(definitions.define(schema), torch.library.fallthrough_kernel, "Autograd")

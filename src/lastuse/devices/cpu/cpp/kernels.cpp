@@ -1,5 +1,10 @@
 // The native kernels, registered as operators so that every engine can call them.
 
+// One build serves every release of torch from 2.11 on. Beyond the stable interface it takes only the two
+// functions with which a SmallVector grows; a torch without them fails to load it, and gets its own build.
+#include <c10/util/SmallVector.h>
+#define TORCH_TARGET_VERSION 0x020b000000000000
+
 #include "attention.h"
 #include "boxing.h"
 #include "fused.h"
