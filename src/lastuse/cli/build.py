@@ -8,11 +8,15 @@ from lastuse.errors import UsageError
 
 
 def build() -> None:
-    """Build all of lastuse's C++ now, as a Dockerfile would, so that no job has to."""
+    """Build all of lastuse's C++ now, as a Dockerfile would, so that no job has to.
+
+    The kernels are built for every vector width, since an image may run on another CPU.
+    """
+    import platform
     import warnings
 
     from lastuse.devices.cpu.arena import allocator
-    from lastuse.devices.cpu.kernels import kernel_library
+    from lastuse.devices.cpu.kernels import VECTOR_FLAGS, kernel_library, kernel_source
     from lastuse.devices.cpu.writes import writes_library
     from lastuse.engines.driver import driver_library
     from lastuse.memory.leases import leases_library
@@ -33,4 +37,7 @@ def build() -> None:
     if failures:
         reasons = dict.fromkeys(map(str, failures.values()))
         raise UsageError(f"cannot build the {', '.join(failures)}: {'; '.join(reasons)}")
-    print(f"Built in {cache_directory()}: {', '.join(built)}")
+    if platform.machine() == "x86_64":
+        for flags in ((), *VECTOR_FLAGS.values()):
+            kernel_source(flags).build()
+    print(f"Ready: {', '.join(built)}. What did not come with the package is in {cache_directory()}")

@@ -121,9 +121,7 @@ class Conversation:
             if len(prompt) <= longest:
                 break
         if not 0 < len(prompt) < self._context:
-            raise UsageError(
-                f"that message is {len(prompt)} tokens; write one of 1 to {self._context - 1}"
-            )
+            raise UsageError(f"that message is {len(prompt)} tokens; write one of 1 to {self._context - 1}")
         if first:
             say(f"the model reads at most {self._context} tokens, so it forgets the earliest turns")
         return messages[first:], prompt
