@@ -12,7 +12,14 @@ class UsageError(Error, ValueError, TypeError):
 
 
 class CaptureError(Error):
-    """The model cannot be turned into one program."""
+    """The model cannot be turned into one program.
+
+    `reason` says why in a line, and `place` is the `file:line` at fault, if that is known.
+    """
+
+    def __init__(self, message: str, reason: str | None = None, place: str | None = None) -> None:
+        super().__init__(message)
+        self.reason, self.place = reason or message.partition("\n")[0], place
 
 
 class LossError(UsageError):

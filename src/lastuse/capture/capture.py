@@ -16,7 +16,7 @@ from lastuse.capture.links import ATOMS
 from lastuse.capture.listening import Listener
 from lastuse.capture.run import Donation, Run, Target
 from lastuse.capture.settling import BeyondSurvey
-from lastuse.capture.sources import failing_line
+from lastuse.capture.sources import Line, failing_line
 from lastuse.capture.specs import Instance, Same, Spec, Tuple, Value, leaf_paths, parts_in
 from lastuse.capture.state import StateGuard
 from lastuse.capture.survey import Survey
@@ -31,10 +31,6 @@ __all__ = ["LOCK", "Capture", "Donation", "Target", "Ties", "Varying", "capture"
 
 Varying = Mapping[int, frozenset[int]]  # for some leaves, their dimensions that vary; none for an integer
 
-ADVICE = (
-    "Code whose path depends on a tensor's values cannot be captured whole: write the branch with "
-    "torch.where or torch.cond, or leave out whole=True, and such code runs as Python between planned parts."
-)
 # Capturing stands in for some of torch's functions, so one thread does it at a time.
 LOCK = threading.RLock()
 _local = threading.local()
@@ -116,20 +112,20 @@ def _needs_value(error: BaseException) -> bool:
     return "DataDependent" in type(error).__name__ or "data-dependent" in str(error)[:200]
 
 
-def _explained(error: BaseException, line: str) -> CaptureError:
+def _explained(error: BaseException, line: Line) -> CaptureError:
+    if isinstance(error, CaptureError) and error.place:  # of a capture inside this one
+        return CaptureError(str(error), error.reason, error.place)
     if isinstance(error, CaptureError):
-        place = "" if "\n  at " in str(error) else f"\n  at {line}"
-        return CaptureError(f"cannot capture the model: {error}{place}")
-    first = next((text for text in str(error).splitlines() if text.strip()), "")
-    reason = (
-        "Python code needs the value of a tensor"
-        if _needs_value(error)
-        else f"{type(error).__name__}: {first[:400]}"
-    )
-    return CaptureError(
-        f"cannot capture the model: {reason}\n  at {line}\n"
-        f"Check that the same call works in eager PyTorch. {ADVICE}"
-    )
+        reason, advice = str(error), ""
+    elif _needs_value(error):
+        reason = "Python code needs the value of a tensor"
+        advice = "\nTo keep such a branch in the program, write it with torch.where or torch.cond."
+    else:
+        first = next((text for text in str(error).splitlines() if text.strip()), "")
+        reason = f"{type(error).__name__}: {first[:400]}"
+        advice = "\nCheck that the same call works in eager PyTorch."
+    message = f"cannot capture the model: {reason}\n  at {line.shown}{advice}"
+    return CaptureError(message, reason.partition("\n")[0], line.place)
 
 
 def _capture(

@@ -19,7 +19,7 @@ from lastuse.capture.listening import unheard
 from lastuse.capture.literals import Literals
 from lastuse.capture.normal_forms import record_call
 from lastuse.capture.scalars import Scalars
-from lastuse.capture.sources import Sources, running_line
+from lastuse.capture.sources import Line, Sources, running_line
 from lastuse.capture.stand_ins import ABSENT, DEVICE, LEFT_BEHIND, Form, Lifetimes, StandIn, dispatches_itself
 from lastuse.capture.symbols import SYMBOLIC, Translator
 from lastuse.errors import CaptureError
@@ -55,7 +55,7 @@ class Recorder(TorchDispatchMode):
         self.unswapped: dict[int, torch.Tensor] = {}  # real tensors that have reached an operator
         self.written: set[Var] = set()  # roots
         self.borrowed: dict[Var, torch.Tensor] = {}  # roots that are copies of memory which is not torch's
-        self.failure: tuple[BaseException, str] | None = None  # the first, with its line
+        self.failure: tuple[BaseException, Line] | None = None  # the first, with its line
         self.may_fix_sizes = False  # whether a kernel that asks for variable sizes as integers gets them
         self.depth = 0  # of calls inside one another
         self._sources, self._meta_device = sources, meta_device

@@ -7,11 +7,11 @@ import sys
 import traceback
 from collections.abc import Iterable, Mapping
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from lastuse.internals import next_sequence_number, running_autograd_node
 from lastuse.ir.nodes import Source
-from lastuse.support.user_code import Origin, origin_of
+from lastuse.support.user_code import Origin, calling_line, origin_of
 
 _GENERATED = ("<eval_with_key>", "<frozen", "<string>")  # code that has no line to show
 
@@ -84,20 +84,28 @@ def _innermost(frame: FrameType | None) -> Source:
     return Source() if frame is None else Source(frame.f_code.co_filename, frame.f_lineno)
 
 
-def failing_line(error: BaseException) -> str:
-    """The innermost line of the model's own code that an error passed through, with its text."""
-    return _described(traceback.walk_tb(error.__traceback__)) or str(_innermost(sys._getframe(1)))
+class Line(NamedTuple):
+    """The line at which a capture failed."""
+
+    place: str  # `file:line`
+    shown: str  # the same with its text, and with the user's line that called it
 
 
-def running_line() -> str:
-    """The innermost line of the model's own code that is running, with its text."""
-    stack = reversed(list(traceback.walk_stack(sys._getframe(1))))
-    return _described(stack) or str(Source())
+def failing_line(error: BaseException) -> Line:
+    """The innermost line of the model's own code that an error passed through, or else the user's call."""
+    return _described(traceback.walk_tb(error.__traceback__))
 
 
-def _described(stack: Iterable[tuple[FrameType, int]]) -> str:
+def running_line() -> Line:
+    """The innermost line of the model's own code that is running."""
+    return _described(reversed(list(traceback.walk_stack(sys._getframe(1)))))
+
+
+def _described(stack: Iterable[tuple[FrameType, int]]) -> Line:
     frames = [(frame, line) for frame, line in stack if is_models(frame)]
+    if not frames:
+        return Line(calling_line(), calling_line())
     own = [(frame, line) for frame, line in frames if origin_of(frame) is Origin.USER]
     places = traceback.StackSummary.extract(iter([*frames[-1:], *own[-1:]]))
     shown = dict.fromkeys(f"{item.filename}:{item.lineno}: {item.line}" for item in places)
-    return "\n  called from ".join(shown)
+    return Line(f"{places[0].filename}:{places[0].lineno}", "\n  called from ".join(shown))

@@ -21,7 +21,7 @@ from lastuse.capture.fast_paths import as_in_eager
 from lastuse.capture.functions import Functions, Questions
 from lastuse.capture.generators import idle_operations, recording_generators
 from lastuse.capture.recorder import Recorder
-from lastuse.capture.sources import Sources, failing_line
+from lastuse.capture.sources import Line, Sources, failing_line
 from lastuse.capture.stand_ins import StandIn, dispatches_itself
 from lastuse.capture.substitution import Substitution
 from lastuse.capture.symbols import NotSymbolic, Symbols
@@ -132,7 +132,8 @@ class Tracer:
         except Exception as error:
             torch.set_default_dtype(default_dtype)  # the model may have been stopped before it put that back
             raise Failure(
-                *(recorder.failure or (error, failing_line(error))), self._compiling.was_asked
+                *(recorder.failure or (error, failing_line(error))),
+                asked_if_compiling=self._compiling.was_asked,
             ) from error
         finally:
             # What is left has cycles, which must not hold the model or its arguments.
@@ -279,7 +280,7 @@ class Tracer:
 class Failure(Exception):
     """Tracing has failed with `error`, at the model's `line`."""
 
-    def __init__(self, error: BaseException, line: str, asked_if_compiling: bool) -> None:
+    def __init__(self, error: BaseException, line: Line, asked_if_compiling: bool) -> None:
         super().__init__(str(error))
         self.error, self.line, self.asked_if_compiling = error, line, asked_if_compiling
 

@@ -11,7 +11,6 @@ import functools
 import inspect
 import threading
 import types
-import warnings
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -39,6 +38,7 @@ from lastuse.jit.shared_budget import SharedBudget
 from lastuse.jit.variants import INFERENCE
 from lastuse.memory.ledger import HOST_LEDGER
 from lastuse.plan.plan import Plan
+from lastuse.support.user_code import warn
 from lastuse.updates.hooks import slice_stored_steps
 
 _NOT_WORTH_A_PLAN = 16 << 20  # of working memory in eager
@@ -69,7 +69,12 @@ class Group:
 
     @property
     def plan(self) -> Plan | None:
-        return self.last.plan if self.last else None
+        """That of the last call. It also lists what ran as Python in a call from which that went on."""
+        plan = self.last.plan if self.last else None
+        if plan is None or not self.parts.of_earlier_calls:
+            return plan
+        parts = tuple(dict.fromkeys((*self.parts.of_earlier_calls, *plan.eager_parts)))
+        return replace(plan, context=replace(plan.context, eager_parts=parts))
 
     @property
     def is_active(self) -> bool:
@@ -78,7 +83,7 @@ class Group:
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
+            warn(message)
 
     def autograd(self, model: nn.Module) -> AbstractContextManager[Any]:
         """Without `train`, the model's own Python runs without autograd, as its planned calls do."""
@@ -187,6 +192,7 @@ class PlannedCall(Transparent):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_capturing() or is_rerunning():
             return self.eager(*args, **kwargs)
+        self.group.parts.note_call(args, kwargs)
         try:
             result = self.failures.attempt(lambda: self._planned(args, kwargs), args, kwargs)
         except Unprofitable as stop:
@@ -239,7 +245,10 @@ class PlannedCall(Transparent):
         try:
             with stand_ins, self.group.parts.running(why.part, why.is_told) as shared:
                 self.group.last = shared
-                return self._keeping(args, kwargs)
+                result = self._keeping(args, kwargs)
+            returned = result.values() if isinstance(result, dict) else ()
+            group.parts.note_objects(shared, (*args, *kwargs.values(), result, *returned))
+            return result
         except Exception as error:
             self.failures.forgive(args, kwargs)
             if why.refusal and why.explains(error) and self.group.parts.shared is None:

@@ -210,7 +210,8 @@ class Compiled(nn.Module):
     @property
     def plan(self) -> Plan | None:
         """The plan last made or used."""
-        return (self._lastuse_forward.group.last or self._lastuse_forward.dispatcher).plan
+        group = self._lastuse_forward.group
+        return group.plan if group.last else self._lastuse_forward.dispatcher.plan
 
     @property
     def stats(self) -> arenas.Stats:

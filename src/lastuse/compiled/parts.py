@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import re
 import sys
 import threading
-import warnings
-from collections.abc import Callable, Hashable, Iterator
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -20,13 +19,13 @@ from lastuse.errors import BudgetError, CaptureError, UnsupportedCall, UsageErro
 from lastuse.internals import is_transforming
 from lastuse.jit.settings import Settings
 from lastuse.jit.shared_budget import SharedBudget
-from lastuse.support.user_code import user_line
+from lastuse.support.user_code import calling_line, warn
 
 _Result = TypeVar("_Result")
 # The calls of one kind at which capture is tried. The first may fail only because it sets something up, and
 # any may for a passing reason, such as a hook.
 _TRIED = (1, 2, 16, 256, 4096)
-_PLACE = re.compile(r"\n  at (.+?:\d+)")
+_WITHOUT_WHOLE = "Without whole=True, such code runs as Python between planned parts."
 
 
 class _OfThread(threading.local):
@@ -42,6 +41,9 @@ class EagerParts:
         self._local = _OfThread()
         self._most_backwards = 0  # of the parts in any one call
         self._told: set[str] = set()
+        self._carriers: list[weakref.ref[Any]] = []  # what the last such call took or gave, such as a cache
+        self._carried: tuple[str, ...] = ()  # the places that ran as Python in it
+        self.of_earlier_calls: tuple[str, ...] = ()  # those, while the latest call goes on from it
 
     @property
     def shared(self) -> SharedBudget | None:
@@ -52,6 +54,22 @@ class EagerParts:
     def is_unplanned(self) -> bool:
         """Whether this thread is in a call that runs without any plans."""
         return self._local.is_unplanned
+
+    def note_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Find out whether a call goes on from one that ran as Python, as a token does from its prompt."""
+        if self._carried and not self.shared:
+            alive = {id(item) for carrier in self._carriers if (item := carrier()) is not None}
+            goes_on = not alive.isdisjoint(map(id, (*args, *kwargs.values())))
+            self.of_earlier_calls = self._carried if goes_on else ()
+
+    def note_objects(self, shared: SharedBudget, objects: Iterable[Any]) -> None:
+        """Remember the arguments and results, other than tensors, of a call that has run as Python."""
+        self._carried = tuple(dict.fromkeys((*self.of_earlier_calls, *shared.eager_parts)))
+        self._carriers = [
+            weakref.ref(item)
+            for item in objects
+            if type(item).__weakrefoffset__ and not isinstance(item, torch.Tensor) and not callable(item)
+        ]
 
     @contextmanager
     def unplanned(self) -> Iterator[None]:
@@ -74,11 +92,9 @@ class EagerParts:
             self._most_backwards = max(self._most_backwards, shared.backwards)
         if part not in self._told and not (is_told or self._settings.unasked):
             self._told.add(part)
-            warnings.warn(
+            warn(
                 f"lastuse cannot capture {part}. The code around that line runs as Python, which no "
-                "budget bounds, and the modules that it calls are planned; whole=True makes this an error",
-                RuntimeWarning,
-                stacklevel=4,
+                "budget bounds, and the modules that it calls are planned; whole=True makes this an error"
             )
 
 
@@ -114,6 +130,8 @@ class Failures:
             result = planned()
         except self._caught as error:
             if self._whole:
+                if isinstance(error, CaptureError) and error.place:
+                    error.args = (f"{error}\n{_WITHOUT_WHOLE}",)
                 raise
             failure = _Failure(_describe(error), known.count + 1 if known else 1)
             if isinstance(error, BudgetError):  # the next call would fare no better
@@ -164,9 +182,10 @@ class NotCaptured:
 
 
 def _describe(error: Exception) -> str:
-    text = str(error).removeprefix("cannot capture the model: ")
-    place = _PLACE.search(text)
-    return f"{place[1] if place else user_line()}: {text.splitlines()[0]}"
+    """An entry of `eager_parts`: the line, and the reason."""
+    if isinstance(error, CaptureError):
+        return f"{error.place or calling_line()}: {error.reason}"
+    return f"{calling_line()}: {str(error).splitlines()[0]}"
 
 
 def refuse_communication(model: Any, with_hooks: bool) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -24,7 +23,7 @@ from lastuse.memory.room import room_to_capture
 from lastuse.ops import registry
 from lastuse.plan.policies import Decisions
 from lastuse.support.progress import waiting
-from lastuse.support.user_code import Origin, origin_of
+from lastuse.support.user_code import Origin, origin_of, warn
 
 MOST_CAPTURES = 16
 _MOST_KEYS = 64
@@ -42,6 +41,10 @@ class CallKey(NamedTuple):
     @staticmethod
     def of(spec: Spec, leaves: Sequence[Any]) -> CallKey:
         return CallKey(spec, kinds(leaves), torch_settings(), registry.version(), _surroundings())
+
+
+def _tensor_paths(key: CallKey) -> set[str]:
+    return {path for leaf, path in leaf_paths(key.spec) if key.kinds[leaf]}
 
 
 def _surroundings() -> tuple[object, ...]:
@@ -88,6 +91,10 @@ class CaptureCache:
     def is_bounded(self) -> bool:
         """Whether its calls have a budget or a limit."""
         return self._is_bounded or bool(IN_FORCE)
+
+    def has_other_structures(self, entry: CacheEntry) -> bool:
+        """Whether some call has had its tensors in other places among its arguments than `entry`'s."""
+        return any(_tensor_paths(other.key) != _tensor_paths(entry.key) for other in self._entries)
 
     def clear(self) -> None:
         with LOCK:
@@ -167,8 +174,7 @@ class CaptureCache:
             raise Unprofitable(reason, eager_bytes)
         if not self._has_warned:
             self._has_warned = True
-            message = f"lastuse has captured the model {self.count} times, mostly in vain: {reason}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            warn(f"lastuse has captured the model {self.count} times, mostly in vain: {reason}")
 
     def _add(
         self, key: CallKey, arguments: Flattened, found: tuple[Measure, ...]

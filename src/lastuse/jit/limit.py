@@ -8,7 +8,6 @@ call's caches and results go to the store too, and only then is it refused.
 from __future__ import annotations
 
 import threading
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Protocol
 from weakref import WeakSet
@@ -32,6 +31,7 @@ from lastuse.memory.limits import IN_FORCE, ModelLimit
 from lastuse.memory.room import Mover, settle_in
 from lastuse.plan.plan import Plan
 from lastuse.plan.room import NoRoom, Room, plan_in_room
+from lastuse.support.user_code import warn
 
 _MOST_FOR_RESULTS = 0.75  # the share of the room that new results may take in memory
 _TRAINED_COPIES = 4  # a weight, its gradient, and an optimizer's two moments
@@ -176,11 +176,9 @@ class Admission:
             self._outgrown.add(old)
             if not mover.ledger.has_warned:
                 mover.ledger.has_warned, reason = True, str(error).partition("\n")[0]
-                warnings.warn(
+                warn(
                     "memory that lastuse cannot move, such as lists and NumPy arrays, has grown since this "
-                    f"call was planned, and now {reason}",
-                    RuntimeWarning,
-                    stacklevel=2,
+                    f"call was planned, and now {reason}"
                 )
             return plans.executable(call, variant, mover)
 

@@ -112,9 +112,11 @@ def prepare_beside(
         return replace(dispatcher.prepare_bound(call, lambda _: Beside(variant, held_bytes)), variant=variant)
     except BudgetError as error:
         needed = held_bytes + error.smallest
+        details = str(error).partition("\n")[2]
         raise BudgetError(
-            f"this part of the call needs budget={needed}, of which what ran before it holds "
-            f"{format_bytes(held_bytes)}; later parts may need more. Of the part alone: {error}",
+            f"no plan fits: this part of the call needs {format_bytes(error.smallest)}, and what ran "
+            f"before it holds {format_bytes(held_bytes)}. "
+            f"Pass budget={needed}; later parts may need more.\n{details}",
             needed,
         ) from None
 

@@ -18,8 +18,9 @@ _NOTABLE_PARTS = 8  # a tensor below one such part of the peak is not what keeps
 
 def explain_no_fit(plan: Plan, operators: Operators, budget: int, exact: bool) -> str:
     result_bytes = plan.layout.live_bytes[plan.layout.trace.ticks[-1]]
+    room = format_bytes(budget) if budget >= 0 else "a budget that other tensors have used up"
     lines = [
-        f"no plan fits in {format_bytes(budget)}; the smallest found needs {format_bytes(plan.peak_bytes)} "
+        f"no plan fits in {room}; the smallest found needs {format_bytes(plan.peak_bytes)} "
         f"(budget={plan.peak_bytes})."
     ]
     if result_bytes > budget:

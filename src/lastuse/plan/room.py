@@ -103,6 +103,6 @@ def _within(make: Maker, budget: int | str | None, room: Room, measure: Callable
         smallest, details = error.smallest, str(error).partition("\n")[2]
     if budget is not None and budget < smallest:
         return make(budget, room.search_bytes)
-    if smallest <= free:
+    if smallest <= free or smallest <= (room := measure()).free_bytes:  # the process may have shrunk since
         return make(smallest, room.search_bytes)
-    raise measure().refusal(smallest, details if free > 0 else "")
+    raise room.refusal(smallest, details if free > 0 else "")

@@ -23,6 +23,7 @@ from lastuse.saved.calls import encode_call
 from lastuse.saved.sizes import encode_symbols
 from lastuse.saved.state import Slots, encode_tensors
 from lastuse.saved.trees import encode_tree, encode_value
+from lastuse.support.user_code import warn
 
 OPTIONS = ("budget", "dynamic", "exact", "freeze", "engine", "arena", "keep")
 
@@ -48,6 +49,12 @@ def save(dispatcher: Dispatcher, path: str | os.PathLike[str]) -> None:
             "planned": _encode_planned(entry, executable, dispatcher.settings.freeze),
         }
         container.write(path, description, storages)
+    if dispatcher.captures.has_other_structures(entry):
+        warn(
+            f"{path} can only make calls like the last, and the model has also had other arguments. After "
+            "generate, that is the step for one token, which needs a filled cache. To save another call, "
+            "make it last; to generate elsewhere, use lastuse.apply on the model there"
+        )
 
 
 def _encode_capture(capture: Capture) -> dict[str, Any]:

@@ -14,7 +14,6 @@ import sys
 import tempfile
 import threading
 import time
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -25,6 +24,7 @@ from typing import Generic, TypeVar
 from lastuse.errors import Error
 from lastuse.support import available
 from lastuse.support.progress import say, waiting
+from lastuse.support.user_code import warn
 
 Library = TypeVar("Library")
 
@@ -186,7 +186,7 @@ def with_headers(source: Path, seen: set[Path] | None = None) -> str:
 @cache
 def notice(message: str) -> None:
     """Tell the user of a fallback, once a process."""
-    warnings.warn(f"lastuse: {message}", RuntimeWarning, stacklevel=2)
+    warn(f"lastuse: {message}")
 
 
 @cache

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import sys
 import sysconfig
+import warnings
 from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import PurePath
@@ -66,3 +67,24 @@ def user_line() -> str:
     while frame is not None and origin_of(frame) is Origin.MACHINERY:
         frame = frame.f_back
     return UNKNOWN_LINE if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def calling_line() -> str:
+    """`file:line` of the user's innermost running frame. A library in between only passes the call on."""
+    frame, _ = _calling_frame()
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def warn(message: str) -> None:
+    """Give a `RuntimeWarning` at the user's innermost running line."""
+    warnings.warn(message, RuntimeWarning, stacklevel=_calling_frame()[1])
+
+
+def _calling_frame() -> tuple[FrameType, int]:
+    """The user's innermost frame, or else a library's, with its `stacklevel` for the caller."""
+    frames = [sys._getframe(1)]
+    while origin_of(frames[-1]) is not Origin.USER and frames[-1].f_back:
+        frames.append(frames[-1].f_back)
+    origins = [origin_of(frame) for frame in frames]
+    at = next((origins.index(origin) for origin in (Origin.USER, Origin.LIBRARY) if origin in origins), 1)
+    return frames[at], at + 1

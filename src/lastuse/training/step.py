@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -29,6 +28,7 @@ from lastuse.jit.prepared import PreparedCall
 from lastuse.jit.settings import Settings, example_call
 from lastuse.memory.gradients import clip_gradients
 from lastuse.plan.plan import Plan
+from lastuse.support.user_code import warn
 from lastuse.training.optimizers import innermost, is_accumulating, listed
 from lastuse.training.parallel import MOST_BUCKET_BYTES, Replicas
 from lastuse.training.program import Training
@@ -202,12 +202,10 @@ class TrainStep:
         self._reached = []
         if left and not self._has_warned:
             self._has_warned = True
-            warnings.warn(
+            warn(
                 f"this step leaves gradients on parameters that its optimizer does not hold, such as "
                 f"{left[0]}, and the next backward adds to them; clear them with zero_grad() before their "
-                "own step, or freeze them with requires_grad_(False) during this one",
-                RuntimeWarning,
-                stacklevel=3,
+                "own step, or freeze them with requires_grad_(False) during this one"
             )
 
     def _plan_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
