@@ -39,7 +39,7 @@ def _root() -> None:
 
 
 def main() -> None:
-    """Exit with 0 when done, 1 for findings or no fit, and 2 for bad input. A script has its own status."""
+    """Run the command line. It exits with 0 when done, 1 for findings or no fit, and 2 for bad input."""
     try:
         app(prog_name="lastuse")
     except execute.Handover as handover:

@@ -1,4 +1,4 @@
-"""`lastuse audit`."""
+"""`lastuse audit`: run a script under the audit of unread tensors."""
 
 from __future__ import annotations
 

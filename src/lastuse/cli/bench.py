@@ -46,6 +46,7 @@ def bench(
 
 
 def table(figures: dict[str, dict[str, Any]]) -> str:
+    """Format each side's memory, time and error as a table."""
     width = max(map(len, figures))
     lines = [
         f"{'':{width}}  {'measured':>10}  {'planned':>10}  {'time':>10}  {'ratio (spread)':18}  difference"

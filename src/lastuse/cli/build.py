@@ -1,4 +1,4 @@
-"""`lastuse build`."""
+"""`lastuse build`: compile the C++ ahead of its first use."""
 
 from __future__ import annotations
 

@@ -39,5 +39,6 @@ class Encoder(nn.Module):
 
 
 def demo_model() -> tuple[Encoder, tuple[Tensor]]:
+    """Build the demo's model, and the arguments of one call."""
     torch.manual_seed(0)
     return Encoder(words=8000, width=256, depth=4).eval(), (torch.randint(8000, (32, 256)),)

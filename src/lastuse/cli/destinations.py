@@ -9,7 +9,7 @@ from lastuse.errors import UsageError
 
 
 def check_destinations(file: Path, destinations: list[Path]) -> None:
-    """Find out before the work what would go wrong after it."""
+    """Raise `UsageError`, before any work is done, if a result could not be written."""
     taken = [file]
     for path in destinations:
         for other in taken:

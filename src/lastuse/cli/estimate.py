@@ -1,4 +1,4 @@
-"""`lastuse estimate`: will it fit?"""
+"""`lastuse estimate`: say whether a model will fit, without running it."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ _OPTIMIZERS = {
 
 
 class EstimateCommand(TyperCommand):
-    """`--lora` may stand without its rank."""
+    """The parser of this command, which lets `--lora` stand without its rank."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         pairs = zip(args, [*args[1:], ""], strict=False)

@@ -1,4 +1,4 @@
-"""`lastuse exec`."""
+"""`lastuse exec`: run an unchanged script inside a limit on memory."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _BLOCK_BYTES = 512  # in which `getrusage` counts
 
 
 class Handover(BaseException):
-    """Carries the script out of the command line's parser, which would take its errors for its own."""
+    """An exception that carries the script out of the parser, which would swallow its errors."""
 
     def __init__(self, run: Callable[[], None]) -> None:
         self.run = run

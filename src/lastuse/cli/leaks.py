@@ -1,4 +1,4 @@
-"""`lastuse leaks`."""
+"""`lastuse leaks`: run a script under the leak finder."""
 
 from __future__ import annotations
 

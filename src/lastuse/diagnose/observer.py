@@ -107,5 +107,6 @@ _KEEP_FUSED_KERNELS = Patch({(kind, "__call__"): _call_as_one_function for kind 
 
 @contextmanager
 def observing(observer: Observer) -> Iterator[None]:
+    """Show each call of a torch function in the block to `observer`."""
     with _KEEP_FUSED_KERNELS.applied(), observer:
         yield

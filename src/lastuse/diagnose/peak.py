@@ -24,7 +24,7 @@ class Peak:
 
 @contextmanager
 def measuring_peak() -> Iterator[Peak]:
-    """Filled in when the block ends, for the device with the highest peak."""
+    """Measure a block's peak. It is filled in when the block ends, for the device with the highest."""
     if is_profiling():
         raise UsageError("a peak cannot be measured while torch.profiler is running")
     peak = Peak()

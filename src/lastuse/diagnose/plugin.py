@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
+    """Add `--lastuse-audit` to pytest's options."""
     parser.getgroup("lastuse").addoption(
         "--lastuse-audit",
         action="store_true",
@@ -18,6 +19,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    """Register the marker, and start the audit if it is asked for."""
     config.addinivalue_line(
         "markers", "lastuse(leaks=False, peak=None): fail on a leaked tensor, or on a peak over a size"
     )
@@ -29,6 +31,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
+    """Start checking markers if any collected test has one."""
     plugins = session.config.pluginmanager
     if not plugins.has_plugin("lastuse-marker") and any(
         i.get_closest_marker("lastuse") for i in session.items

@@ -1,4 +1,4 @@
-"""What both tools hand to the user."""
+"""Findings and reports, which the audit and the leak finder both hand to the user."""
 
 from __future__ import annotations
 
@@ -60,6 +60,7 @@ class Report:
 
 
 def counted(count: int, noun: str) -> str:
+    """Format a count with its noun, such as "no findings" or "1 finding"."""
     return f"{count or 'no'} {noun}{'' if count == 1 else 's'}"
 
 

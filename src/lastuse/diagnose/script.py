@@ -31,7 +31,7 @@ class Script:
 
     @contextmanager
     def as_main(self) -> Iterator[None]:
-        """Inside, the script is `__main__`, and its variables live on after `run`."""
+        """Make the script `__main__` for a block. Its variables live on after `run`."""
         main = ModuleType("__main__")
         main.__file__ = self._code.co_filename
         before = sys.modules["__main__"], sys.argv, sys.path[:]

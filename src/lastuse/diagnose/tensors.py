@@ -35,7 +35,7 @@ class Saved(NamedTuple):
 
 
 def is_tensor(value: object) -> bool:
-    """Unlike `isinstance`, this runs none of the value's own code, which proxies and mocks have."""
+    """Whether a value is a tensor. Unlike `isinstance`, this runs no code of a proxy or a mock."""
     return issubclass(type(value), Tensor)
 
 
@@ -67,7 +67,7 @@ def storage_of(tensor: Tensor) -> UntypedStorage | None:
 
 
 def storages_of(tensor: Tensor) -> list[UntypedStorage]:
-    """As `storage_of`, and the parts of a sparse tensor too."""
+    """The storages behind a tensor, which for a sparse one are those of its parts."""
     parts = [tensor]
     if tensor.layout in _SPARSE_PARTS and not is_wrapper(tensor):
         with torch.no_grad():
@@ -76,6 +76,7 @@ def storages_of(tensor: Tensor) -> list[UntypedStorage]:
 
 
 def node_of(tensor: Tensor) -> Node | None:
+    """A tensor's `grad_fn`, or None where asking for it fails."""
     try:
         return tensor.grad_fn
     except RuntimeError:  # autograd refuses some views whose base has changed since
@@ -88,6 +89,7 @@ def is_function(node: Node) -> bool:
 
 
 def is_node_type(kind: type) -> bool:
+    """Whether objects of this type are autograd nodes."""
     return issubclass(kind, BackwardCFunction) or (
         kind.__module__ == "builtins" and hasattr(kind, "next_functions")
     )

@@ -18,7 +18,7 @@ __all__ = ["Seq2SeqTrainer", "Trainer"]
 
 
 class _NotInstalled(Error, ImportError):
-    """An optional library is missing."""
+    """The error for an optional library that is missing."""
 
 
 def __getattr__(name: str) -> Any:

@@ -41,6 +41,7 @@ _latest = threading.local()  # `shared` is the budget of the last call, which it
 def backend(
     graph: GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: Any = None
 ) -> Callable[..., Any]:
+    """Compile one of `torch.compile`'s graphs. Torch finds this function by its entry point."""
     try:
         settings = _settings(options or {}, mode)
     except UsageError as error:

@@ -13,7 +13,7 @@ from lastuse.capture.containers import Names, Reading
 
 
 def reading(call: Callable[..., Any], owner: Any, method: str, fixed: Collection[str] = ()) -> Reading:
-    """`call` runs `owner.method`, and is captured again when an attribute that this may read changes.
+    """Wrap `call`, which runs `owner.method`, so that a change in what that may read makes a new capture.
 
     Those are the attributes that its code names, or the code of the methods that it names, in any of the
     owner's classes. The `fixed` ones are left out.
@@ -39,7 +39,10 @@ def definitions(cls: type, name: str) -> Iterator[Any]:
 
 
 def named_in(code: CodeType) -> Iterator[str]:
-    """Text counts too, since it may be given to `getattr`. An attribute of an attribute does not."""
+    """Collect the attributes that code may read.
+
+    Text counts too, since it may be given to `getattr`. An attribute of an attribute does not.
+    """
     for before, instruction in pairwise(dis.get_instructions(code)):
         if instruction.opcode in dis.hasname and before.opname != "LOAD_ATTR":
             yield instruction.argval

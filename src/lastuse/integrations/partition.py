@@ -15,7 +15,10 @@ aten = torch.ops.aten
 
 
 def save_only_inputs(joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **_: Any) -> Any:
-    """Also saved is what cannot be computed twice: random draws, foreign operators, inputs that change."""
+    """Split a joint graph so that forward saves only its inputs.
+
+    It also saves what cannot be computed twice: random draws, foreign operators, and inputs that change.
+    """
     _copy_changed_inputs(joint)
     saved = [
         node for node in _forward_nodes(joint) if aot_autograd().is_input(node) or _is_unrepeatable(node)

@@ -19,12 +19,13 @@ from lastuse.updates.updater import Updater
 
 
 def weights_file(folder: str) -> Path | None:
-    """None for a checkpoint of adapters, which are small."""
+    """Find the weights of a trainer's checkpoint. It is None for one of adapters, which are small."""
     paths = (Path(folder, name) for name in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME))
     return next(filter(Path.is_file, paths), None)
 
 
 def load_weights(model: nn.Module, path: Path, limit: ModelLimit) -> Any:
+    """Copy a checkpoint's weights into the model, without holding the file in memory."""
     settle_in(limit, [model])
     return model.load_state_dict(read_checkpoint(path), strict=False)
 
@@ -32,7 +33,10 @@ def load_weights(model: nn.Module, path: Path, limit: ModelLimit) -> Any:
 def load_state(
     model: nn.Module, optimizer: optim.Optimizer, load: Callable[[], None], limit: ModelLimit
 ) -> None:
-    """`load` is transformers' own. The state leaves its mapped file for a scratch file, or for memory."""
+    """Load the optimizer's state inside the limit.
+
+    `load` is transformers' own. The state leaves its mapped file for a scratch file, or for memory.
+    """
     settle_in(limit, [model])
     with config.patch({"load.mmap": True}):  # type: ignore[attr-defined]
         load()

@@ -56,7 +56,7 @@ class Trainer(transformers.Trainer):
 
     @property
     def plan(self) -> Plan | None:
-        """Of the last training step."""
+        """The plan of the last training step."""
         call = self._lastuse_calls.get("compute_loss")
         return call.group.plan if call else None
 
@@ -95,7 +95,7 @@ class Trainer(transformers.Trainer):
         ignore_keys: Any = None,
         **options: Any,
     ) -> Any:
-        """Captured whole, so that logits which the loop does not collect are never made whole."""
+        """Evaluate a batch as one planned call, which never makes logits that the loop does not collect."""
         generates = getattr(self.args, "predict_with_generate", False) and not prediction_loss_only
         planned = self._planned("prediction_step", self._predict, train=False)
         predict = self._predict if generates or model is not self.model else planned
@@ -112,7 +112,7 @@ class Trainer(transformers.Trainer):
         return loss, preprocess(logits, labels) if preprocess and logits is not None else logits, labels
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        """`preprocess_logits_for_metrics` moves into the planned step, if nothing comes between the two."""
+        """Evaluate, with `preprocess_logits_for_metrics` inside the planned step where that is possible."""
         if type(self).prediction_step is not Trainer.prediction_step or self.args.world_size > 1:
             return super().evaluation_loop(*args, **kwargs)
         with (
@@ -122,7 +122,10 @@ class Trainer(transformers.Trainer):
             return super().evaluation_loop(*args, **kwargs)
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
-        """Saving puts new but equal lists into the configuration, which would cost a capture each time."""
+        """Save the model.
+
+        Saving puts new but equal lists into the configuration, which would cost a capture each time.
+        """
         attributes = getattr(getattr(self.model, "config", None), "__dict__", {})
         lists = {name: value for name, value in attributes.items() if isinstance(value, list)}
         super().save_model(*args, **kwargs)
@@ -161,7 +164,7 @@ class Trainer(transformers.Trainer):
 
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
-    """`transformers.Seq2SeqTrainer`, likewise. With `predict_with_generate`, generation is planned."""
+    """`transformers.Seq2SeqTrainer`, with the same options. Its generation is planned too."""
 
 
 def _check(trainer: Trainer) -> None:

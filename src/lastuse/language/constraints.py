@@ -1,4 +1,4 @@
-"""Questions that inference cannot always answer where it meets them.
+"""Type constraints that inference cannot always solve where it meets them.
 
 Which overload a call means, and which tuple `%x.0` is taken from, may be settled by a later line or by
 a caller. Such a question waits, and keeps its unknowns from being generalised meanwhile. Whatever is
@@ -67,7 +67,7 @@ class Solver:
             self._recent.append(_Question(node, types, answer))
 
     def set_aside(self) -> None:
-        """Before generalising: answer what can be answered by now, and pin the rest."""
+        """Solve the constraints that can be solved before generalising, and keep the rest monomorphic."""
         still_open = [question for question in self._recent if not question.answer(False)]
         for question in still_open:
             with self.blaming(question.node):
@@ -78,7 +78,7 @@ class Solver:
         self._recent = []
 
     def finish(self) -> None:
-        """Callers were inferred last, and are settled first, since they tell their callees' types."""
+        """Solve all that is left. Callers come first, since they tell their callees' types."""
         self.set_aside()
         questions = [question for group in reversed(self._waiting) for question in group]
         for insist in (False, True):
@@ -90,7 +90,10 @@ class Solver:
             raise self.tokens.error("cannot tell what tuple this is; annotate its type", question.node.at)
 
     def division(self, node: Node, type_: Type) -> None:
-        """`/` rounds down on `Int` only, so one function cannot serve both."""
+        """Constrain the type of a division.
+
+        `/` rounds down on `Int` only, so one function cannot serve both.
+        """
 
         def answer(insist: bool) -> bool:
             if insist and self.unifier.is_unknown(type_):

@@ -15,7 +15,10 @@ class TooComplex(Exception):
 
 
 def unmatched(patterns: Sequence[Pattern], owners: Mapping[str, DataType]) -> Pattern | None:
-    """`patterns` are well typed, and `owners` has the type of each constructor."""
+    """Find a value that none of the patterns fits, if there is one.
+
+    `patterns` are well typed, and `owners` has the type of each constructor.
+    """
     pending: list[tuple[list[tuple[Pattern, ...]], int, tuple[tuple[str, int], ...]]]
     pending = [([(pattern,) for pattern in patterns], 1, ())]
     steps = 0

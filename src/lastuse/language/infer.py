@@ -59,7 +59,10 @@ class Typing:
 
 
 def infer(module: syntax.Module) -> Typing:
-    """A function with a complete signature is used through it, so it may call itself at other types."""
+    """Infer the types of a module.
+
+    A function with a complete signature is used through it, so it may call itself at other types.
+    """
     inferrer, definitions = _Inferrer(module), module.definitions
     signed = {name for name, definition in definitions.items() if _is_signed(definition.function)}
     for name in signed:
@@ -77,6 +80,7 @@ def infer(module: syntax.Module) -> Typing:
 
 
 def pattern_of(pattern: Binder | Shape) -> Pattern:
+    """Convert a written pattern to the IR's."""
     return (
         WILDCARD
         if isinstance(pattern, Binder)

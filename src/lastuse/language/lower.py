@@ -35,6 +35,7 @@ _SIGNS = {
 
 
 def lower(module: syntax.Module, typing: Typing) -> Program:
+    """Translate a typed module into an IR program."""
     lowerer = _Lowerer(module, typing)
     for name, definition in module.definitions.items():
         lowerer.define(name, definition.function)

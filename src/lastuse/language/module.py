@@ -68,12 +68,12 @@ class CompiledProgram(torch.nn.Module):
 
     @property
     def plan(self) -> Plan | None:
-        """That of the stretch which was last planned or run."""
+        """The plan of the stretch that was last planned or run."""
         return self._last[0].plan if self._last else None
 
     @property
     def stats(self) -> arena.Stats:
-        """Of this thread's last run of that stretch."""
+        """The allocations of this thread's last run of that stretch."""
         return self._last[0].recorder.stats if self._last else arena.Stats()
 
     def save(self, path: object) -> None:
@@ -96,7 +96,10 @@ class CompiledProgram(torch.nn.Module):
 
 
 def compile_program(program: Program, args: Any = None, **options: Any) -> CompiledProgram:
-    """`options` are those of `lastuse.compile`. All but `engine` apply to each planned stretch."""
+    """Make a parsed program callable.
+
+    `options` are those of `lastuse.compile`. All but `engine` apply to each planned stretch.
+    """
     settings = Settings.read(**options)
     if settings.keep:
         raise UsageError("keep names submodules, and a program has none; return the value from @main")

@@ -50,6 +50,7 @@ class Choice:
 
 @cache
 def overloads(name: str) -> list[OpOverload]:
+    """List an operator's overloads, in the order of preference."""
     namespace, operator, *rest = name.split(".")
     packet = getattr(getattr(torch.ops, namespace, None), operator, None)
     if not isinstance(packet, OpOverloadPacket):
@@ -81,6 +82,7 @@ def choices(name: str, args: Sequence[Given], kwargs: Mapping[str, Given], unifi
 
 
 def types_in(given: Given) -> Iterator[Type]:
+    """Yield each type in an argument, which may be a list."""
     if isinstance(given, list):
         for item in given:
             yield from types_in(item)
@@ -89,6 +91,7 @@ def types_in(given: Given) -> Iterator[Type]:
 
 
 def arguments_text(args: Sequence[Given], kwargs: Mapping[str, Given], unifier: Unifier) -> str:
+    """Format the types of a call's arguments for an error."""
     named = [f"{key}={_text(value, unifier)}" for key, value in kwargs.items()]
     return ", ".join([*(_text(arg, unifier) for arg in args), *named])
 

@@ -30,6 +30,7 @@ _KEYWORDS = ("let", "and", "else", "def", "type", "extern")
 
 
 def parse_module(tokens: Tokens) -> syntax.Module:
+    """Parse a whole program."""
     types = TypeParser(tokens)
     definitions: dict[str, syntax.Definition] = {}
     for at, name in types.definitions():

@@ -27,7 +27,7 @@ _LEAST_BYTES = 64 << 10
 
 
 def can_plan(op: Op) -> bool:
-    """A capture sees only the operators that go through torch's dispatcher."""
+    """Whether an operation can be part of a stretch, which it can if it goes through torch's dispatcher."""
     known = overload(op.name)
     if known is None or known._schema.is_mutable or not has_kernel(known):
         return False

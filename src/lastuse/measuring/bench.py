@@ -48,7 +48,7 @@ class Job:
 def run(
     job: Job, progress: Callable[[], Any] = lambda: None, tasks: Sequence[str] = ("memory", "time")
 ) -> dict[str, dict[str, Any]]:
-    """The figures of each side."""
+    """Run a benchmark, and return the figures of each side."""
     if any(options.get("memory") is not None for options in job.plans.values()):
         return _apart(job, progress)
     figures: dict[str, dict[str, Any]] = {name: {} for name in job.names}
@@ -76,6 +76,7 @@ def _apart(job: Job, progress: Callable[[], Any]) -> dict[str, dict[str, Any]]:
 
 
 def in_fresh_process(job: Job, task: str) -> Iterator[dict[str, Any]]:
+    """Run one task of a benchmark in a new Python process, and yield what it reports."""
     from lastuse.measuring.memory import ENVIRONMENT
 
     environment = {**os.environ, **(ENVIRONMENT if task == "memory" else {})}

@@ -27,6 +27,7 @@ class _KeywordAdapter(torch.nn.Module):
 
 
 def from_hub(name: str, request: Request) -> tuple[torch.nn.Module, tuple[Any, ...]]:
+    """Load a model of the hub, and make up the arguments of one call."""
     transformers, dtype = import_transformers(), getattr(torch, request.dtype or "float32")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -46,12 +47,12 @@ def from_hub(name: str, request: Request) -> tuple[torch.nn.Module, tuple[Any, .
 
 
 def published_dtype(name: str) -> torch.dtype:
-    """That of the checkpoint, as its configuration says."""
+    """The dtype of a checkpoint, as its configuration says."""
     return import_transformers().AutoConfig.from_pretrained(name).dtype or torch.float32
 
 
 def with_lora(model: Any, rank: int) -> torch.nn.Module:
-    """On the layers that peft chooses for the architecture, and else on every linear one."""
+    """Add LoRA to the layers that peft chooses for the architecture, or else to every linear one."""
     try:
         import peft
     except ImportError:
@@ -92,7 +93,7 @@ def generating(model: Any, inputs: dict[str, Any], count: int) -> list[dict[str,
 
 
 def called(model: Any, batch: int, seq: int, train: bool) -> tuple[torch.nn.Module, tuple[Any, ...]]:
-    """The model, taking one dict of keyword arguments, and such a dict."""
+    """Wrap the model so that it takes one dict of keyword arguments, and make up such a dict."""
     config = model.config
     with torch.device(model.device):
         inputs = {model.main_input_name: _main_input(model, batch, seq)}

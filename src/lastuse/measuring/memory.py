@@ -20,6 +20,7 @@ _MMAP_THRESHOLD, _PERTURB = -3, -6
 
 
 def is_supported() -> bool:
+    """Whether this system can measure working memory, which takes Linux and glibc."""
     return Path("/proc/self/clear_refs").exists() and hasattr(ctypes.CDLL(None), "malloc_trim")
 
 
@@ -43,7 +44,7 @@ def settle() -> int:
 def working_bytes(
     call: Callable[[], Any], release: Callable[[], Any] = lambda: None, warm_ups: int = 1, cuda: bool = False
 ) -> int:
-    """The most that `call()` adds, with `cuda` to any one GPU.
+    """Measure the most bytes that `call()` adds to the process, or with `cuda` to any one GPU.
 
     `release` frees what calls leave behind, such as arenas and gradients.
     """

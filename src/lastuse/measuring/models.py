@@ -21,7 +21,7 @@ class Weights(Enum):
 
     @staticmethod
     def of(memory: object) -> Weights:
-        """Under a limit they stay in their files."""
+        """Choose where the weights are: under a limit they stay in their files."""
         return Weights.IN_MEMORY if memory is None else Weights.IN_FILES
 
 
@@ -36,7 +36,7 @@ class Request(NamedTuple):
 
 
 def load_model(name: str, request: Request) -> tuple[Any, tuple[Any, ...]]:
-    """The model and its positional arguments."""
+    """Load the model that `name` stands for, with its positional arguments."""
     if not name.startswith("hf:") and (request.batch or request.seq):
         raise UsageError("--batch and --seq apply only to hf:NAME; other models bring their own inputs")
     try:

@@ -27,6 +27,8 @@ class Side:
 
 
 def inference(function: Any, args: tuple[Any, ...]) -> Side:
+    """The side that calls `function` without gradients."""
+
     def call() -> list[torch.Tensor]:
         torch.manual_seed(0)
         with torch.no_grad():
@@ -36,7 +38,7 @@ def inference(function: Any, args: tuple[Any, ...]) -> Side:
 
 
 def training(model: torch.nn.Module, args: tuple[Any, ...], step: Callable[..., Any]) -> Side:
-    """A step that starts with no gradients."""
+    """The side that makes a training step, starting with no gradients."""
 
     def call() -> list[torch.Tensor]:
         model.zero_grad()
@@ -48,7 +50,7 @@ def training(model: torch.nn.Module, args: tuple[Any, ...], step: Callable[..., 
 
 
 def eager(model: Any, args: tuple[Any, ...], train: bool, function: Any = None) -> Side:
-    """`function` runs in the model's place."""
+    """The side that runs eager PyTorch, with `function` in the model's place if one is given."""
     function = model if function is None else function
 
     def step(*args: Any) -> torch.Tensor:
@@ -60,11 +62,12 @@ def eager(model: Any, args: tuple[Any, ...], train: bool, function: Any = None) 
 
 
 def inductor(model: Any, args: tuple[Any, ...], train: bool) -> Side:
+    """The side that runs the model under `torch.compile`."""
     return eager(model, args, train, torch.compile(model, dynamic=False))
 
 
 def checkpointing(model: Any, args: tuple[Any, ...], train: bool) -> Side:
-    """A copy of the model, with Hugging Face's gradient checkpointing switched on."""
+    """The side that trains a copy of the model with Hugging Face's gradient checkpointing."""
     twin = copy.deepcopy(model)
     inner: Any = next(item for item in twin.modules() if hasattr(item, "gradient_checkpointing_enable"))
     inner.gradient_checkpointing_enable({"use_reentrant": False})
@@ -75,13 +78,14 @@ PEERS = {"inductor": inductor, "checkpointing": checkpointing}
 
 
 def planned(model: Any, args: tuple[Any, ...], train: bool, **options: Any) -> Side:
+    """The side that runs the model under lastuse."""
     fast = (lastuse.train_step if train else lastuse.compile)(model, args, **options)
     side = training(model, args, fast) if train else inference(fast, args)
     return Side(side.call, lambda: (side.release(), fast.release()), fast)
 
 
 def error(found: list[torch.Tensor], expected: list[torch.Tensor], train: bool) -> float:
-    """Against the result's largest magnitude; for gradients, the norm against the largest norm."""
+    """The difference of two results, relative to the largest magnitude or gradient norm."""
     if [item.shape for item in found] != [item.shape for item in expected]:
         return float("inf")
     if train:

@@ -1,4 +1,4 @@
-"""Times of several ways to do one thing, taken in turns so that the machine's moods hit all alike."""
+"""Time several ways to do one thing, in turns, so that a busy machine slows all alike."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Timing:
 def interleaved(
     sides: Mapping[str, Callable[[], Any]], rounds: int, on_round: Callable[[], Any] = lambda: None
 ) -> dict[str, Timing]:
-    """Each side is warmed up by one call, and by a second if it is quick."""
+    """Time the sides in turns. Each side is warmed up by one call, and by a second if it is quick."""
     repeats = {}
     for name, call in sides.items():
         first = seconds(call)
@@ -49,6 +49,7 @@ def interleaved(
 
 
 def seconds(call: Callable[[], Any], repeats: int = 1) -> float:
+    """Measure the mean time of `repeats` calls."""
     start = perf_counter()
     for _ in range(repeats):
         call()

@@ -1,4 +1,4 @@
-"""The problem as plain data, and the two measures of a layout.
+"""The placement problem as plain data, and the two measures of a layout.
 
 offset
   6 |      +-----+        a = Buffer(0, 2, size=4)

@@ -15,7 +15,7 @@ _GROUPED_INTEGER = re.compile(r"([+-]?[1-9][0-9]{0,2}(?P<mark>[.,'’\s])[0-9]{3
 
 
 def format_text(text: str) -> str:
-    """A cell for `text`. An apostrophe goes before what a spreadsheet would run as a formula."""
+    """Format text as a cell. An apostrophe goes before what a spreadsheet would run as a formula."""
     return "'" + text if _NEEDS_ESCAPE.match(text) else text
 
 

@@ -20,7 +20,7 @@ _TARGETS_PER_ROUND = 4
 
 
 class Descent:
-    """The lowest layout found, its `height` in bytes, and a `bound` below which there is none."""
+    """The state of a solve: the lowest layout found, its `height`, and a `bound` below which is none."""
 
     def __init__(self, problem: Problem, bound: int) -> None:
         self.problem = problem

@@ -24,23 +24,24 @@ class SearchStatus(IntEnum):
 
 
 def available() -> bool:
+    """Whether the C++ algorithms can be used. The first call builds them."""
     return library() is not None
 
 
 def fill_skyline(problem: Problem, order: Integers, effort: Effort) -> Integers | None:
-    """See cpp/skyline.h. `None` if the effort ran out."""
+    """Place buffers by the skyline heuristic of cpp/skyline.h. It gives None if the effort ran out."""
     finished, offsets = _call("lastuse_fill_skyline", problem, effort, order)
     return offsets if finished else None
 
 
 def first_fit(problem: Problem, order: Integers, effort: Effort) -> Integers | None:
-    """See cpp/first_fit.h. `None` if the effort ran out."""
+    """Place buffers by the first-fit heuristic of cpp/first_fit.h. It gives None if the effort ran out."""
     finished, offsets = _call("lastuse_first_fit", problem, effort, order)
     return offsets if finished else None
 
 
 def search(problem: Problem, capacity: int, seed: int, effort: Effort) -> tuple[SearchStatus, Integers]:
-    """See cpp/search.h. The offsets mean something only if a layout was found."""
+    """Search exactly for a layout, by cpp/search.h. The offsets mean something only if one was found."""
     highest = problem.highest_offsets(capacity)
     status, offsets = _call("lastuse_search", problem, effort, highest, ctypes.c_uint64(seed))
     return SearchStatus(status), offsets

@@ -108,7 +108,7 @@ class Problem:
 
 
 def reduce(buffers: Sequence[Buffer]) -> Problem:
-    """`origins` of the result are indices into `buffers`."""
+    """Turn buffers into a `Problem`. `origins` of the result are indices into `buffers`."""
     rows = [(b.lower, b.upper, b.size, b.alignment, FREE if b.offset is None else b.offset) for b in buffers]
     table = np.array(rows, np.int64).reshape(-1, 5)
     origins = np.flatnonzero((table[:, 0] < table[:, 1]) & (table[:, 2] > 0))

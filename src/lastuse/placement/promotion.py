@@ -47,7 +47,7 @@ class GreedyPlacer:
 
 
 def greedy_placers(problem: Problem) -> list[GreedyPlacer]:
-    """Each heuristic, by area, by length and by size. Those that most often do well come first."""
+    """List the heuristics, by area, by length and by size. Those that most often do well come first."""
     algorithms = native if native.available() else portable
     priorities = _areas(problem), problem.last - problem.first, problem.size
     skylines, fits = (

@@ -1,4 +1,4 @@
-"""Choose offsets."""
+"""The placement solver's entry points: from buffers to their offsets."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _WASTE_WORTH_MOST_WORK = 0.01
 def solve(
     buffers: Iterable[Buffer], capacity: int | str | None = None, time_limit: float = 10.0
 ) -> list[int]:
-    """An offset for each buffer, such that no two that are alive together share a byte.
+    """Find an offset for each buffer, such that no two that are alive together share a byte.
 
     Without `capacity`, this is the lowest layout found in `time_limit` seconds. With one, it is the first
     layout that fits, or else `PlacementError` is raised, whose `proved` says whether none exists. The same
@@ -55,7 +55,9 @@ def solve(
 
 
 def solve_repeatably(buffers: Sequence[Buffer]) -> list[int]:
-    """A low layout, soon. Effort is counted and not timed, so the same problem always gives the same layout.
+    """Find a low layout quickly.
+
+    Effort is counted and not timed, so the same problem always gives the same layout.
 
     The less there is left to save, the less work is spent on it.
     """

@@ -22,7 +22,7 @@ _WORK_PER_BUFFER, _WORK_PER_PAIR = 4_000, 3
 
 
 def search_work(problem: Problem) -> int:
-    """About what a search takes if it seldom has to go back."""
+    """Estimate the work of a search that seldom has to backtrack."""
     return len(problem) * (_WORK_PER_BUFFER + _WORK_PER_PAIR * len(problem))
 
 

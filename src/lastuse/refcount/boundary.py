@@ -43,7 +43,7 @@ class Boundary:
         self.owners = {name: type_ for type_ in self.types.values() for name, _ in type_.constructors}
 
     def export(self, value: Any, type_: Type) -> Any:
-        """Takes over the reference."""
+        """Convert a program's value to Python's, and take over the reference."""
         if type(value) is tuple:
             return tuple(map(self.export, value, item_types(value, type_)))
         return Value(value, type_, self) if type(value) in COUNTED or type(value) is Weak else value
@@ -69,7 +69,7 @@ class Boundary:
             return self.export(enter(code, owned, [0], may_cycle), reader.unifier.resolve(result))
 
     def extern(self, name: str, function: Callable[..., Any], type_: FunctionType) -> Callable[..., Any]:
-        """`function` as the program sees it: it borrows a list of arguments, and gives an owned value."""
+        """Wrap `function` for the program: it borrows a list of arguments, and gives an owned value."""
         function = tracked(function)
         converts = not all(map(_crosses_as_it_is, type_.params))
 

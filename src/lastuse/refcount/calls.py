@@ -43,23 +43,25 @@ def enter(code: Code, args: list[Any], cursor: MutableSequence[int], may_cycle: 
 
 
 def deepen(depth: int, limit: int, frames_a_call: int) -> None:
+    """Raise Python's recursion limit for a call at `depth`, or fail if that passes `limit`."""
     if depth >= limit:
         raise too_deep(limit)
     ALLOWANCE.widen((depth + 2 * DEPTH_STEP) * frames_a_call)
 
 
 def call_foreign(code: Code, args: list[Any], cursor: MutableSequence[int], depth: int) -> Any:
-    """A call into another engine from one that keeps its own stack, and so does not `deepen` as it goes."""
+    """Call into another engine from one that keeps its own stack, and so does not `deepen`."""
     ALLOWANCE.widen((depth + 2 * DEPTH_STEP) * _FRAMES_A_FOREIGN_CALL)
     return call(code, args, cursor, depth + 1)
 
 
 def too_deep(limit: int) -> ProgramError:
+    """Make the error for a recursion that has passed its limit."""
     return ProgramError(f"recursion passed the limit of {limit:,} calls in progress; does it have an end?")
 
 
 def note_failure(error: BaseException, op: Op | None, depth: int) -> None:
-    """Called by each frame that `error` passes. The first is where it happened."""
+    """Record a frame that `error` passes. The first is where it happened."""
     if op is not None:
         vars(error).setdefault(_FAILED_AT, op)
     if depth > _FRAMES_WORTH_SHOWING:
@@ -67,7 +69,7 @@ def note_failure(error: BaseException, op: Op | None, depth: int) -> None:
 
 
 def forget_frames(error: BaseException) -> None:
-    """A stored exception must not keep tensors alive through the frames that it passed."""
+    """Clear the frames that an exception has passed, so that it keeps no tensors alive."""
     seen: list[BaseException] = []
     link: BaseException | None = error
     while link is not None and link not in seen:

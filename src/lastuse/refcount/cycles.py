@@ -42,7 +42,7 @@ class Collector:
             self.collect()
 
     def finish(self, given_refs: bool) -> None:
-        """At the end of a call. One that was given no ref and wrote to no suspect left no garbage."""
+        """Collect at the end of a call, unless it was given no ref and wrote to no suspect."""
         if given_refs or self._written:
             self.collect()
         self._written = False
@@ -64,7 +64,7 @@ COLLECTOR = Collector()
 
 
 def garbage_cycles() -> list[list[Source]]:
-    """For each garbage cycle, where each of its refs was made. Frees nothing."""
+    """List, for each garbage cycle, where each of its refs was made. It frees nothing."""
     garbage = dict.fromkeys(_search()[0])
     groups = components(garbage, lambda item: [child for child in _children(item) if child in garbage])
     cycles = [group for group in groups if len(group) > 1 or group[0] in _children(group[0])]

@@ -51,6 +51,7 @@ _NONE, _SOME = constructor(OPTION, "None"), constructor(OPTION, "Some")
 
 
 def dup(value: Any) -> Any:
+    """Take one more reference to a value, and return it."""
     if type(value) in COUNTED:
         value.count += 1
     elif type(value) is tuple:
@@ -60,6 +61,7 @@ def dup(value: Any) -> Any:
 
 
 def drop(value: Any) -> None:
+    """Give up one reference to a value."""
     drop_all((value,))
 
 
@@ -89,6 +91,7 @@ def _free(dead: Counted) -> tuple[Any, ...]:
 
 
 def construct(kind: Constructor, fields: tuple[Any, ...], token: Cell | None = None) -> Cell:
+    """Make a cell of a data type, in the memory of `token` if there is one."""
     if not fields:
         kind.only.count += 1
         return kind.only
@@ -114,6 +117,7 @@ def recycle(cell: Cell) -> Cell | None:
 
 
 def close(code: Code, environment: tuple[Any, ...]) -> Closure:
+    """Make a closure of `code` over its environment."""
     closure = Closure()
     closure.count, closure.fields, closure.code = 1, environment, code
     TALLY.closures += 1
@@ -126,6 +130,7 @@ def member(code: Code, sibling: Closure) -> Closure:
 
 
 def new_ref(value: Any, source: Source) -> Ref:
+    """Make a mutable cell that holds `value`."""
     ref = Ref()
     ref.count, ref.fields, ref.source = 1, (value,), source
     TALLY.refs += 1
@@ -133,10 +138,12 @@ def new_ref(value: Any, source: Source) -> Ref:
 
 
 def write(ref: Ref, value: Any) -> tuple[()]:
+    """Put a value into a ref, and drop the one that it held."""
     old, ref.fields = ref.fields, (value,)
     drop_all(old)
     return ()
 
 
 def upgrade(weak: Weak) -> Cell:
+    """Turn a weak reference into `Some(ref)`, or `None` if the ref is dead."""
     return construct(_SOME, (dup(weak.target),)) if weak.target.count else construct(_NONE, ())

@@ -20,7 +20,10 @@ _COMMA, _END_LIST, _END_CELL = _Text(", "), _Text("]"), _Text("}")
 
 
 def json_text(root: Any) -> str:
-    """What JSON cannot hold becomes a string: `"nan"`, `"inf"`, `"<closure>"`, `"<ref>"`, `"<weak>"`."""
+    """Format a value as JSON.
+
+    What JSON cannot hold becomes a string: `"nan"`, `"inf"`, `"<closure>"`, `"<ref>"`, `"<weak>"`.
+    """
     pieces = []
     pending = [root]
     while pending:

@@ -79,7 +79,10 @@ class Constructor:
 
 @cache
 def constructor(type_: DataType, name: str) -> Constructor:
-    """Programs that declare the same type get the same constructors, so they can exchange values."""
+    """Find or make a constructor.
+
+    Programs that declare the same type get the same constructors, so they can exchange values.
+    """
     return Constructor(type_, name)
 
 
@@ -103,6 +106,7 @@ class TailCall:
 
 
 def call(code: Code, args: list[Any], cursor: MutableSequence[int], depth: int) -> Any:
+    """Call `code`, and then each tail call that it returns."""
     result = code.entry(args, cursor, depth)
     while type(result) is TailCall:
         result = result.code.entry(result.args, cursor, depth)

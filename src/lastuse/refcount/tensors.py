@@ -22,7 +22,7 @@ for _name in ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor"):
 
 
 def tracked(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` with those layers back: for Python code, and for a kernel that changes its input."""
+    """Wrap `function` so that autograd tracks views and versions in it, as Python code needs."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
         if torch.is_inference_mode_enabled():
@@ -37,7 +37,7 @@ def tracked(function: Callable[..., Any]) -> Callable[..., Any]:
 def overwriter(
     plain: Callable[..., Any], in_place: Callable[..., Any], integers: bool, swapped: bool = False
 ) -> Callable[[list[Any]], Any]:
-    """Runs `in_place` on a list of arguments if nobody could tell, and `plain` otherwise.
+    """Make a kernel that runs `in_place` where nobody could tell, and `plain` otherwise.
 
     `swapped` says that the two arguments were exchanged to bring the dying one to the front.
     """
@@ -99,7 +99,10 @@ def _fits_in(other: Any, target: Tensor) -> bool:
 
 
 def check_annotation(tensor: Tensor, dtype: str, sizes: Sequence[int | str], named: dict[str, int]) -> None:
-    """A size that is a name stands for the first size that it meets, which `named` remembers."""
+    """Check a tensor against its written type.
+
+    A size that is a name stands for the first size that it meets, which `named` remembers.
+    """
     pairs = zip(sizes, tensor.shape, strict=False)
     wanted = tuple(named.setdefault(size, real) if isinstance(size, str) else size for size, real in pairs)
     if len(sizes) != tensor.dim() or wanted != tensor.shape or name_of(tensor.dtype) != dtype:

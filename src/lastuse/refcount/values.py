@@ -99,6 +99,7 @@ class Value:
 
 
 def follow(recipe: Recipe) -> Any:
+    """Build Python data by a list of steps, without recursion."""
     made: list[Any] = []
     for make, count in reversed(recipe):
         if count != READY:
@@ -114,6 +115,7 @@ def _as_dict(name: str, fields: tuple[Any, ...]) -> dict[str, list[Any]]:
 
 
 def item_types(items: tuple[Any, ...], type_: Type) -> Sequence[Type]:
+    """The type of each item of a tuple, as far as that is known."""
     return type_.items if isinstance(type_, TupleType) else [UNKNOWN] * len(items)
 
 

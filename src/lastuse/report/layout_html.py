@@ -20,6 +20,7 @@ def write_layout_html(
     title: str,
     capacity: int | None = None,
 ) -> None:
+    """Write a page that draws buffers at their offsets."""
     bound = lower_bound(buffers)
     figures = {"Height": height(buffers, offsets), "Lower bound": bound}
     if capacity is not None:

@@ -12,7 +12,10 @@ from lastuse.support.units import format_bytes
 
 
 def render(template: str, **values: Any) -> str:
-    """Every value is escaped. A lone surrogate, which no encoding takes, becomes a question mark."""
+    """Fill a template.
+
+    Every value is escaped. A lone surrogate, which no encoding takes, becomes a question mark.
+    """
     templates = Environment(
         loader=PackageLoader("lastuse", "report"), autoescape=True, undefined=StrictUndefined
     )
@@ -22,5 +25,6 @@ def render(template: str, **values: Any) -> str:
 
 
 def write_page(path: str | os.PathLike[str], page: str) -> None:
+    """Write a page to a file, whole or not at all."""
     with replacing(path) as file:
         file.write(page.encode())

@@ -21,11 +21,12 @@ _Key = tuple[int, int]  # an instruction, and the rank of an allocation inside i
 
 
 def write_html(plan: Plan, path: str | os.PathLike[str]) -> None:
+    """Write a plan's page to a file."""
     write_page(path, _page(plan))
 
 
 def inline_html(plan: Plan) -> str:
-    """For a notebook. The frame keeps the page's styles and scripts apart from the notebook's."""
+    """Wrap a plan's page in a frame, which keeps its styles and scripts apart from a notebook's."""
     style = "width: 100%; height: 960px; border: 0"
     page = html.escape(_page(plan))
     return f'<iframe title="Memory plan" sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'

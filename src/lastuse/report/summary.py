@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 
 def summary(plan: Plan) -> dict[str, Any]:
+    """Collect the facts of a plan in a dict."""
     layout = plan.layout
     kernels = [op for op in layout.trace.instructions if op.is_kernel]
     inside = [slot for slot in layout.placed if slot.block != HEAP and slot.offset != WHOLE]
@@ -73,10 +74,12 @@ def _process(plan: Plan) -> dict[str, Any]:
 
 
 def to_json(plan: Plan) -> str:
+    """Format a plan's summary as JSON."""
     return json.dumps(summary(plan))
 
 
 def describe(plan: Plan, slot: Slot) -> dict[str, Any]:
+    """Collect the facts of one buffer: its name, size, operator and source line."""
     item = slot.allocation
     op = plan.layout.trace.instructions[item.instruction]
     name = item.var.name if item.var else "scratch"

@@ -17,6 +17,7 @@ _SHOWN = 8
 
 
 def plan_text(plan: Plan) -> str:
+    """Format a plan as `str(plan)` shows it."""
     facts = summary(plan)
     sections = (_headline, _process, _reads, _loops, _alive, _outside, _remarks)
     return "\n\n".join(text for section in sections if (text := "\n".join(section(facts))))

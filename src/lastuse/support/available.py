@@ -42,6 +42,7 @@ _SECOND = _Version("", ("memory.max", "memory.high"), "memory.current", ("inacti
 
 
 def resident() -> Resident:
+    """Read the process's resident set. Off Linux this raises `UsageError`."""
     try:
         with open("/proc/self/statm", "rb", buffering=0) as status:
             _, total, in_files = map(int, status.read().split()[:3])
@@ -53,7 +54,7 @@ def resident() -> Resident:
 
 
 def status_bytes(field: str) -> int:
-    """A line of this process's status, such as `VmRSS`, or its high-water mark `VmHWM`."""
+    """Read a size from this process's status, such as `VmRSS` or its high-water mark `VmHWM`."""
     lines = Path("/proc/self/status").read_text().splitlines()
     return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:"))
 
@@ -65,7 +66,10 @@ def local_ranks() -> int:
 
 
 def free_bytes(root: Path = Path("/")) -> int:
-    """The least that the machine, or any group above the process, leaves free. `root` has proc and sys."""
+    """The bytes that the machine and each control group above the process still leave free.
+
+    `root` holds proc and sys.
+    """
     return max(min(_fields(root / "proc/meminfo")["MemAvailable:"] << 10, *_free_in_groups(root), 1 << 62), 0)
 
 

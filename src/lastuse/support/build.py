@@ -48,11 +48,11 @@ _limit_bytes: int | None = None
 
 
 class BuildError(Error):
-    """There is no compiler, or it failed."""
+    """The error for a compiler that is missing or has failed."""
 
 
 class NoRoomToBuild(BuildError):
-    """The compiler would take the process over its limit, or the container over its size."""
+    """The error for a compiler that would take the process over its limit, or its container's."""
 
     def __init__(self, compiler_bytes: int) -> None:
         super().__init__(
@@ -100,7 +100,7 @@ class OptionalLibrary(Generic[Library]):
 
 
 def share_limit(limit_bytes: int | None) -> None:
-    """From now on a compiler must fit under this limit together with the process, as a container counts."""
+    """Make every later compiler fit under this limit together with the process, as a container counts."""
     global _limit_bytes
     _limit_bytes = limit_bytes
 
@@ -174,7 +174,7 @@ def _turn_to_build(path: Path) -> Iterator[None]:
 
 
 def with_headers(source: Path, seen: set[Path] | None = None) -> str:
-    """A file with its own headers written out, so that a change in any of them makes a new build."""
+    """Read a C++ file with its own headers written out, so that a change in any makes a new build."""
     seen = set() if seen is None else seen
     if source in seen:
         return ""
@@ -191,7 +191,10 @@ def notice(message: str) -> None:
 
 @cache
 def cache_directory() -> Path:
-    """`LASTUSE_CACHE_DIR` or the user's cache; a folder of this process's own if that is not writable."""
+    """The folder for builds: `LASTUSE_CACHE_DIR`, or the user's cache.
+
+    If that is not writable, it is a temporary one.
+    """
     import platformdirs
 
     path = Path(os.environ.get("LASTUSE_CACHE_DIR") or platformdirs.user_cache_dir("lastuse"))

@@ -23,7 +23,7 @@ _OWN_NAME = re.compile(
 
 
 class FileCache:
-    """The entries in `folder`. Beyond `most_bytes`, those that were used longest ago are deleted."""
+    """A cache of byte strings in `folder`. Beyond `most_bytes`, the least recently used are deleted."""
 
     def __init__(self, folder: Path, most_bytes: int) -> None:
         self._folder, self._most_bytes = folder, most_bytes

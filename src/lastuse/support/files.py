@@ -14,6 +14,7 @@ from lastuse.errors import UsageError
 
 
 def as_path(path: object) -> Path:
+    """Convert a user's argument to a `Path`, or raise `UsageError`."""
     if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
         raise UsageError(f"expected the path of a file, but got {path!r}")
     return Path(os.fsdecode(path))
@@ -21,7 +22,7 @@ def as_path(path: object) -> Path:
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A new file, which takes the place of `path` once the block has ended without an error."""
+    """Open a new file, which takes the place of `path` once the block has ended without an error."""
     target = Path(os.path.realpath(as_path(path)))
     draft = target.parent / f".lastuse-{uuid.uuid4().hex}.tmp"
     try:

@@ -10,7 +10,7 @@ from typing import Any
 
 
 def after_import(name: str, action: Callable[[], None]) -> None:
-    """`name` is a package on the path. If it has been imported already, `action` runs now."""
+    """Run `action` once the package `name` has been imported, which may be now."""
     if name in sys.modules:
         action()
     else:

@@ -21,7 +21,7 @@ _users = {_OF_PROCESS, _OF_THREAD} & os.environ.keys()
 
 
 def bound_loosely() -> None:
-    """On import: a thread's cache cannot be sized later, and a limit may come after the model's first use."""
+    """Bound each thread's cache on import, since it cannot be sized after its first use."""
     _set(_OF_THREAD, _LOOSE)
 
 

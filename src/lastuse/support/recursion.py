@@ -12,7 +12,7 @@ _FRAMES_FOR_NESTING = 6000
 
 
 class _Allowance:
-    """The limit belongs to the whole process, so it goes back when the last user has left."""
+    """A context manager that counts the users of a raised limit, and restores it after the last."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -42,6 +42,7 @@ ALLOWANCE = _Allowance()
 
 @contextmanager
 def room_for_nesting() -> Iterator[None]:
+    """Raise the recursion limit for a block that walks deeply nested syntax."""
     with ALLOWANCE:
         ALLOWANCE.widen(_FRAMES_FOR_NESTING)
         yield

@@ -17,6 +17,8 @@ _STEP_BYTES = _SYMBOL.size << 15  # the tables are read in steps, since together
 
 
 class _Section(NamedTuple):
+    """The header of one section of an ELF file."""
+
     kind: int
     offset: int
     size: int
@@ -24,7 +26,10 @@ class _Section(NamedTuple):
 
 
 def hidden_function(library: Path, name: str) -> int | None:
-    """Its address in this process. None if the library is not loaded from that file, or has been stripped."""
+    """Find a function's address in this process.
+
+    It is None if the library is not loaded from that file, or has been stripped.
+    """
     if (base := _base_of(library)) is None:
         return None
     with library.open("rb") as file:

@@ -30,7 +30,7 @@ def parse_bytes(size: object, what: str = "size") -> int:
 
 
 def parse_memory(memory: object) -> int | str | None:
-    """A limit on memory: bytes, "auto" or None."""
+    """Read a limit on memory, which is a size, "auto" or None."""
     if memory is None:
         return None
     if isinstance(memory, str) and memory.strip().lower() == "auto":
@@ -42,7 +42,7 @@ def parse_memory(memory: object) -> int | str | None:
 
 
 def format_bytes(count: float) -> str:
-    """`count` in the largest binary unit that leaves a whole part."""
+    """Format bytes in the largest binary unit that leaves a whole part."""
     for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
         if abs(count) >= 1 << power:
             return f"{count / (1 << power):.{2 if power > 20 else 1}f} {unit}"

@@ -1,4 +1,4 @@
-"""Whose a piece of Python code is: the user's, an installed library's, or the machinery's under both."""
+"""Tell the user's code from an installed library's, and both from Python's, torch's and lastuse's."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Origin(enum.Enum):
 
 
 def origin_of(code: FrameType | FunctionType | ModuleType | type | str) -> Origin:
-    """Of a frame, a function, a class, a Python module or a module's name."""
+    """Say whose a frame, a function, a class, a Python module or a module's name is."""
     if isinstance(code, FrameType):
         return namespace_origin(code.f_globals)
     if isinstance(code, FunctionType):
@@ -37,7 +37,7 @@ def origin_of(code: FrameType | FunctionType | ModuleType | type | str) -> Origi
 
 
 def namespace_origin(namespace: Mapping[str, object]) -> Origin:
-    """Of the module whose globals these are. One without a file goes by its package's."""
+    """Say whose module has these globals. One without a file goes by its package's."""
     name = str(namespace.get("__name__"))
     file = namespace.get("__file__") or getattr(sys.modules.get(name.partition(".")[0]), "__file__", None)
     return _origin(name, file if isinstance(file, str) else "")
@@ -62,7 +62,7 @@ def _standard_folders() -> tuple[str, ...]:
 
 
 def user_line() -> str:
-    """`file:line` of the innermost running frame that is not machinery."""
+    """The `file:line` of the innermost running frame that is the user's or a library's."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and origin_of(frame) is Origin.MACHINERY:
         frame = frame.f_back
@@ -70,7 +70,7 @@ def user_line() -> str:
 
 
 def calling_line() -> str:
-    """`file:line` of the user's innermost running frame. A library in between only passes the call on."""
+    """The `file:line` of the user's innermost running frame, past any library that passes the call on."""
     frame, _ = _calling_frame()
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 

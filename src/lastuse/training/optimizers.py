@@ -8,14 +8,14 @@ from torch import optim
 
 
 def listed(optimizer: Any) -> list[Any]:
-    """What a user has given as `optimizer=`, which may be None."""
+    """Turn what a user has given as `optimizer=`, which may be None, into a list."""
     if isinstance(optimizer, list | tuple):
         return list(optimizer)
     return [] if optimizer is None else [optimizer]
 
 
 def innermost(optimizer: Any) -> Any:
-    """Accelerate wraps the real one."""
+    """The real optimizer inside Accelerate's wrapper."""
     while isinstance(getattr(optimizer, "optimizer", None), optim.Optimizer):
         optimizer = optimizer.optimizer
     return optimizer

@@ -33,13 +33,13 @@ class Replicas:
         self._broadcast(self._common(self._model.buffers()))
 
     def share_new(self, parameters: Iterable[Tensor]) -> None:
-        """Each parameter starts from the first process's value, once."""
+        """Broadcast from the first process each parameter that has not been shared yet."""
         new = {id(item): item for item in self._common(parameters) if id(item) not in self._alike}
         self._broadcast(new.values())
         self._alike.update(new)
 
     def average_gradients(self, parameters: Iterable[Tensor], bucket_bytes: int) -> None:
-        """A parameter that has a gradient in any process gets the mean of all, a missing one being zero.
+        """Give each parameter the mean of all processes' gradients, where a missing one is zero.
 
         Small gradients travel together, in buckets that every process has room for.
         """

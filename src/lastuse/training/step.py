@@ -1,4 +1,4 @@
-"""`lastuse.train_step`."""
+"""`lastuse.train_step`: a whole training step as one planned call."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def train_step(
     memory: int | str | None = None,
     whole: bool = False,
 ) -> TrainStep:
-    """Forward, backward and, with an `optimizer`, the update, inside `budget`. See `docs/training.md`."""
+    """Plan forward, backward and, with an `optimizer`, the update as one step. See `docs/training.md`."""
     settings = Settings.read(budget, dynamic=dynamic, memory=memory, whole=whole)
     step = TrainStep(model, loss, optimizer, settings, clip_grad_norm, process_group)
     if args is not None or kwargs is not None:
@@ -58,6 +58,7 @@ def train_step(
 
 
 def default_loss(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call the model, and take its result or that result's `.loss` as the loss."""
     result = model(*args, **kwargs)
     found = result.get("loss") if isinstance(result, dict) else getattr(result, "loss", result)
     if found is None:
@@ -66,6 +67,7 @@ def default_loss(model: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def scalar_of(value: Any, needs_gradient: bool = True) -> Tensor:
+    """Take the scalar out of what a loss function has returned, or raise `LossError`."""
     loss = value[0] if isinstance(value, tuple) and len(value) == 2 else value
     if not (isinstance(loss, Tensor) and loss.is_floating_point() and loss.numel() == 1):
         what = (
@@ -164,7 +166,7 @@ class TrainStep:
         return value
 
     def accumulate(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Only add to `.grad`."""
+        """Run forward and backward and add to `.grad`, without an update."""
         return self._run(args, kwargs, final=False)
 
     @property

@@ -44,11 +44,11 @@ class Trend:
             self.most, self.last_rise, self.rises = count, self.marks, self.rises + 1
 
     def is_multiplying(self) -> bool:
-        """Their number keeps rising at its usual pace, where a bounded queue's has levelled off."""
+        """Whether their number keeps rising at its usual pace, where a bounded queue's levels off."""
         return self.rises >= 2 and self.marks - self.last_rise < self.longest_pause
 
     def is_swelling(self) -> bool:
-        """Their number stays, but their size has risen at most marks in a row, as under repeated `cat`."""
+        """Whether their size has risen at most marks in a row, as under repeated `cat`."""
         return self.swellings >= max(2, self.marks // 2)
 
 
@@ -80,7 +80,10 @@ class Births:
             self.add(storage, UNKNOWN_LINE)
 
     def mark_step(self) -> bool:
-        """Returns whether the heap was searched, which is slow and so is done at steps 1, 2, 4, 8..."""
+        """Mark a step, and say whether the heap was searched.
+
+        That is slow, so it is done at steps 1, 2, 4, 8 and so on.
+        """
         searched = (self.steps + 1).bit_count() == 1
         if searched:
             self.search()

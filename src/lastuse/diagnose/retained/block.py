@@ -1,4 +1,4 @@
-"""`lastuse.leaks`."""
+"""`lastuse.leaks`: the block inside which the leak finder watches."""
 
 from __future__ import annotations
 
@@ -121,7 +121,10 @@ def leaks() -> AbstractContextManager[LeakReport]:
 
 @contextmanager
 def leaks_of_script() -> Iterator[LeakReport]:
-    """For code that cannot call `report.step()`: each step of the first optimizer marks an iteration."""
+    """Find leaks in code that cannot call `report.step()`.
+
+    Each step of the first optimizer marks an iteration.
+    """
     pacer: list[weakref.ref[Optimizer]] = []
 
     def after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:

@@ -17,6 +17,7 @@ _SMALL_VIEW = 1 / 2  # of its storage, at most
 
 
 def cycle_finding(cycle: Cycle, kept: list[Birth], collected: bool) -> Finding:
+    """Make the finding for one garbage cycle."""
     fate = "Garbage in a cycle through autograd's C++ nodes, which the collector cannot free."
     if collected:
         fate = "Garbage that reference counting cannot free, so it waits for the collector."
@@ -26,7 +27,7 @@ def cycle_finding(cycle: Cycle, kept: list[Birth], collected: bool) -> Finding:
 
 
 def merged(findings: Iterable[Finding]) -> Iterable[Finding]:
-    """One finding for all the cycles of one shape from one line."""
+    """Merge the findings for all cycles of one shape from one line."""
     totals: dict[tuple[str, str], Finding] = {}
     for finding in findings:
         first = totals.get(key := (finding.name, finding.source))
@@ -37,7 +38,7 @@ def merged(findings: Iterable[Finding]) -> Iterable[Finding]:
 
 
 def native_holders(keys: Iterable[int], births: Births) -> list[Retainer]:
-    """For storages that live on though nothing in sight keeps them: one holder for each line."""
+    """Make up a holder, one for each line, for storages that nothing in Python keeps."""
     by_source: dict[str, list[int]] = {}
     for key in keys:
         if key in births.alive:
@@ -46,7 +47,10 @@ def native_holders(keys: Iterable[int], births: Births) -> list[Retainer]:
 
 
 def held_findings(holders: list[Retainer], births: Births) -> Iterator[tuple[Finding, list[Birth]]]:
-    """Each storage is charged once: to the holder that keeps the most, or to the nearer of two equals."""
+    """Make the findings for storages that are still held.
+
+    Each storage is charged once: to the holder that keeps the most, or to the nearer of two equals.
+    """
     if births.steps:
         holders = [holder for holder in holders if births.are_growing(births_of(holder.keys, births))]
     charged: set[int] = set()
@@ -58,6 +62,7 @@ def held_findings(holders: list[Retainer], births: Births) -> Iterator[tuple[Fin
 
 
 def births_of(keys: Iterable[int], births: Births) -> list[Birth]:
+    """Look up the records of those storages that the block made."""
     return [birth for key in keys if (birth := births.alive.get(key)) is not None]
 
 

@@ -82,7 +82,7 @@ class Heap:
         self._search(searched)
 
     def holders(self) -> Iterator[Retainer]:
-        """Nearest first. The items of one container have one holder."""
+        """List the holders of tensors, nearest first. The items of one container have one holder."""
         groups: dict[str, list[tuple[Any, Any]]] = {}
         for owner, anchor in self._holds:
             groups.setdefault(self._general_name(owner, anchor), []).append((owner, anchor))

@@ -20,6 +20,7 @@ _BUILT_IN_ATTRIBUTES = frozenset(
 
 
 def describe(value: Any) -> str:
+    """Name an object as the start of a chain of references."""
     if issubclass(type(value), FunctionType | type):
         return str(value.__name__)
     if type(value) is FrameType:

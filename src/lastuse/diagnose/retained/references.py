@@ -24,6 +24,7 @@ def is_anchor_type(kind: type) -> bool:
 
 
 def python_referents(value: Any) -> list[Any]:
+    """The objects that a value refers to, as far as `gc` knows."""
     if type(value) is numpy.ndarray:
         return [value.base]
     return gc.get_referents(value)
@@ -46,10 +47,12 @@ def native_links(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def gradient_of(tensor: Tensor) -> Tensor | None:
+    """A tensor's `.grad`, read without torch's warning for one that has none."""
     return tensor.grad if tensor.is_leaf or tensor.retains_grad else None
 
 
 def referents(value: Any) -> list[Any]:
+    """The objects that a value refers to, from Python or from C++."""
     found = python_referents(value)
     if is_anchor_type(type(value)):
         found += [target for _, target in native_links(value)]
@@ -57,6 +60,7 @@ def referents(value: Any) -> list[Any]:
 
 
 def own_storages(value: Any) -> list[UntypedStorage]:
+    """The storages that a value holds directly."""
     if is_tensor(value):
         return storages_of(value)
     return [value] if type(value) is UntypedStorage else []
@@ -90,7 +94,7 @@ def with_graphs(starts: Iterable[Any]) -> dict[int, Any]:
 
 
 def storage_keys(values: Iterable[Any]) -> list[int]:
-    """Each storage once, in the order met."""
+    """The key of each storage among the values, once, in the order met."""
     return list({storage._cdata: None for value in values for storage in own_storages(value)})
 
 

@@ -27,12 +27,13 @@ class Survey:
 
 
 def young_cycles(births: Births) -> list[Cycle]:
-    """Most cycles, at a cost that does not depend on the size of the whole heap."""
+    """Find the garbage cycles among young objects, at a cost that does not grow with the heap."""
     with DisableTorchFunction():
         return list(find_cycles(with_graphs(young_garbage()), set(births.alive)))
 
 
 def survey(births: Births) -> Survey:
+    """Search the whole heap for what keeps each new storage."""
     if not births.alive:
         return Survey()
     everything = gc.get_objects()  # before the search makes objects of its own

@@ -28,7 +28,7 @@ class Allowance:
 
 
 def from_argument(allow: Allow) -> list[Allowance]:
-    """Patterns with their reasons, or bare patterns, whose reason is a comment in the calling code."""
+    """Read `allow=`: patterns with their reasons, or bare ones whose reason is a comment in the code."""
     if not isinstance(allow, Iterable):
         raise UsageError(f"allow takes a dict from patterns to reasons, or a list of patterns, not {allow!r}")
     items = allow.items() if isinstance(allow, Mapping) else [allow] if isinstance(allow, str) else allow

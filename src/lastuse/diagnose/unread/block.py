@@ -1,4 +1,4 @@
-"""`lastuse.audit`."""
+"""`lastuse.audit`: the block inside which the audit watches."""
 
 from __future__ import annotations
 

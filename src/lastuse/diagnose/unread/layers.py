@@ -17,11 +17,15 @@ _AUTOCASTS = [key for name, key in DispatchKey.__members__.items() if name.start
 
 
 def for_native_kernel() -> AbstractContextManager[object]:
+    """Switch on the layers that a C++ kernel needs, such as lazy conjugation."""
     return _enabling(_LAZY_VALUES)
 
 
 def for_python_kernel(op: OpOverload) -> AbstractContextManager[object]:
-    """The caller's autocast holds inside the kernel, unless the operator has a rule of its own."""
+    """Switch on the layers that a Python kernel needs.
+
+    The caller's autocast holds inside the kernel, unless the operator has a rule of its own.
+    """
     with enable_reentrant_dispatch():
         excluded = excluded_keys()
     callers = [key for key in (*_AUTOCASTS, DispatchKey.ADInplaceOrView) if not excluded.has(key)]

@@ -31,6 +31,7 @@ class Role(IntEnum):
 
 
 def role_of(tensor: Tensor, otherwise: Role) -> Role:
+    """Say whether a tensor is a weight, and else give it the role `otherwise`."""
     base = tensor if tensor._base is None else tensor._base
     if node_of(base) is not None:
         return Role.ACTIVATION

@@ -56,20 +56,24 @@ _FACT_READERS = frozenset(
 
 
 def is_custom(function: object) -> bool:
+    """Whether a function is an operator from outside torch."""
     if isinstance(function, OpOverloadPacket):
         return function._qualified_op_name.partition("::")[0] not in _TORCH_NAMESPACES
     return isinstance(function, OpOverload) and function.namespace not in _TORCH_NAMESPACES
 
 
 def is_watching() -> bool:
+    """Whether this thread's operators are being shown to a `ReadTracker`."""
     return any(isinstance(mode, _Operators) for mode in dispatch_modes())
 
 
 def by_name(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call by their names in the operator's schema."""
     return {**dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)), **kwargs}
 
 
 def storage_keys(value: object) -> list[int]:
+    """The key of the storage of each tensor in a value."""
     return [storage._cdata for tensor in tensors_in(value) if (storage := storage_of(tensor)) is not None]
 
 
@@ -103,7 +107,7 @@ class ReadTracker:
             self.note(storage_keys(value), Use.SHAPE if known or viewed else Use.DATA)
 
     def note_result(self, result: object) -> None:
-        """Whoever gets a storage back may read it."""
+        """Count a returned storage as read, since whoever gets it may read it."""
         with DisableTorchFunction():
             self.note(storage_keys(result), Use.DATA)
 
@@ -111,7 +115,7 @@ class ReadTracker:
         return self.uses[key] if self.blind_spot is None else Use.DATA
 
     def start(self) -> None:
-        """For a built-in node. If it raises, autograd's engine restores both stacks of modes."""
+        """Start watching a built-in node. If that raises, autograd's engine restores both stacks of modes."""
         push_dispatch_mode(self.operators)
         push_function_mode(self.functions)
 

@@ -27,7 +27,7 @@ class AuditReport(Report):
 
     @property
     def failures(self) -> list[Finding]:
-        """What a strict audit raises for. A graph with no backward may yet get one, after the block."""
+        """The findings for which a strict audit raises. A graph with no backward may yet get one."""
         return [finding for finding in self.findings if finding.fixable and finding.kind != "no_backward"]
 
     def conclude(self, evidence: Evidence) -> None:
