@@ -2,19 +2,18 @@
 
 import os
 import re
-import string
 import subprocess
 import sys
 from pathlib import Path
 
 import hf_support
 import pytest
-import transformers
 from memory_support import on_linux
 
 HOME = Path(__file__).parent.parent
 README, MANUAL = HOME / "README.md", sorted((HOME / "docs").glob("*.md"))
-PAGES = [README, HOME / "CHANGELOG.md", *MANUAL]
+TUTORIALS = sorted((HOME / "docs" / "tutorials").glob("*.md"))
+PAGES = [README, HOME / "CHANGELOG.md", *MANUAL, *TUTORIALS]
 SAMPLE = re.compile(r"(?<!<!-- not run -->\n)^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 SHOWS_A_FALLBACK = "eager_parts"  # a sample that reads this is about code that runs as Python
 
@@ -43,21 +42,70 @@ def test_the_samples_of_a_page_run_in_order(page, tmp_path):
     run_samples(page, tmp_path)
 
 
+def stand_in_for_the_hub(page, folder):
+    """A small model in a folder with the name of each that the page takes from the hub."""
+    for name in set(re.findall(r"HuggingFaceTB/[\w.-]+", page.read_text())):
+        hf_support.save_chat_model(folder / name)
+
+
+def run_command(page, start, folder, text=""):
+    """Run the page's one command that starts so."""
+    (line,) = re.findall(rf"^(?:\$ )?({start} .*)", page.read_text(), re.MULTILINE)
+    command, variables = [sys.executable, "-m", *line.split()], os.environ | {"HF_HUB_OFFLINE": "1"}
+    done = subprocess.run(command, cwd=folder, env=variables, input=text, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
 @on_linux
-def test_every_sample_of_the_readme_runs(tmp_path):
-    """A folder with the name of the hub's model stands in for it."""
-    letters = {letter: at for at, letter in enumerate(string.ascii_letters + "Ġ")}  # the last is a space
-    tokenizer = transformers.GPT2Tokenizer(letters, [])
-    model = hf_support.llama(vocab_size=len(tokenizer))
-    for each in (tokenizer, model):
-        each.save_pretrained(tmp_path / "HuggingFaceTB" / "SmolLM2-135M-Instruct")
-    inputs = tokenizer("The capital of France is", return_tensors="pt")
-    expected = tokenizer.decode(model.generate(**inputs, max_new_tokens=20)[0])
-    assert run_samples(README, tmp_path).splitlines()[0] == expected
-    assert "<!-- not run -->" not in README.read_text()
+@pytest.mark.parametrize("page", TUTORIALS, ids=lambda page: page.name)
+def test_a_tutorial_runs_and_prints_what_it_shows(page, tmp_path):
+    """Apart from the figures, and from what a model says."""
+    stand_in_for_the_hub(page, tmp_path)
+    printed = run_samples(page, tmp_path)
+    labels = re.findall(r"^```text\n((?:lastuse )?[A-Za-z]+(?::|  ))", page.read_text(), re.MULTILINE)
+    assert printed and [label for label in labels if label not in printed] == []
+    assert "<!-- not run -->" not in page.read_text()
 
 
-def test_links_lead_to_files():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())]
+@on_linux
+def test_the_readme_chats(tmp_path):
+    stand_in_for_the_hub(README, tmp_path)
+    done = run_command(README, "lastuse chat", tmp_path, "Hello\n\nAgain\n")
+    assert [len(reply) for reply in done.stdout.splitlines()] == [6, 6]
+    assert len(re.findall(r"lastuse: 6 tokens at [\d.]+ tokens/s, peak ", done.stderr)) == 2
+
+
+@on_linux
+def test_the_readme_trains_with_one_line_and_with_none(tmp_path):
+    (sample,) = SAMPLE.findall(README.read_text())
+    (tmp_path / "train.py").write_text(re.sub(r".*lastuse.*\n", "", sample))
+    done = run_command(README, "lastuse exec", tmp_path)
+    assert done.stdout == run_samples(README, tmp_path) == "loss 2.3\n"
+    assert "lastuse: peak" in done.stderr
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_to_files_and_their_headings():
+    pattern = re.compile(r"\]\(([^)#:]*)(?:#([^)]+))?\)")
+    links = [(page, *link) for page in PAGES for link in pattern.findall(page.read_text())]
     assert links
-    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+    assert [(page.name, file) for page, file, _ in links if not (page.parent / file).exists()] == []
+    assert [
+        (page.name, file, anchor)
+        for page, file, anchor in links
+        if anchor and anchor not in anchors(page.parent / file if file else page)
+    ] == []
+
+
+def test_the_source_names_only_pages_that_exist():
+    named = {
+        name
+        for path in (HOME / "src").rglob("*.py")
+        for name in re.findall(r"docs/[\w/-]+\.md", path.read_text())
+    }
+    assert named and [name for name in named if not (HOME / name).exists()] == []
