@@ -103,7 +103,7 @@ class Stretch:
         names = tuple(node.name for node in placeholders)
         self.dispatcher = Dispatcher(Target(graph.forward, (), names=names), settings)
         saved = (name for name in names if frees_inputs and not name.startswith(_HELD_ELSEWHERE))
-        self._variant = _FreesSaved(frozenset(saved))
+        self._variant = _FreesSaved(saved=frozenset(saved))
         for at, node in enumerate(placeholders):
             example, path = node.meta.get("val"), f"0.{at}"
             if isinstance(example, torch.Tensor):
@@ -121,7 +121,7 @@ class Stretch:
             return prepared.run()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _FreesSaved(Inference):
     """A graph that drops each of the `saved` inputs at its last use, as eager's backward does."""
 
