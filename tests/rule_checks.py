@@ -8,7 +8,7 @@ from checks import assert_same, magnitude
 from lastuse.analysis.dependence import Dependence
 from lastuse.analysis.liveness import Liveness
 from lastuse.analysis.regions import Region
-from lastuse.analysis.splits import Cut, OverlapSplitter, Splitter
+from lastuse.analysis.splits import Cut, splitter_for
 from lastuse.capture import tracing
 from lastuse.engines import build_runner
 from lastuse.ir.builder import dense
@@ -82,12 +82,10 @@ def _loops(block, axis):
     if axis.window and seed.tensor.shape[dim] < 2 * axis.window.stride:
         return
     rows = axis.window.stride if axis.window else seed.tensor.shape[dim] // extent
-    split = (OverlapSplitter if axis.window else Splitter)(lambda _: [axis], extent).split(
-        op, seed, Cut(dim, rows)
-    )
+    split = splitter_for(lambda _: [axis], extent).split(op, seed, Cut(dim, rows))
     splits, liveness = {0: split}, Liveness(block, operators)
     for position, (copy, part) in enumerate(zip(block.ops[1:], split.results, strict=False), 1):
-        splits[position] = Splitter(operators.axes, extent).split(copy, copy.args[0], part)
+        splits[position] = splitter_for(operators.axes, extent).split(copy, copy.args[0], part)
     for count, step in ((1, 1), (None, 3)):
         tiled = tile(liveness, Dependence(block, liveness.aliases), Region(extent, splits, 0), 0, count)
         yield block.with_ops(tiled.with_loop(step, tiled.body).ops)

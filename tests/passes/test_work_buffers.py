@@ -1,8 +1,13 @@
 """A buffer that each block of a loop overwrites does not keep the loop from being tiled."""
 
+import copy
+
 import pytest
 import torch
-from checks import check, operators
+import transformers
+from checks import assert_same_gradients, check, operators
+
+import lastuse
 
 
 def operands():
@@ -93,3 +98,17 @@ def is_broadcast_into(x, weight):
 )
 def test_a_buffer_whose_older_contents_matter_is_eagers(function):
     check(function, operands, 1e-5)
+
+
+def test_the_loss_of_trls_head_fits_in_little_more_than_the_models_own():
+    add_fused_lm_head = pytest.importorskip("trl.trainer.utils").add_fused_lm_head
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=4096, use_cache=False, **sizes))
+    reference, ids = copy.deepcopy(model), torch.randint(4096, (4, 256))
+    add_fused_lm_head(model)
+    inputs = {"input_ids": ids, "labels": ids}
+    own = lastuse.compile(model, kwargs=inputs, train=True, budget="min").plan.peak_bytes
+    fast = lastuse.compile(model, train=True, budget=int(1.2 * own), whole=True)
+    fast(**inputs, fused_lm_head=True).loss.backward()
+    reference(**inputs).loss.backward()
+    assert_same_gradients(model, reference, 1e-4)

@@ -170,7 +170,7 @@ def spoiled_rows(ops: Sequence[Op], splits: dict[int, Split]) -> dict[Var, tuple
         inherited = [spoiled.get(var, (0, 0)) for var in op.operands]
         start, end = (max(rows) for rows in zip((0, 0), *inherited, strict=True))
         if window is not None:
-            start = -(-(start * window.spread + window.before) // window.stride)
-            end = -(-(end * window.spread + window.after) // window.stride)
+            start = max(-(-(start * window.spread + window.before) // window.stride), 0)
+            end = max(-(-(end * window.spread + window.after) // window.stride), 0)
         spoiled.update(dict.fromkeys(op.results, (start, end)))
     return spoiled

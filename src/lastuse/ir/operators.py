@@ -28,8 +28,8 @@ def is_attention(op: Op) -> bool:
 
 
 def may_slide_window(op: Op) -> bool:
-    """Whether it is a convolution or a pooling, of any library, forward or backward."""
-    return "conv" in op.name or "pool" in op.name
+    """Whether it is a convolution, a pooling or a framing, of any library, forward or backward."""
+    return any(word in op.name for word in ("conv", "pool", "unfold", "im2col", "col2im"))
 
 
 class HeapReason(StrEnum):

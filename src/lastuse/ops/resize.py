@@ -132,6 +132,8 @@ def _changes(name: str, given: dict[str, Any], result: TensorType, dim: int, sta
         return {key: normal(given[key] + start)}
     if name in ("cdist", "_cdist_forward") and dim >= result.rank - 2 and not given["compute_mode"]:
         return {"compute_mode": BY_PRODUCT}
+    if name == "col2im":
+        return {"output_size": result.shape[-2:]}
     if name == "affine_grid_generator":
         return {"size": (result.shape[0], *given["size"][1:])}
     if name == "repeat" and _is_broadcast(given["self"], dim, result):

@@ -27,12 +27,15 @@ from lastuse.passes.gpu_forms import (
 from lastuse.passes.group_norms import lay_out_group_norms
 from lastuse.passes.heads import repeat_heads
 from lastuse.passes.in_place import reuse_in_place
+from lastuse.passes.lookups import hoist_lookups
 from lastuse.passes.losses import divide_means_once, fuse_cross_entropy_backward, split_cross_entropy
 from lastuse.passes.masks import leave_rows_in_place
 from lastuse.passes.purify import purify, purify_pieces
 from lastuse.passes.recurrent import drop_workspaces
 from lastuse.passes.release import release
+from lastuse.passes.segments import segment_buffers
 from lastuse.passes.shape_only import replace_shape_only
+from lastuse.passes.signals import name_frames, trim_by_padding
 from lastuse.passes.slices import detach_small_results, hoist_slices
 from lastuse.passes.stage import Pass, PassContext, Stage, inexact
 from lastuse.passes.unread_results import drop_unread_results
@@ -53,6 +56,7 @@ CANONICALISE = Stage(
     (
         Pass("split_dropout", lambda block, context: split_dropout(block, context.operators)),
         Pass("drop_workspaces", lambda block, _: drop_workspaces(block)),
+        Pass("name_frames", lambda block, _: name_frames(block)),
         Pass("purify", lambda block, context: purify(block, context.operators)),
         Pass("simplify_views", lambda block, context: simplify_views(block, context.operators)),
         _DEAD_CODE,
@@ -104,11 +108,22 @@ PREPARE = Stage(
             when=inexact,
         ),
         Pass(
+            "hoist_lookups",
+            lambda block, context: hoist_lookups(block, context.operators, context.sizes),
+            when=inexact,
+        ),
+        Pass(
+            "trim_by_padding", lambda block, context: trim_by_padding(block, context.operators), when=inexact
+        ),
+        Pass(
             "distribute_sums", lambda block, context: distribute_sums(block, context.operators), when=inexact
         ),
         _DEAD_CODE,
         Pass("replace_shape_only", lambda block, context: replace_shape_only(block, context.operators)),
         _DEAD_CODE,
+        Pass(
+            "segment_buffers", lambda block, context: segment_buffers(block, context.operators), when=inexact
+        ),
         Pass("hoist_slices", lambda block, context: hoist_slices(block, context.operators, context.exact)),
         Pass(
             "detach_small_results",

@@ -7,13 +7,14 @@ fewer rows. A small view that is returned is copied, so that it does not keep a 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from lastuse.analysis.aliases import Aliases, aliases_in
 from lastuse.analysis.profile import bytes_of
 from lastuse.ir.builder import Builder, dense, narrowed, resized
-from lastuse.ir.nodes import Block, Op, Var
+from lastuse.ir.nodes import Block, Op, Var, map_variables
 from lastuse.ir.operators import Axis, Operators
 from lastuse.ir.sizes import Size, Sizes, normal, same
 from lastuse.ir.types import TensorType
@@ -64,7 +65,7 @@ def _plan(block: Block, aliases: Aliases, operators: Operators, exact: bool) -> 
         allowed = rows and not (exact and op.result.tensor.is_floating) and aliases.is_plain(op.result)
         allowed = allowed and aliases.facts[position].is_pure and not op.result.tensor.depends_on_data
         axis = (
-            _axis(op, rows, operators)
+            axis_along(op, rows.dim, operators)
             if rows and allowed and all(map(aliases.is_plain, op.operands))
             else None
         )
@@ -80,14 +81,30 @@ def _plan(block: Block, aliases: Aliases, operators: Operators, exact: bool) -> 
     return plans
 
 
-def _axis(op: Op, rows: _Rows, operators: Operators) -> Axis | None:
-    size = op.result.tensor.shape[rows.dim]
+def row_axes(op: Op, operators: Operators) -> Iterator[Axis]:
+    """The axes along which each row of the results comes from the same row of the operands."""
     for axis in operators.axes(op):
-        pairs = zip(op.operands, axis.operands, strict=True)
-        alike = all(dim is None or same(var.tensor.shape[dim], size) for var, dim in pairs)
-        if axis.results == (rows.dim,) and axis.window is None and not axis.groups and alike:
-            return axis
-    return None
+        if (
+            axis.results
+            and all(isinstance(dim, int) for dim in axis.results)
+            and not (axis.window or axis.groups)
+        ):
+            pairs = zip((*op.results, *op.operands), (*axis.results, *axis.operands), strict=True)
+            size, *others = (var.tensor.shape[dim] for var, dim in pairs if isinstance(dim, int))
+            if all(same(other, size) for other in others):
+                yield axis
+
+
+def axis_along(op: Op, dim: int, operators: Operators) -> Axis | None:
+    """The one of those that runs along `dim` of the only result."""
+    return next((axis for axis in row_axes(op, operators) if axis.results == (dim,)), None)
+
+
+def on_any_rows(call: Op, axis: Axis, operators: Operators) -> Sequence[Op] | None:
+    """A call on some rows, mended. None if it matters where they were, as it does to a triangle."""
+    mended = [operators.resize(call, axis, start) for start in (0, 1)]
+    first, second = (map_variables(ops[-1].args, lambda _: None) for ops in mended)
+    return mended[0] if first == second else None
 
 
 def _sliced_rows(op: Op) -> _Rows | None:

@@ -6,6 +6,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
+from math import inf
 from typing import TypeVar
 
 import sympy
@@ -126,14 +127,17 @@ class ProfiledBlock:
                 for factor in (normal(sympy.gcd(extent, other)) for other in dict.fromkeys(refused)):
                     if factor not in extents and evaluate(factor, self.sizes) > 1 and len(extents) < _EXTENTS:
                         extents.append(factor)
-            if self._has_windows and isinstance(size, int) and dim >= 1:
+            if isinstance(size, int) and dim >= self._first_window_dim:
                 for rows in (rows for rows in _OVERLAP_ROWS if size >= 6 * rows):
                     yield from follow(Cut(dim, rows), None)[0]
 
     @cached_property
-    def _has_windows(self) -> bool:
-        axes = self.liveness.operators.axes
-        return any(axis.window for op in self.block.ops if may_slide_window(op) for axis in axes(op))
+    def _first_window_dim(self) -> float:
+        """The first dimension in which tiles may overlap. 0 is a batch, unless a window slides along it."""
+        axes = (
+            axis for op in self.block.ops if may_slide_window(op) for axis in self.liveness.operators.axes(op)
+        )
+        return min((int(axis.operands[0] != 0) for axis in axes if axis.window), default=inf)
 
     def during(self, span: range, ops: tuple[Op, ...]) -> tuple[list[int], list[int]]:
         """The bytes alive before and during each of `ops`, if they replaced those in `span`."""

@@ -74,10 +74,18 @@ def beside_diagonal(call: KernelCall) -> Iterator[Axis]:
 
 
 @rule("unfold unfold_backward")
-def beside_windows(call: KernelCall) -> Iterator[Axis]:
-    rank = min(call.out.rank, call.type().rank)
-    for dim in call.other_dims("dim" if "dim" in call.given else "dimension", rank):
-        yield call.axis(dim, **call.everywhere(dim))
+def frames(call: KernelCall) -> Iterator[Axis]:
+    """Framing is a window as a convolution's is, and its backward, an overlap-add, as a transposed one's."""
+    rank, is_backward = min(call.out.rank, call.type().rank), "dim" in call.given
+    along, size, step = call.dims("dim" if is_backward else "dimension", rank), call["size"], call["step"]
+    for dim in range(rank):
+        if dim not in along:
+            yield call.axis(dim, **call.everywhere(dim))
+        elif not is_backward and isinstance(step, int):
+            yield call.axis(dim, Window(stride=step), self=dim)
+        elif is_backward and call.out.is_static and isinstance(size, int) and isinstance(step, int):
+            beyond = call.out.shape[dim] - call.type().shape[dim] * step
+            yield call.axis(dim, Window(1, step, max(size - step, 0), max(beyond, 0)), grad_in=dim)
 
 
 @rule("lastuse.assign")
@@ -94,13 +102,16 @@ def beside_parts(call: KernelCall) -> Iterator[Axis]:
 
 @rule("pad constant_pad_nd")
 def pad(call: KernelCall) -> Iterator[Axis]:
-    amounts = call["pad"]
+    """A constant padding may be negative, and so trim."""
+    amounts, is_constant = call["pad"], call["mode"] in (None, "constant")
     for dim in range(call.out.rank):
         place = 2 * (call.out.rank - 1 - dim)
         ends = amounts[place : place + 2]
-        if not ends or (ends == (0, 0) and call["mode"] in (None, "constant")):
+        if not ends or (ends == (0, 0) and is_constant):
             yield call.axis(dim, self=dim)
-        elif call["mode"] != "circular" and all(isinstance(end, int) and end >= 0 for end in ends):
+        elif call["mode"] != "circular" and all(
+            isinstance(end, int) and (end >= 0 or is_constant) for end in ends
+        ):
             yield call.axis(dim, Window(1, 1, *ends), self=dim)
 
 

@@ -77,8 +77,8 @@ def _spatial_rank(call: KernelCall) -> int:
     max_pool2d_with_indices max_pool3d_with_indices max_pool2d_with_indices_backward
     max_pool3d_with_indices_backward avg_pool2d_backward avg_pool3d_backward _adaptive_avg_pool2d_backward
     _adaptive_avg_pool3d_backward adaptive_max_pool2d_backward adaptive_max_pool3d_backward max_unpool2d
-    max_unpool3d fractional_max_pool2d_backward fractional_max_pool3d_backward reflection_pad1d
-    reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
+    max_unpool3d fractional_max_pool2d_backward fractional_max_pool3d_backward
+    reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d
     reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward replication_pad1d_backward
     replication_pad2d_backward replication_pad3d_backward _upsample_bilinear2d_aa _upsample_bicubic2d_aa
     _upsample_lanczos2d_aa _upsample_bilinear2d_aa_backward _upsample_bicubic2d_aa_backward
@@ -162,9 +162,30 @@ def shuffle(call: KernelCall) -> Iterator[Axis]:
 
 @rule("im2col col2im")
 def patches(call: KernelCall) -> Iterator[Axis]:
-    """By sample and by channel. A channel's patches lie together."""
-    for dim in range(max(call.type().rank, call.out.rank) - 2):
+    """By sample, by channel, and along a signal, whose patches form a single row or column."""
+    is_folding = call.out.rank > call.type().rank
+    image, columns = (call.out, call.type()) if is_folding else (call.type(), call.out)
+    for dim in range(image.rank - 2):
         yield call.axis(dim, self=dim)
+    for place in (0, 1) if image.is_static else ():
+        size, stride, padding, dilation = (
+            _at(call[name], place) for name in ("kernel_size", "stride", "padding", "dilation")
+        )
+        dim, span = image.rank - 2 + place, dilation * (size - 1) + 1
+        if columns.shape[-1] != (count := (image.shape[dim] + 2 * padding - span) // stride + 1):
+            continue
+        if is_folding:
+            before, after = span - stride - padding, image.shape[dim] + padding - count * stride
+            yield call.axis(dim, Window(1, stride, max(before, 0), max(after, 0)), self=columns.rank - 1)
+        else:
+            yield call.axis(columns.rank - 1, Window(stride, 1, padding, padding), self=dim)
+
+
+@rule("reflection_pad1d replication_pad1d")
+def signal_padding(call: KernelCall) -> Iterator[Axis]:
+    yield from by_plane(call)
+    if all(isinstance(end, int) and end >= 0 for end in call["padding"]):
+        yield call.axis(call.out.rank - 1, Window(1, 1, *call["padding"]), self=call.out.rank - 1)
 
 
 @rule("channel_shuffle")
