@@ -83,6 +83,7 @@ check = torch._check
 version_getter = torch.Tensor._version.__get__  # type: ignore[attr-defined]
 
 grouped_mm = torch._grouped_mm
+CUSTOM_FUNCTION_CALL = "custom_function_call"  # the operator that takes a custom function through `vmap`
 
 CLAMPS_SLICES = torch.__version__ >= "2.13"  # before, a fake slice to a variable end has an unknown size
 

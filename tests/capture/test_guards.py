@@ -1,5 +1,6 @@
 """A call sees every change to what the model's Python read, and is not captured again for any other."""
 
+import abc
 import argparse
 import array
 import collections
@@ -132,6 +133,16 @@ CHANGES = {
     "an exception": (lambda: with_k(ValueError()), k_of, set_k),
     "a Python module": (lambda: with_k(types.ModuleType("settings")), k_of, set_k),
     "a computed name": (lambda: with_k(types.ModuleType("settings")), lambda m: getattr(m, chr(107)), set_k),
+    "a computed name in a class": (
+        lambda: type("Settings", (), {"k": 2.0}),
+        lambda c: getattr(c, chr(107)),
+        set_k,
+    ),
+    "a computed name that is absent": (
+        lambda: type("Settings", (), {}),
+        lambda cls: 2 + hasattr(cls, chr(113) * 2),
+        lambda cls: setattr(cls, "q" + "q".lower(), 1),
+    ),
     "vars": (Plain, lambda item: sum(vars(item).values()), set_k),
     "a module's vars": (lambda: with_k(nn.ReLU()), lambda item: vars(item)[chr(107)], set_k),
     "a missing attribute": (argparse.Namespace, lambda item: getattr(item, "k", 2.0), set_k),
@@ -410,3 +421,28 @@ def test_capture_leaves_classes_and_a_profiler_as_they_were():
         later()
     assert later.__code__ in [entry.code for entry in profiler.getstats()]
     assert "__getattribute__" not in {*vars(Plain), *vars(nn.Module)}
+
+
+@pytest.mark.parametrize(
+    "look_up", [lambda owner, name: getattr(owner, name), lambda owner, name: vars(owner)[name]]
+)
+def test_a_model_with_an_abstract_base_may_compute_names(look_up):
+    class Block(nn.Module, abc.ABC):
+        def forward(self, x):
+            return look_up(torch.nn.functional, "gelu")(x)
+
+    assert torch.equal(lastuse.compile(Block(), whole=True)(X), Block()(X))
+
+
+def test_what_getattr_was_not_asked_for_is_not_guarded():
+    class Block(nn.Module):
+        gain, calls, stream = 2.0, 0, iter(())
+
+        def forward(self, x):
+            return x * getattr(type(self), "GAIN".lower())
+
+    fast = lastuse.compile(Block(), whole=True)
+    for Block.calls in range(3):
+        assert torch.equal(fast(X), X * 2)
+    assert fast._lastuse_forward.dispatcher.captures.count == 1
+    assert "getattr" not in globals()

@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from hf_support import prompts
+from torch import nn
 from torch.testing import assert_close
 
 import lastuse
@@ -118,3 +119,25 @@ def test_the_arena_does_not_take_back_the_saving_beside_a_large_cache():
 
     plan = lastuse.estimate(prefill, torch.empty(4096, 1024, device="meta"))
     assert plan.peak_bytes < (12 + 2) * 16 * 2**20 < plan.eager_bytes
+
+
+def test_a_mask_that_is_made_with_vmap_is_captured():
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config={**sizes, "num_key_value_heads": 1, "head_dim": 16, "vocab_size": 100},
+        vision_config={**sizes, "image_size": 56, "patch_size": 14},
+        mm_tokens_per_image=4,
+        image_token_index=99,
+    )
+    model = transformers.Gemma3ForConditionalGeneration(config).eval()
+    nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight)
+    fast = lastuse.compile(model, whole=True)
+    for row in ([5, 99, 99, 99, 99, 6, 7, 8], [5, 6, 7, 99, 99, 99, 99, 8]):
+        ids = torch.tensor([row])
+        inputs = {
+            "input_ids": ids,
+            "token_type_ids": (ids == 99).long(),
+            "pixel_values": torch.randn(1, 3, 56, 56),
+        }
+        with torch.no_grad():
+            assert_close(fast(**inputs).logits, model(**inputs).logits)

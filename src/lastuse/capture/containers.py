@@ -118,7 +118,7 @@ def _named(mapping: dict[str, Any], names: set[str] | None) -> Entries:
     found = (
         dict(mapping) if names is None else {key: mapping[key] for key in filter(names.__contains__, mapping)}
     )
-    for name in ("forward", "type", "range"):
+    for name in ("forward", "type", "range", "getattr", "hasattr"):
         if isinstance(found.get(name), Transparent) and (original := found.pop(name).original) is not None:
             found[name] = original
     return found

@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from fractions import Fraction
+from functools import lru_cache
+from types import CodeType
 from typing import Any
 
 import sympy
@@ -47,20 +49,39 @@ class _Type(type, metaclass=_TypeOfType):
     """What the model's code finds under the name `type`."""
 
 
-DISGUISED_BUILTINS: dict[str, type] = {"type": _Type, "range": Range}
+DISGUISED_BUILTINS: dict[str, Any] = {"type": _Type, "range": Range}
+
+
+class LookUp(Transparent):
+    """Stands in for `getattr` or `hasattr`, and tells `on_name` each name that is asked for."""
+
+    def __init__(self, function: Callable[..., Any], on_name: Callable[[str], None]) -> None:
+        self._function, self._on_name = function, on_name
+
+    def __call__(self, /, *args: Any) -> Any:
+        if len(args) > 1 and isinstance(args[1], str):
+            self._on_name(args[1])
+        caller = sys._getframe(1)  # what a stand-in answers depends on who asks
+        code = _call_at(caller.f_code.co_filename, caller.f_lineno)
+        return eval(code, caller.f_globals, {"__function": self._function, "__args": args})
+
+
+@lru_cache(maxsize=1 << 10)
+def _call_at(file: str, line: int) -> CodeType:
+    return compile("__function(*__args)", file, "eval").replace(co_firstlineno=line)
 
 
 @contextmanager
-def disguising(name: str, namespace: dict[str, Any]) -> Iterator[None]:
-    """Put one of the `DISGUISED_BUILTINS` among the globals of a module, unless that has its own."""
+def disguising(name: str, disguise: Any, namespace: dict[str, Any]) -> Iterator[None]:
+    """Put a stand-in for a builtin among the globals of a module, unless that has its own."""
     if name in namespace:
         yield
         return
-    namespace[name] = DISGUISED_BUILTINS[name]
+    namespace[name] = disguise
     try:
         yield
     finally:
-        if namespace.get(name) is DISGUISED_BUILTINS[name]:
+        if namespace.get(name) is disguise:
             del namespace[name]
 
 

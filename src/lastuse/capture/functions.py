@@ -31,6 +31,7 @@ from lastuse.capture.trees import is_value
 from lastuse.devices.settings import is_autocasting
 from lastuse.errors import CaptureError
 from lastuse.internals import (
+    CUSTOM_FUNCTION_CALL,
     NO_TORCH_FUNCTION,
     HigherOrderOperator,
     below_autograd,
@@ -122,7 +123,7 @@ class Functions(TorchFunctionMode):
         return self._originals.get(id(result), result)
 
     def _call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if isinstance(function, HigherOrderOperator):
+        if isinstance(function, HigherOrderOperator) and function.name() != CUSTOM_FUNCTION_CALL:
             with self:
                 return record_control_flow(self.recorder, function, args, kwargs)
         if (replacement := _REPLACEMENTS.get(function)) is not None:

@@ -24,7 +24,7 @@ from torch import nn
 
 from lastuse.capture.attributes import Attributes, Key
 from lastuse.capture.containers import namespace_of
-from lastuse.capture.disguises import DISGUISED_BUILTINS, disguising
+from lastuse.capture.disguises import DISGUISED_BUILTINS, LookUp, disguising
 from lastuse.capture.links import is_carrier, mentions
 from lastuse.capture.locks import LOCK_METHODS, HeldLocks
 from lastuse.capture.lru_caches import LruCache
@@ -52,7 +52,7 @@ from lastuse.capture.writes import (
     withdraw_warning,
 )
 from lastuse.errors import CaptureError
-from lastuse.support.user_code import Origin, origin_of
+from lastuse.support.user_code import Origin, namespace_origin, origin_of
 
 # What these do has no bearing on a result, whatever code they call.
 _ASIDES = ("importlib._bootstrap", "logging", "warnings", "traceback", "linecache", "inspect")
@@ -153,7 +153,7 @@ class Listener:
         self._cached_code: dict[int, list[LruCache]] = {}
         self._interrupts = _interrupts()
         self._entered: dict[int, tuple[CodeType, dict[str, Any]]] = {}
-        self._disguised: dict[int, dict[str, Any]] = {}  # the globals of code that calls `type` or `range`
+        self._disguised: dict[int, dict[str, Any]] = {}  # the globals of code that calls such a builtin
         self._builtins: tuple[str, ...] = ()  # those that are disguised in this run
         self._loans = ExitStack()
         self._locks = HeldLocks()
@@ -315,13 +315,24 @@ class Listener:
             if _has_models_code(frame):
                 self._report(self.reads.code, code, namespace)
                 is_new = id(namespace) not in self._disguised and origin_of(frame) is not Origin.MACHINERY
-                if is_new and not mentions(code).globals.isdisjoint(self._builtins):
+                if is_new and not mentions(code).globals.isdisjoint(self._disguises(namespace)):
                     self._disguised[id(namespace)] = namespace
                     self._disguise_builtins(namespace)
 
     def _disguise_builtins(self, namespace: dict[str, Any]) -> None:
-        for name in self._builtins:
-            self._loans.enter_context(disguising(name, namespace))
+        for name, disguise in self._disguises(namespace).items():
+            self._loans.enter_context(disguising(name, disguise, namespace))
+
+    def _disguises(self, namespace: dict[str, Any]) -> dict[str, Any]:
+        """The builtins that are replaced in a module. The user's code is heard looking up computed names."""
+        found = {name: DISGUISED_BUILTINS[name] for name in self._builtins}
+        if namespace_origin(namespace) is Origin.USER:
+            found |= {function.__name__: LookUp(function, self._hear_name) for function in (getattr, hasattr)}
+        return found
+
+    def _hear_name(self, name: str) -> None:
+        if self._thread == threading.get_ident():
+            self._report(self.reads.name, name)
 
     def _leave_aside(self, frame: FrameType, result: Any) -> None:
         if self._refusal is None:

@@ -89,7 +89,7 @@ class Reads:
         self.owners: dict[int, list[Held]] = {}  # the attributes of the objects whose lookups are heard
         self._can_hear = can_hear
         self._seen: dict[int, Any] = {id(item): item for item in _ELSEWHERE}
-        self._reflects = False  # whether the user's code looks up attributes by names that it computes
+        self._reflects = False  # whether the user's code looks up attributes by names that are not heard
         self._namespaces: list[Held] = []  # of classes and Python modules
         self._users: list[Held] = []  # those of them that are the user's
         self._entered: dict[int, types.CodeType] = {}
@@ -103,9 +103,15 @@ class Reads:
         """The run is about to look up an attribute of one of the `owners`, or all of them."""
         for held in self.owners[id(owner)]:
             self._follow(held, held.before.keys() if name is None else {name})
-        if name is not None and name not in self.names:
-            self.mention({name})
+        if name is not None:
+            self.name(name)
         self._advance()
+
+    def name(self, name: str) -> None:
+        """The run is about to look up this attribute, perhaps in a class or a Python module."""
+        if name not in self.names:
+            self.mention({name})
+            self._advance()
 
     def code(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
         """The run is about to enter `code`, whose globals are `namespace`."""
@@ -125,7 +131,8 @@ class Reads:
             self._follow(self._hold(Names(vars(builtins), set()), "builtins", is_wide=True), added)
         if is_users and named.globals & _ANY_GLOBAL:
             self._follow(held, (named.attributes & held.before.keys()) or _ordinary_names(held))
-        if is_users and not self._reflects and _ANY_ATTRIBUTE & (named.globals | named.attributes):
+        unheard = named.globals if "getattr" in held.before else named.globals - {"getattr"}
+        if is_users and not self._reflects and _ANY_ATTRIBUTE & (unheard | named.attributes):
             self._reflects = True
             self.mention({name for other in self._users for name in _ordinary_names(other)})
         for name, module in named.imported(namespace).items():
@@ -365,4 +372,5 @@ def _whole(container: Container) -> Container:
 
 
 def _ordinary_names(held: Held) -> set[str]:
-    return {name for name in held.before if not name.startswith("__")}
+    """Not those under which Python keeps its own records, such as those of an abstract class."""
+    return {name for name in held.before if not name.startswith(("__", "_abc_"))}
