@@ -30,6 +30,10 @@ class UnsupportedCall(CaptureError, UsageError):
     """A call has an argument or a result that no program can stand for."""
 
 
+class CheckFailed(Error, AssertionError, RuntimeError, ValueError):
+    """A check in a program has failed. A caller sees this only where the model's Python is not at hand."""
+
+
 class BudgetError(Error):
     """No plan fits. `smallest` is a budget, in bytes, that works."""
 

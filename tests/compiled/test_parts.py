@@ -113,7 +113,7 @@ def test_a_function_has_its_modules_planned():
 @pytest.mark.runs_as_python
 def test_the_models_own_error_passes():
     def checked(x):
-        if x.isnan().any():
+        if x.numpy() != 0:
             raise FloatingPointError
         return x
 

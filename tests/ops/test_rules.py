@@ -37,7 +37,15 @@ def reductions(x):
     kinds += (torch.prod, torch.argmax, torch.argmin, torch.max, torch.min, torch.median, torch.var_mean)
     found = [kind(x, 1, keepdim=keep) for kind in (*kinds, torch.std_mean) for keep in (False, True)]
     found += [x.sum(), x.mean((0, -1)), x.max(), x.min(), x.norm(dim=0), aten.norm(x, 2, [1])]
-    return [*found, (x > 0).any(2), (x > 0).all(0), (x > 0).sum(1), x.count_nonzero(1)]
+    return [
+        *found,
+        (x > 0).any(2),
+        (x > 0).all(0),
+        aten._is_all_true(x > -2),
+        aten._is_any_true(x > 2),
+        (x > 0).sum(1),
+        x.count_nonzero(1),
+    ]
 
 
 def scans(x):
@@ -317,6 +325,20 @@ def channels(x, w):
     ]
 
 
+def signals(x):
+    found = [F.pad(x, ends) for ends in ((-3, -9), (-2, 5))]
+    found += [aten.reflection_pad1d(x, (4, 2)), aten.replication_pad1d(x, (1, 3))]
+    for size, step in ((8, 2), (7, 3), (2, 4)):
+        found += [
+            frames := x.unfold(2, size, step),
+            aten.unfold_backward(frames.sin(), x.shape, 2, size, step),
+        ]
+    for options in ({"stride": (1, 3)}, {"stride": (1, 2), "padding": (0, 3), "dilation": (1, 2)}):
+        found.append(columns := F.unfold(x[:, :, None], (1, 5), **options))
+        found.append(F.fold(columns.sin(), (1, x.size(2)), (1, 5), **options))
+    return [*found, F.fold(F.unfold(x[..., None], (4, 1), stride=2).sin(), (x.size(2), 1), (4, 1), stride=2)]
+
+
 def resampling(x):
     modes = {"nearest": [None], "nearest-exact": [None], "bilinear": [False, True], "bicubic": [False, True]}
     found = [
@@ -360,6 +382,7 @@ CASES = {
     vectors: lambda: [r(3, 5, 4), r(5, 4)],
     selections: lambda: [r(3, 5, 4)],
     channels: lambda: [r(2, 4, 6, 8), r(8, 4, 3, 3)],
+    signals: lambda: [r(2, 3, 101)],
     resampling: lambda: [r(1, 2, 6, 5)],
     lstm: lambda: [r(3, 5, 4).float(), r(1, 5, 4).float(), r(16, 4).float()],
 }

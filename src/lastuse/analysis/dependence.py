@@ -6,7 +6,9 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from lastuse.analysis.aliases import Aliases
-from lastuse.ir.nodes import Block, Var
+from lastuse.ir.cut import CUT
+from lastuse.ir.nodes import Block, Op, Var
+from lastuse.ir.operators import Facts
 
 
 @dataclass
@@ -34,11 +36,16 @@ class Dependence:
         self.follows: list[list[int]] = []
         histories: dict[Var | str, _History] = defaultdict(_History)
         pinned_written = any(map(aliases.is_pinned, aliases.writers))
+        has_checks = any(facts.checks for facts in aliases.facts)
         for position, (op, facts) in enumerate(zip(block.ops, aliases.facts, strict=True)):
             for var in op.uses:
                 self.consumers[var].append(position)
-            accesses: dict[Var | str, str] = {"effects": "write"} if facts.ordered else {}
             written = aliases.roots_of(facts.writes)
+            accesses: dict[Var | str, str] = {"effects": "write"} if facts.ordered else {}
+            if facts.checks:
+                accesses = {"checks": "write"}
+            elif has_checks and (_is_irrevocable(op, facts) or not self.producer.keys() >= set(written)):
+                accesses["checks"] = "read"
             if aliases.writers and not facts.is_view:
                 for root in aliases.reads[position]:
                     kind = "read" if root not in written else "add" if facts.accumulates else "write"
@@ -60,6 +67,11 @@ class Dependence:
     def predecessors(self, position: int) -> list[int]:
         producers = (self.producer.get(var) for var in self._block.ops[position].uses)
         return [*(at for at in producers if at is not None), *self.follows[position]]
+
+
+def _is_irrevocable(op: Op, facts: Facts) -> bool:
+    """Whether it may have an effect other than a draw, which rewinding the generator undoes."""
+    return facts.ordered and (facts.opaque or op.name == CUT or not op.is_kernel)
 
 
 def _is_total(root: Var, aliases: Aliases) -> bool:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 
+from lastuse.analysis.aliases import Aliases
 from lastuse.capture.containers import Container
 from lastuse.capture.effects import Effect, SetUp, kept
 from lastuse.capture.functions import Questions
@@ -24,10 +26,12 @@ from lastuse.capture.symbols import FillsCache, FixesSizes, NotSymbolic, Symbols
 from lastuse.capture.tracing import Failure, Input, Manner, Ties, Traced, Tracer
 from lastuse.capture.trees import Flattened
 from lastuse.errors import CaptureError, Error
+from lastuse.ir.checks import end_of_checks
 from lastuse.ir.nodes import Block, Var
+from lastuse.ops.table import TorchOperators
 from lastuse.support.collector import collecting_rarely
 
-__all__ = ["LOCK", "Capture", "Donation", "Target", "Ties", "Varying", "capture", "is_capturing"]
+__all__ = ["LOCK", "Capture", "Checks", "Donation", "Target", "Ties", "Varying", "capture", "is_capturing"]
 
 Varying = Mapping[int, frozenset[int]]  # for some leaves, their dimensions that vary; none for an integer
 
@@ -38,6 +42,14 @@ _local = threading.local()
 
 def is_capturing() -> bool:
     return getattr(_local, "depth", 0) > 0
+
+
+class Checks(NamedTuple):
+    """A program's assertions, and what it may have changed by the last of them."""
+
+    total: int
+    written: tuple[int, ...]  # the positions of inputs
+    draws: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +74,20 @@ class Capture:
     held: Mapping[Var, int] = field(default_factory=dict)  # until when eager would hold each variable
     seeds: tuple[int, ...] = ()
     questions: Questions = field(default_factory=Questions)
+
+    @cached_property
+    def checks(self) -> Checks | None:
+        """None if it has none. A later draw counts, since it need not wait for a check."""
+        count = end_of_checks(self.block.ops)
+        if not count:
+            return None
+        aliases = Aliases(self.block, TorchOperators(measure=False))
+        firsts = (aliases.writers.get(var, [count])[0] for var in self.block.params)
+        return Checks(
+            sum(facts.checks for facts in aliases.facts),
+            written=tuple(at for at, first in enumerate(firsts) if first < count),
+            draws=any(facts.ordered and not facts.checks for facts in aliases.facts),
+        )
 
 
 def capture(target: Target, arguments: Flattened, varying: Varying, ties: Ties = ()) -> Capture:
@@ -212,6 +238,8 @@ def _pruned(traced: Traced, run: Run, everything: Survey, state: StateGuard) -> 
             "the loss reads a trainable tensor that lastuse cannot find from the model; make it a parameter"
         )
     positions = {var: at for at, var in enumerate(params)}
+    # An input cannot be given up while the call may still be taken back.
+    unchecked = {var for op in block.ops[: end_of_checks(block.ops)] for var in op.results}
     return Capture(
         Block(tuple(params), block.ops, block.results),
         traced.symbols,
@@ -220,7 +248,7 @@ def _pruned(traced: Traced, run: Run, everything: Survey, state: StateGuard) -> 
         (*unwatched, *traced.constants),
         run.result_spec,
         run.effects,
-        run.donations,
+        tuple(item for item in run.donations if block.results[item.result] not in unchecked),
         tuple(positions[block.params[at]] for at in run.trained),
         traced.held,
         run.seeds,

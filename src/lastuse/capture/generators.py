@@ -21,6 +21,7 @@ from lastuse.capture.reads import Reads
 from lastuse.capture.recorder import Recorder
 from lastuse.errors import CaptureError
 from lastuse.internals import no_modes
+from lastuse.ir.checks import CHECK
 from lastuse.ir.nodes import Op
 from lastuse.ops.facts import facts
 
@@ -111,7 +112,7 @@ def idle_operations(ops: Sequence[Op], results: Sequence[Any]) -> set[Op]:
     if not found:
         return found
     saved = {op.result for op in found if op.name == _GET}
-    others = [op for op in ops if op not in found]
+    others = [op for op in ops if op not in found and op.name != CHECK]
     is_needed = (
         any(op.name == _SET and op.args[0] not in saved for op in found)
         or any(not op.is_kernel or facts(op).ordered or saved.intersection(op.uses) for op in others)

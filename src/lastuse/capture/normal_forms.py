@@ -309,6 +309,11 @@ def _asserted(call: _Call) -> None:
     check(call.args[0], lambda: call.args[1])
 
 
+def _equal(call: _Call) -> Any:
+    answer = call.recorder.answer_equal
+    return answer(*call.args) if answer else _plain(call)
+
+
 def _only_inferred(call: _Call) -> None:
     call.infer()
 
@@ -328,6 +333,7 @@ _BY_NAME: dict[str, Callable[[_Call], Any]] = {
         ("reshape reshape_as flatten ravel", _reshaped),
         ("resize_ resize_as_", _resized),
         ("item", _plain),
+        ("equal", _equal),
         ("size.default stride.default storage_offset.default", _fixed_sizes),
         ("_assert_scalar", _asserted),
         ("_assert_tensor_metadata sym_constrain_range sym_constrain_range_for_size", _only_inferred),

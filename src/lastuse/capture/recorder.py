@@ -6,7 +6,7 @@ follows names the tensor that it changed.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -45,6 +45,7 @@ class Recorder(TorchDispatchMode):
     def __init__(self, environment: ShapeEnv, sources: Sources, meta_device: str) -> None:
         super().__init__()
         self.ops: list[Op] = []
+        self._outermost = self.ops
         self.source = Source()
         self.environment, self.translator = environment, Translator(environment)
         self.inference = Inference(environment, self.translator)
@@ -53,12 +54,14 @@ class Recorder(TorchDispatchMode):
         self.stand_ins: dict[int, StandIn] = {}  # by the `id` of the real tensor
         self.constants: list[tuple[Var, torch.Tensor]] = []
         self.unswapped: dict[int, torch.Tensor] = {}  # real tensors that have reached an operator
+        self.inputs: set[Var] = set()
         self.written: set[Var] = set()  # roots
         self.borrowed: dict[Var, torch.Tensor] = {}  # roots that are copies of memory which is not torch's
         self.failure: tuple[BaseException, Line] | None = None  # the first, with its line
         self.may_fix_sizes = False  # whether a kernel that asks for variable sizes as integers gets them
+        self.answer_equal: Callable[..., bool] | None = None  # inside a kernel whose `equal` is a check
         self.depth = 0  # of calls inside one another
-        self._sources, self._meta_device = sources, meta_device
+        self.sources, self._meta_device = sources, meta_device
         self._default_dtype = torch.get_default_dtype()
         self._asserted: set[Any] = set()
         self._assertions = 0
@@ -76,7 +79,7 @@ class Recorder(TorchDispatchMode):
         try:
             with unheard(), DisableTorchFunction():
                 self._begin_step()
-                if _may_fail(op) and self._sources.is_inside_try():
+                if _may_fail(op) and self.sources.is_inside_try():
                     raise CaptureError(f"the model would catch an error of {op}, which a planned call cannot")
                 return record_call(self, op, args, kwargs or {})
         except Exception as error:
@@ -104,7 +107,7 @@ class Recorder(TorchDispatchMode):
     def _begin_step(self) -> None:
         if torch.get_default_dtype() is not self._default_dtype:
             raise CaptureError("it changes torch's default dtype as it runs; pass dtype= instead")
-        self.source = self._sources.current()
+        self.source = self.sources.current()
         self.assert_assumptions()
 
     def note_failure(self, error: BaseException) -> None:
@@ -116,6 +119,11 @@ class Recorder(TorchDispatchMode):
         if not self.depth:
             self.note_failure(error)
 
+    @property
+    def is_nested(self) -> bool:
+        """Whether it is recording an arm of a `cond`, or the body of a loop."""
+        return self.ops is not self._outermost
+
     def builder(self) -> Builder:
         return Builder(self.source, self.ops)
 
@@ -125,6 +133,7 @@ class Recorder(TorchDispatchMode):
     def param(self, form: Form, var: Var) -> StandIn:
         made = self.stand_in(form, var)
         made.is_input = True
+        self.inputs.add(var)
         return made
 
     def form_like(self, tensor: torch.Tensor) -> Form:

@@ -44,7 +44,16 @@ class Sources:
         frame = sys._getframe(1)
         while frame.f_back and id(frame) != self._boundary and not is_models(frame):
             frame = frame.f_back
-        return origin_of(frame) is Origin.USER and _is_caught(frame.f_code, frame.f_lasti)
+        return origin_of(frame) is Origin.USER and is_caught(frame.f_code, frame.f_lasti)
+
+    def would_catch(self) -> bool:
+        """Whether any running line of the user's model is in a `try` with an `except`."""
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and id(frame) != self._boundary:
+            if origin_of(frame) is Origin.USER and is_caught(frame.f_code, frame.f_lasti):
+                return True
+            frame = frame.f_back
+        return False
 
     def _locate(self) -> Source:
         frame: FrameType | None = sys._getframe(1)
@@ -62,8 +71,8 @@ class Sources:
         return self._sources.get(key) or self._sources.setdefault(key, Source(*key))
 
 
-def _is_caught(code: CodeType, offset: int) -> bool:
-    """The handler of a `finally` or a `with` neither tests the error nor drops it, but raises it again."""
+def is_caught(code: CodeType, offset: int) -> bool:
+    """Whether an `except` covers the instruction. A `finally` or a `with` only raises the error again."""
     bytecode: Any = dis.Bytecode(code)
     while entry := next(
         (item for item in bytecode.exception_entries if item.start <= offset < item.end), None

@@ -15,6 +15,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 
 from lastuse.capture import overrides
+from lastuse.capture.checks import recording_checks
 from lastuse.capture.disguises import numbers_as_numbers
 from lastuse.capture.environment import Environment
 from lastuse.capture.fast_paths import as_in_eager
@@ -158,6 +159,7 @@ class Tracer:
             self.recorder,
             self.functions,
             recording_generators(self.recorder),
+            recording_checks(self.recorder),
         ]
         if self.manner.python_forms:
             managers.append(enable_python_dispatcher())

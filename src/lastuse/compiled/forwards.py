@@ -16,7 +16,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from operator import getitem
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -27,7 +27,7 @@ from lastuse.capture.survey import Survey
 from lastuse.compiled.parts import EagerParts, Failures, NotCaptured, refuse_communication
 from lastuse.differentiable.call import call_with_gradients, prepare_with_gradients
 from lastuse.differentiable.rerun import is_rerunning
-from lastuse.errors import UsageError
+from lastuse.errors import CheckFailed, UsageError
 from lastuse.internals import is_observed
 from lastuse.jit.dispatcher import Dispatcher
 from lastuse.jit.dropped import Trainable
@@ -94,10 +94,17 @@ class Group:
         return torch.no_grad()
 
 
+class _TakenBack(NamedTuple):
+    """The outcome of a call that has not passed the model's checks."""
+
+    reason: str
+
+
 class PlannedCall(Transparent):
     """A stand-in that calls a model or a function planned, its hooks included."""
 
     runs_hooks = True
+    has_python = True  # not so a model that was loaded from a file
 
     def __init__(self, model: Any, group: Group, keep: tuple[str, ...]) -> None:
         self.model, self.group, self.keep = model, group, keep
@@ -197,7 +204,13 @@ class PlannedCall(Transparent):
             result = self.failures.attempt(lambda: self._planned(args, kwargs), args, kwargs)
         except Unprofitable as stop:
             result = self._without_compiling(stop.reason, stop.eager_bytes)
-        if isinstance(result, NotCaptured):
+        except CheckFailed as failure:
+            if not self.has_python:
+                raise
+            result = _TakenBack(str(failure))
+        if isinstance(result, _TakenBack):
+            result = self.after_failed_check(result.reason, args, kwargs)
+        elif isinstance(result, NotCaptured):
             result = self._as_python(result, args, kwargs)
         if self.keep:
             result, self.group.kept = result
@@ -239,8 +252,7 @@ class PlannedCall(Transparent):
         """Make the call as it is written, with each module that it calls planned under one budget."""
         group = self.group
         if not why.plans_parts:
-            with group.autograd(self._modules()), group.parts.unplanned():
-                return self._keeping(args, kwargs)
+            return self._unplanned(args, kwargs)
         stand_ins = group.autograd(self._modules()) if group.is_active else self.forwards.installed()
         try:
             with stand_ins, self.group.parts.running(why.part, why.is_told) as shared:
@@ -254,6 +266,19 @@ class PlannedCall(Transparent):
             if why.refusal and why.explains(error) and self.group.parts.shared is None:
                 raise why.refusal from error
             raise
+
+    def after_failed_check(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Make a call that was taken back as it is written, so that the model raises its own error."""
+        result = self._unplanned(args, kwargs)
+        if not self.group.settings.unasked:
+            self.group.warn_once(
+                "check", f"{reason}, but its Python raises nothing; such calls run unplanned"
+            )
+        return result
+
+    def _unplanned(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self.group.autograd(self._modules()), self.group.parts.unplanned():
+            return self._keeping(args, kwargs)
 
     def _modules(self) -> nn.Module:
         return self.model if isinstance(self.model, nn.Module) else self.forwards.root.model

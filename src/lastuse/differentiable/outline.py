@@ -49,7 +49,7 @@ class Outline:
         self.operators = TorchOperators(measure=False)
         self.aliases = aliases = Aliases(block, self.operators)
         self.written = tuple(at for at, var in enumerate(block.params) if var in aliases.writers)
-        self.draws = any(facts.ordered for facts in aliases.facts[:start])
+        self.draws = any(facts.ordered and not facts.checks for facts in aliases.facts[:start])
 
         self._holders = Counter(
             root for var in (*block.params, *variables(self.results)) for root in aliases.roots(var)

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
@@ -18,7 +18,6 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import get_device_states, set_device_states
 
 from lastuse.analysis.aliases import Aliases
 from lastuse.devices.cpu import arena
@@ -39,6 +38,7 @@ from lastuse.jit.dispatcher import Dispatcher
 from lastuse.jit.executable import Executable
 from lastuse.jit.prepared import PreparedCall
 from lastuse.jit.shared_budget import SharedBudget, prepare_beside
+from lastuse.jit.undoing import Generators
 from lastuse.plan.plan import Plan
 
 _reads: WeakKeyDictionary[Executable, tuple[int, ...]] = WeakKeyDictionary()
@@ -74,7 +74,7 @@ class Pending:
         self.call = replace(call, inputs=list(call.inputs), nodes=[])
         self._dispatcher, self._chooser, self._shared = dispatcher, chooser, shared
         self._variant, self._outline = variant, variant.outline
-        self._generators = _Generators(call.inputs) if variant.outline.draws else None
+        self._generators = Generators(call.inputs) if variant.outline.draws else None
         self._saved: _Saved | _Anticipated | None = None
         self._original = Original(dispatcher, self.call)
         self._reruns: dict[int, Rerun] = {}  # by the backward that each serves
@@ -86,8 +86,8 @@ class Pending:
         outline, inputs = self._outline, self.call.inputs
         totals = [None] * len(self._variant.existing)  # only backward reads them
         prepared.call.inputs += totals
-        self._chooser.note_forward()
         supply = iter(prepared.execute())
+        self._chooser.note_forward()
         results = [self._result(position, supply) for position in range(len(outline.results))]
         self._before = {at: next(supply) for at in outline.written}
         self._versions = _versions(inputs, set(range(len(inputs))) - self._before.keys())
@@ -242,22 +242,6 @@ class Pending:
             if copied and (not isinstance(limit, int) or needed <= limit):
                 arena.release()
                 ingredients.copy(lambda tensor: tensor.requires_grad)
-
-
-class _Generators:
-    """The state of the random generators at the start of a call."""
-
-    def __init__(self, inputs: Sequence[Any]) -> None:
-        self._cpu = torch.get_rng_state().numpy().copy()  # not a tensor, which would count in the budget
-        self._devices, self._states = get_device_states(*inputs)
-
-    @contextmanager
-    def rewound(self) -> Iterator[None]:
-        with torch.random.fork_rng(self._devices):
-            torch.set_rng_state(torch.from_numpy(self._cpu))
-            if self._devices:
-                set_device_states(self._devices, self._states)
-            yield
 
 
 def _versions(values: Sequence[Any], positions: Iterable[int]) -> dict[int, int]:

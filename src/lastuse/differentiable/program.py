@@ -11,6 +11,7 @@ from lastuse.differentiable.gradients import NewTotals
 from lastuse.differentiable.outline import Outline
 from lastuse.differentiable.recipes import Recipe
 from lastuse.ir.builder import Builder, dense
+from lastuse.ir.checks import CHECK
 from lastuse.ir.cut import CUT
 from lastuse.ir.nodes import Argument, Block, Function, Op, Source, Var, variables
 from lastuse.ir.operators import ADD_TO
@@ -78,7 +79,7 @@ class Joint:
         builder = Builder(ops[-1].source if ops else Source())
         cut = Op(CUT, ((), ()), results=(host, *incoming), source=builder.source, unpack=True)
         if self.order is Order.REPLAY:
-            return [cut, *ops], incoming
+            return [cut, *(op for op in ops if op.name != CHECK)], incoming  # the call has passed them
         handed = self._forward(builder)
         if self.order is Order.AHEAD:
             builder.define(incoming[0], "aten.ones_like.default", outline.results[self.seeds[0]])

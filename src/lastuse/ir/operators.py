@@ -61,6 +61,7 @@ class Facts:
     pins: tuple[Var, ...] = ()  # operands that it may keep, or whose layout in memory it can see
     read_only: bool = False  # nothing may be written over its results
     opaque: bool = False  # it runs code that planning must not run
+    checks: bool = False  # it is one of the model's assertions, which `ir/checks.py` describes
     is_pure: bool = field(init=False)
     is_view: bool = field(init=False)
 

@@ -36,7 +36,8 @@ def context_of(call: BoundCall, sizes: Sizes, ones: Sequence[Var], fetched: froz
     names = ", ".join(var.name for var in ones)
     notes = (f"This plan is for calls in which {names} is all ones.",) if ones else ()
     assumptions = tuple(dict.fromkeys(_assumptions(capture, sizes)))
-    return Context(resident, assumptions, notes, recording, fetched=fetched)
+    copied = tensor_bytes(call.inputs[at] for at in capture.checks.written) if capture.checks else 0
+    return Context(resident, assumptions, notes, recording, fetched=fetched, held_bytes=copied)
 
 
 def _assumptions(capture: Capture, sizes: Sizes) -> Iterable[str]:

@@ -11,6 +11,7 @@ from lastuse.capture.trees import Rebuilt
 from lastuse.ir.runner import Runner
 from lastuse.jit.call import BoundCall
 from lastuse.jit.executable import Executable, StatsRecorder
+from lastuse.jit.undoing import undone_unless_checked
 from lastuse.jit.variants import Variant
 
 
@@ -34,7 +35,10 @@ class PreparedCall:
             call.entry.guard.check_overlap(call.inputs)
         if (host := self.variant.host(call, self.executable.plan)) is not None:
             call.inputs.append(host)
-        return self.executable.run(call.inputs, self.recorder, runner)
+        if call.capture.checks is None:
+            return self.executable.run(call.inputs, self.recorder, runner)
+        with undone_unless_checked(call.capture.checks, call.inputs):
+            return self.executable.run(call.inputs, self.recorder, runner)
 
     def finish(self, leaves: Sequence[Any]) -> Any:
         """Makes the call's changes to Python objects, and builds its result."""

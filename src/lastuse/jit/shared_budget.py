@@ -43,7 +43,7 @@ class Beside:
     held_bytes: int
 
     def lower(self, call: BoundCall, context: Context) -> tuple[Function, Context]:
-        return self.variant.lower(call, replace(context, held_bytes=self.held_bytes))
+        return self.variant.lower(call, replace(context, held_bytes=context.held_bytes + self.held_bytes))
 
     def host(self, call: BoundCall, plan: Plan) -> object | None:
         return self.variant.host(call, plan)

@@ -86,7 +86,7 @@ def _can_repeat(entry: CacheEntry, executable: Executable, args: tuple[Any, ...]
     return (
         executable.linked is not None
         and (executable.frozen is None or executable.frozen.is_watched_natively)
-        and not (capture.effects or capture.donations)
+        and not (capture.effects or capture.donations or capture.checks)
         and not (entry.guard.written or entry.guard.offsets or entry.guard.absent)
         and len(capture.passed) == len(args)
         and all(type(arg) is torch.Tensor and not arg.requires_grad for arg in args)

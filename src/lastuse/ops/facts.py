@@ -15,6 +15,7 @@ import torch
 from lastuse.internals import DispatchKey
 from lastuse.ir.attention import FUSED, FUSED_BACKWARD, is_drawing
 from lastuse.ir.caches import APPEND_IN_STORE, DROP_PAGES, HAND_OVER, PUT_IN_STORE
+from lastuse.ir.checks import AFTER_CHECKS, CHECK
 from lastuse.ir.cut import CUT
 from lastuse.ir.fetching import FETCH, PUT_AWAY, STORED_GRADIENT
 from lastuse.ir.nodes import Op, Var, variables
@@ -158,7 +159,9 @@ def _own_facts(op: Op) -> Facts:
         return Facts(allocates=False, opaque=True)
     if op.name in (APPEND_IN_STORE, PUT_IN_STORE):
         return Facts(allocates=False, ordered=True, opaque=True)
-    if op.name in (HAND_OVER, DROP_PAGES):
+    if op.name == CHECK:
+        return Facts(ordered=True, checks=True)
+    if op.name in (HAND_OVER, DROP_PAGES, AFTER_CHECKS):
         return Facts(ordered=True, opaque=True)
     if op.name == "lastuse.update":
         return Facts(writes=(op.args[2],), opaque=True)

@@ -100,7 +100,7 @@ class SizedCall:
             return HeapReason.GRADIENT
         if op.name == APPEND:  # at worst its caller makes a copy with room
             return HeapReason.RESULT
-        if self._facts.opaque or not self._types:
+        if self._facts.opaque or self._facts.checks or not self._types:
             return HeapReason.HAS_EFFECTS
         if indexes_by_mask(op) or (self._depends_on_data and _symbols(op.results) - _symbols(op.operands)):
             return HeapReason.DEPENDS_ON_DATA

@@ -13,11 +13,11 @@ from lastuse.devices.cuda.draws import draw_states
 from lastuse.devices.table import device_named
 from lastuse.ir.operators import LOGSUMEXP, MAX, MEAN, MIN
 from lastuse.memory import gradients
-from lastuse.ops import bits, caches, fetching, grouped, native, online, recurrent, resample
+from lastuse.ops import bits, caches, checks, fetching, grouped, native, online, recurrent, resample
 
 KERNELS: dict[str, Callable[..., Any]] = {
     name: function
-    for module in (native, fetching, caches, recurrent, online, bits, grouped, resample)
+    for module in (native, fetching, caches, recurrent, online, bits, grouped, resample, checks)
     for name, function in module.KERNELS.items()
 }
 

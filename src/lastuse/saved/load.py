@@ -72,7 +72,7 @@ class Loaded(Compiled):
         super().__init__(model, options)
         forward, dispatcher = self._lastuse_forward, _SavedDispatcher(model, description, options)
         dispatcher.recorder = forward.group.recorder
-        vars(forward)["dispatcher"] = dispatcher
+        vars(forward).update(dispatcher=dispatcher, has_python=False)
         vars(self)["_lastuse_description"] = description
 
     def __reduce__(self) -> tuple[Any, ...]:

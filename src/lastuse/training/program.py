@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lastuse.capture.capture import Capture
 from lastuse.ir.builder import Builder
+from lastuse.ir.checks import AFTER_CHECKS, end_of_checks
 from lastuse.ir.nodes import Block, Function, Op, Source, Var
 from lastuse.ir.types import HOST, TensorType, dense_strides, tensor
 from lastuse.jit.call import BoundCall
@@ -116,6 +117,12 @@ class Training:
         count = len(block.results) - len(capture.trained)
         sources = {var: op.source for op in block.ops for var in op.results}
         ops, results, late = list(block.ops), list(block.results[:count]), list[Op]()
+        params = (*block.params, host)
+        if checked := end_of_checks(ops):  # no `.grad` is touched by a step that may still be taken back
+            host = Var("host", HOST)
+            ops.insert(
+                checked, Op(AFTER_CHECKS, params[-1:], results=(host,), source=ops[checked - 1].source)
+            )
         largest = max(updates.keys() - self.early, key=updates.__getitem__, default=None)
         for rank, (position, gradient) in enumerate(zip(capture.trained, block.results[count:], strict=True)):
             parameter, source = block.params[position], sources.get(gradient, Source())
@@ -127,7 +134,7 @@ class Training:
                 )
             if rank not in self.early and rank not in stored:
                 results.append(total)
-        body = Block((*block.params, host), (*ops, *late), tuple(results))
+        body = Block(params, (*ops, *late), tuple(results))
         return Function("main", body, frozenset(body.params))
 
 

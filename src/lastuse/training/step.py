@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from numbers import Real
@@ -19,7 +19,7 @@ from lastuse.compiled.forwards import Forwards, Group, PlannedCall, is_exported,
 from lastuse.compiled.module import unwrapped
 from lastuse.compiled.parts import Failures, NotCaptured, refuse_communication
 from lastuse.devices.cpu import arena
-from lastuse.errors import BudgetError, CaptureError, LossError, UnsupportedCall, UsageError
+from lastuse.errors import BudgetError, CaptureError, CheckFailed, LossError, UnsupportedCall, UsageError
 from lastuse.internals import no_autocast
 from lastuse.jit.call import BoundCall
 from lastuse.jit.dispatcher import Dispatcher
@@ -228,18 +228,22 @@ class TrainStep:
             self._replicas.share_new(self._parameters())
         self._accumulating = not final
         if prepared is None:
-            return self._run_as_loop(args, kwargs)
+            return self._run_as_loop(partial(self._as_loop, *args, **kwargs))
         call = prepared.call
         state = (at for at in call.capture.trained if at >= len(call.capture.passed))
         self._reached = [(call.capture.block.params[at].name, call.inputs[at]) for at in state]
         if self._updater and final:  # the program may update, and free the gradients, as it goes
             for optimizer in self._updater.optimizers:
                 check_step(optimizer, [item for _, item in self._reached])
-        return prepared.run()
+        try:
+            return prepared.run()
+        except CheckFailed as failure:
+            again = partial(self._as_loop.after_failed_check, str(failure), args, kwargs)
+        return self._run_as_loop(again)
 
-    def _run_as_loop(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run_as_loop(self, forward: Callable[[], Any]) -> Any:
         with torch.enable_grad():
-            value = self._as_loop(*args, **kwargs)
+            value = forward()
             loss = scalar_of(value)
         parameters = (item for item in leaves_behind([loss]) if isinstance(item, nn.Parameter))
         self._reached = [(f"a parameter of shape {tuple(item.shape)}", item) for item in parameters]

@@ -9,7 +9,7 @@ from lastuse.ops.resolve import base_name
 from lastuse.ops.rules.table import KernelCall, rule
 
 _COMBINED = {"sum": SUM, "nansum": SUM, "mean": MEAN, "amax": MAX, "amin": MIN, "logsumexp": LOGSUMEXP}
-_COMBINED |= {"any": MAX, "all": MIN, "count_nonzero": SUM}
+_COMBINED |= {"any": MAX, "_is_any_true": MAX, "all": MIN, "_is_all_true": MIN, "count_nonzero": SUM}
 _COMBINED_OVERLOADS = {"aten.max.default": MAX, "aten.min.default": MIN}
 
 
@@ -35,7 +35,7 @@ def pointwise(call: KernelCall) -> Iterator[Axis]:
     """
     sum nansum mean amax amin logsumexp prod var std var_mean std_mean any all argmax argmin max.dim min.dim
     max.default min.default median.dim linalg_vector_norm norm count_nonzero nanmedian.dim mode kthvalue
-    aminmax linalg_norm linalg_matrix_norm hash_tensor
+    aminmax linalg_norm linalg_matrix_norm hash_tensor _is_all_true _is_any_true
     """
 )
 def reduction(call: KernelCall) -> Iterator[Axis]:
