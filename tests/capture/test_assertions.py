@@ -11,6 +11,7 @@ from torch.distributions import Categorical, Normal
 
 import lastuse
 from lastuse.errors import CheckFailed
+from lastuse.jit.encoding.programs import decode_function, encode_function
 
 
 def by_assert(x):
@@ -219,6 +220,23 @@ def test_a_call_that_goes_on_after_all_gives_eagers_result():
     for first in (1.0, -1.0):
         with nullcontext() if first > 0 else pytest.warns(RuntimeWarning, match="raises nothing"):
             assert fast(torch.tensor([first, 1.0])).tolist() == [2 * first + 2, 4]
+
+
+@pytest.mark.parametrize("engine", ["interp", "vm", "aot"])
+def test_every_engine_checks_at_every_size(engine):
+    fast = lastuse.compile(
+        lambda x: by_number(x) or by_raise(x) or x + 1, engine=engine, dynamic=True, whole=True
+    )
+    for rows in (8, 5):
+        assert fast(torch.ones(rows, 3)).eq(2).all()
+        with pytest.raises(ValueError, match="rows"):
+            fast(torch.full((rows, 3), torch.inf))
+
+
+def test_the_plan_of_a_step_with_checks_can_be_kept_on_disk():
+    function = lastuse.train_step(Checked(), batch(), budget="min").plan.function
+    assert {"lastuse.check", "lastuse.after_checks"} <= {op.name for op in function.body.walk()}
+    assert encode_function(decode_function(encode_function(function))) == encode_function(function)
 
 
 def test_a_saved_program_keeps_its_checks(tmp_path):

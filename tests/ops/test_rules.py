@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from rule_checks import captured, check_axis, single_calls
+from rule_checks import captured, check_axis, execute, single_calls
 from torch.nn import functional as F
 
+from lastuse.ir.nodes import Block
 from lastuse.ops import rules
 from lastuse.ops.table import TorchOperators
 
@@ -418,6 +419,18 @@ def test_tiles_give_what_the_whole_gives(function, backward, varied):
     axes = TorchOperators(False).axes
     calls = single_calls(*captured(function, args, backward, FIXED.get(function, ())), axes)
     assert sum(check_axis(block, values, axis) for block, values in calls for axis in axes(block.ops[0])) > 5
+
+
+def test_a_batch_norm_that_is_made_again_tiles_along_every_dimension():
+    args, operators = [r(5, 6, 3, 7), r(6)], TorchOperators(False)
+    block, _ = captured(
+        lambda x, w: torch.native_batch_norm(x, w, -w, None, None, True, 0.1, 1e-5), args, False
+    )
+    again = operators.repeatable(block.ops[-1])
+    expected, *statistics = execute(block, args)
+    alone, values = Block(again.operands, (again,), again.results), [*args, -args[1], *statistics]
+    assert torch.equal(*execute(alone, values), expected)
+    assert sum(check_axis(alone, values, axis) for axis in operators.axes(again)) == 8
 
 
 def test_a_rule_that_names_an_argument_which_torch_has_renamed_is_not_used(monkeypatch):

@@ -23,7 +23,7 @@ from lastuse.capture.normal_forms import record_call
 from lastuse.capture.overrides import overridden
 from lastuse.capture.recorder import Recorder
 from lastuse.capture.symbols import SYMBOLIC
-from lastuse.internals import running_autograd_node
+from lastuse.internals import is_transforming, running_autograd_node
 from lastuse.ir.checks import CHECK
 from lastuse.ir.nodes import Block
 from lastuse.ops.facts import facts
@@ -92,7 +92,9 @@ def _all_close(*args: Any, **kwargs: Any) -> Tensor:
 
 def can_check(recorder: Recorder) -> bool:
     """Whether a call could be taken back from here, and the model would not just catch the error."""
-    if recorder.is_nested or running_autograd_node() is not None or recorder.sources.would_catch():
+    if recorder.is_nested or is_transforming() or running_autograd_node() is not None:
+        return False
+    if recorder.sources.would_catch():
         return False
     written = [root.tensor for root in recorder.written & recorder.inputs]
     if not all(item.is_static for item in written):

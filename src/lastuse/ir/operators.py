@@ -183,7 +183,7 @@ class Operators(Hashable, Protocol):
         """The call that returns what an in-place one leaves in its operand."""
 
     def repeatable(self, op: Op) -> Op | None:
-        """A call without effects that gives the same results again."""
+        """A call without effects that gives the same results again, or the first of them from the others."""
 
     def seconds(self, op: Op, sizes: Sizes) -> float: ...
 

@@ -32,6 +32,7 @@ from lastuse.support.units import format_bytes
 
 _STEPS = 8  # what is held is rounded up to one such part of the budget, so that like calls share a plan
 _SMALL_ARENA = 16
+_IDLE_ARENA_BYTES = 4 << 20
 _UNKNOWN = "what the parts that run as Python allocate is not known beforehand; only what they leave counts"
 
 
@@ -98,6 +99,8 @@ class SharedBudget:
             prepared.executable.keeps_arena = layout.arena_bytes * _SMALL_ARENA <= self.budget
         else:
             prepared = dispatcher.prepare_bound(call, lambda _: variant)
+            if not self._is_limited:  # an idle arena would add to the peak of the Python that follows
+                prepared.executable.keeps_arena = prepared.executable.plan.arena_bytes <= _IDLE_ARENA_BYTES
         plan, highest = prepared.executable.plan, self._highest
         if highest is None or held + _own_bytes(plan) > highest[0] + _own_bytes(highest[1]):
             self._highest = held, plan

@@ -10,7 +10,7 @@ import torch
 from torch.utils.checkpoint import get_device_states, set_device_states
 
 from lastuse.capture.capture import Checks
-from lastuse.errors import CheckFailed
+from lastuse.errors import CheckFailed, Error
 from lastuse.ops.checks import PASSED
 
 
@@ -35,7 +35,7 @@ class Generators:
 
 @contextmanager
 def undone_unless_checked(checks: Checks, inputs: Sequence[Any]) -> Iterator[None]:
-    """Any error before the last check becomes `CheckFailed`, since a kernel may meet the bad data first."""
+    """A kernel's error before the last check becomes `CheckFailed`: it may have met the bad data first."""
     generators = Generators(inputs) if checks.draws else None
     copies = [(inputs[at], inputs[at].detach().clone()) for at in checks.written]
     all_passed = PASSED.count + checks.total
@@ -49,6 +49,6 @@ def undone_unless_checked(checks: Checks, inputs: Sequence[Any]) -> Iterator[Non
         with torch.no_grad():
             for tensor, copy in copies:
                 tensor.copy_(copy)
-        if isinstance(error, CheckFailed):
+        if isinstance(error, Error):
             raise
         raise CheckFailed(f"the call has failed before the model's checks: {error}") from error

@@ -26,10 +26,15 @@ from lastuse.ops.resolve import arguments, base_name
 
 _VIEW_SECONDS = 1.5e-6
 _CONVOLUTION_CALL_SECONDS = 30e-6
+_SMALL_VOLUME = 20480  # channels times depth times height
+_SCALAR_SUM_PASSES = 16
+_FEW_IMAGES = 16
+_UNFOLDING_PASSES = 4  # windows are copied out element by element, and packed again for the product
 
 _PRODUCTS = frozenset(
     "linear mm bmm matmul linalg_matmul _int_mm _addmm_activation addmm baddbmm lastuse.add_product".split()
 )
+_COPIES = frozenset("copy_ clone contiguous _to_copy".split())
 _RECURRENT = frozenset("lstm gru rnn_tanh rnn_relu".split())
 # Passes over memory that an operator's arithmetic is worth, where that is not one.
 _PASSES = {
@@ -65,13 +70,13 @@ def family_of(name: str) -> str:
     return "convolution" if name.startswith("conv") else "recurrent" if name in _RECURRENT else name
 
 
-def seconds(op: Op, sizes: Sizes, is_view: bool) -> float:
+def seconds(op: Op, sizes: Sizes, is_view: bool, threads: int) -> float:
     if is_view:
         return _VIEW_SECONDS
     if op.name in FETCHING or op.name == PUT_AWAY:
         return fetching.seconds(op, sizes)
     if adds_in_store(op):
-        return fetching.adding_seconds(op, sizes) + seconds(replace(op, kwargs={}), sizes, False)
+        return fetching.adding_seconds(op, sizes) + seconds(replace(op, kwargs={}), sizes, False, threads)
     if op.name in native.PRODUCTS:
         return native.product_seconds(op, sizes)
     tensors = [var for var in (*op.results, *op.operands) if isinstance(var.type, TensorType)]
@@ -87,9 +92,10 @@ def seconds(op: Op, sizes: Sizes, is_view: bool) -> float:
             flops = int(flops / _busy_share(tensors[0], sizes, machine))
         width = max(itemsize(tensors[-1].tensor.dtype if family == "product" else tensors[0].tensor.dtype), 2)
         if family == "convolution":
-            weights = tensor_bytes(arguments(op)["weight"], sizes)
-            fixed = _CONVOLUTION_CALL_SECONDS + weights / machine.packed_bytes
-            return fixed + flops / machine.convolution_flops[min(width, 8)] + moved / machine.packed_bytes
+            is_product = unfolded_bytes(op, sizes) or (threads == 1 and _is_product_by_image(op, sizes))
+            rate = (machine.product_flops if is_product else machine.convolution_flops)[min(width, 8)]
+            fixed = _convolution_kernels(op) * _CONVOLUTION_CALL_SECONDS
+            return fixed + flops / rate + (moved + _repacked_bytes(op, sizes)) / machine.packed_bytes
         if family == "product" and tensors[1].tensor.rank > 2 and not tensors[1].tensor.is_contiguous:
             moved += tensor_bytes(tensors[0], sizes) + tensor_bytes(
                 tensors[1], sizes
@@ -102,8 +108,68 @@ def seconds(op: Op, sizes: Sizes, is_view: bool) -> float:
     elif family == "lastuse.add_rows":
         moved = 3 * tensor_bytes(op.args[1], sizes)
     rate = machine.cached_bytes if moved <= machine.cache_size else machine.memory_bytes
+    if family in _COPIES and _transposes(tensors):
+        rate = machine.packed_bytes / 2
     passes = _PASSES.get(family, 1)
+    if family == "native_batch_norm" and _sums_one_by_one(op):
+        passes = _SCALAR_SUM_PASSES
     return machine.call_seconds + (max(passes * moved / machine.cached_bytes, moved / rate) if passes else 0)
+
+
+def _transposes(tensors: list[Var]) -> bool:
+    """Whether their neighbours in memory lie along different dimensions, counted from the last."""
+    innermost = {
+        dim - var.tensor.rank
+        for var in tensors
+        for dim, (size, stride) in enumerate(zip(var.tensor.shape, var.tensor.strides, strict=True))
+        if stride == 1 and size != 1
+    }
+    return len(innermost) > 1
+
+
+def _sums_one_by_one(op: Op) -> bool:
+    """Whether a batch norm gathers its statistics without vectors: on the CPU, unless channels are last."""
+    data = op.args[0].tensor
+    return bool(arguments(op)["training"] and is_host(data.device) and data.order[-1] != 1)
+
+
+def _repacked_bytes(op: Op, sizes: Sizes) -> int:
+    """What a convolution moves besides its operands and results, each once.
+
+    Backward is a kernel for each gradient, and each packs the output's gradient and the weight anew.
+    """
+    given, kernels = arguments(op), _convolution_kernels(op)
+    each = tensor_bytes(given["weight"], sizes) + _UNFOLDING_PASSES * unfolded_bytes(op, sizes)
+    return kernels * each + (kernels - 1) * tensor_bytes(given.get("grad_output"), sizes)
+
+
+def _is_product_by_image(op: Op, sizes: Sizes) -> bool:
+    """Whether torch, on one thread, leaves a convolution to a matrix product for each image."""
+    given = arguments(op)
+    data, weight = given["input"].tensor, given["weight"].tensor
+    is_pointwise = {*weight.shape[2:], *(given.get("stride") or ())} == {1}
+    return is_pointwise and is_host(data.device) and data.sizes_at(sizes)[0] < _FEW_IMAGES
+
+
+def _convolution_kernels(op: Op) -> int:
+    return sum(arguments(op).get("output_mask", (True,))[:2])
+
+
+def unfolded_bytes(op: Op, sizes: Sizes) -> int:
+    """The copy of every window that a convolution of one small volume makes, for which torch skips oneDNN.
+
+    A tile can be that small where the whole is not, and is then several times slower.
+    """
+    given = arguments(op)
+    if given.get("transposed") or "transpose" in op.name or not op.name.startswith("aten.conv"):
+        return 0
+    if given["input"].tensor.rank != 5 or not is_host(given["input"].tensor.device):
+        return 0
+    shape, weight = (given[name].tensor.sizes_at(sizes) for name in ("input", "weight"))
+    if shape[0] > 1 or prod(shape[:4]) > _SMALL_VOLUME or given["groups"] != 1 or min(weight[-2:]) > 3:
+        return 0
+    output = tensor_bytes(given.get("grad_output") or op.results[0], sizes)
+    return int(prod(weight[1:]) * output // max(weight[0], 1) * (prod(weight[2:]) > 1))
 
 
 def _grouped_seconds(op: Op, sizes: Sizes, machine: Rates) -> float:
@@ -155,7 +221,7 @@ def _convolution_flops(op: Op, sizes: Sizes) -> int:
     given = arguments(op)
     transposed = given.get("transposed") or "transpose" in op.name
     walked = given.get("input") if transposed else given.get("grad_output") or op.results[0]
-    passes = sum(given["output_mask"][:2]) if "output_mask" in given else 1
+    passes = _convolution_kernels(op)
     if walked is None or "weight" not in given:
         return 0
     return int(

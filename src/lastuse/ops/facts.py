@@ -17,10 +17,11 @@ from lastuse.ir.attention import FUSED, FUSED_BACKWARD, is_drawing
 from lastuse.ir.caches import APPEND_IN_STORE, DROP_PAGES, HAND_OVER, PUT_IN_STORE
 from lastuse.ir.checks import AFTER_CHECKS, CHECK
 from lastuse.ir.cut import CUT
+from lastuse.ir.devices import is_host
 from lastuse.ir.fetching import FETCH, PUT_AWAY, STORED_GRADIENT
 from lastuse.ir.nodes import Op, Var, variables
-from lastuse.ir.operators import Facts
-from lastuse.ir.types import is_tensor
+from lastuse.ir.operators import WIDE, Facts
+from lastuse.ir.types import channels_last, dense_strides, is_tensor
 from lastuse.ops.registry import declared
 from lastuse.ops.resolve import argument_names, arguments, base_name, overload
 from lastuse.ops.rules import is_known
@@ -186,10 +187,21 @@ def repeatable(op: Op) -> Op | None:
     if _chooses(op) and not facts(op).is_view:
         return None
     if base_name(op.name) in ("batch_norm", "native_batch_norm") and arguments(op)["training"]:
+        if _has_statistics_to_reuse(op):
+            return Op("lastuse.normalize", (*op.args[:3], *op.results[1:]), {}, op.results[:1], op.source)
         names = argument_names(op.name)
         args = tuple(None if name in _STATISTICS else arg for name, arg in zip(names, op.args, strict=True))
         return replace(op, args=args)
     return op if facts(op).is_pure else None
+
+
+def _has_statistics_to_reuse(op: Op) -> bool:
+    """Gathering them is most of a batch norm's time on the CPU. Dense data gets the same bits without."""
+    data = op.args[0].tensor
+    is_dense = any(
+        data.has_strides(dense_strides(data.shape, order)) for order in (None, channels_last(data.rank))
+    )
+    return len(op.results) == 3 and is_host(data.device) and data.dtype in WIDE and is_dense
 
 
 def _chooses(op: Op) -> bool:

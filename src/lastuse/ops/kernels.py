@@ -137,6 +137,15 @@ def softmax_(self: Tensor, dim: int, log: bool) -> Tensor:
     return result
 
 
+@_kernel
+def normalize(
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, invstd: Tensor
+) -> Tensor:
+    """A batch norm's result in training, from the statistics that it has saved."""
+    scale = invstd if weight is None else invstd * weight
+    return torch.native_batch_norm(input, scale, bias, mean, torch.ones_like(mean), False, 0.0, 0.0)[0]
+
+
 def _label_weights(target: Tensor, weight: Tensor | None, ignore_index: int) -> tuple[Tensor, Tensor]:
     """The labels with 0 for each that is ignored, and what each counts for."""
     counted = target != ignore_index

@@ -10,7 +10,7 @@ from lastuse.ir.nodes import Name, Op, Var, map_variables
 from lastuse.ir.online import EXTREME
 from lastuse.ir.operators import SUM, UPDATED, Axis
 from lastuse.ir.sizes import Size, exact_quotient, normal
-from lastuse.ir.types import TensorType, tensor
+from lastuse.ir.types import TensorType, channels_last, dense_strides, tensor
 from lastuse.ops import grouped
 from lastuse.ops.overwrite import overwrite
 from lastuse.ops.resample import RESAMPLE, RESAMPLE_BACKWARD
@@ -55,10 +55,29 @@ def resize(tile: Op, axis: Axis, start: Size) -> list[Op]:
         packed[name] = builder.call(
             "aten.clone.default", type_, first, memory_format=Name("contiguous_format")
         )
+    is_convolution = tile.name.startswith("aten.conv")
+    for name in ("input", "grad_output") if is_convolution and axis.operands[0] == 0 else ():
+        if name in given and _is_one_image_with_channels_last(given[name].tensor):
+            packed[name] = _with_batch_stride(builder, given[name])
     call = _resized(_changed(tile, packed), axis, start)
-    if tile.name.startswith("aten.conv"):
-        return _with_bias_once(call, axis, start)
-    return [*builder.ops, call]
+    return [*builder.ops, *(_with_bias_once(call, axis, start) if is_convolution else [call])]
+
+
+def _is_one_image_with_channels_last(type_: TensorType) -> bool:
+    is_dense = type_.has_strides(dense_strides(type_.shape, channels_last(type_.rank)))
+    return type_.rank > 3 and type_.shape[0] == 1 and is_dense and not type_.is_contiguous
+
+
+def _with_batch_stride(builder: Builder, image: Var) -> Var:
+    """The same view, with the stride that a larger batch would have.
+
+    That reaches no element, but a convolution tells the layout by it, and would transpose the image.
+    """
+    type_, order = image.tensor, channels_last(image.tensor.rank)
+    pixels = tensor(type_.dtype, tuple(type_.shape[dim] for dim in order), type_.device)
+    turned = builder.call("aten.permute.default", pixels, image, order)
+    turned = builder.call("aten.reshape.default", pixels, turned, pixels.shape)
+    return builder.call("aten.permute.default", type_, turned, tuple(map(order.index, range(type_.rank))))
 
 
 def _with_bias_once(tile: Op, axis: Axis, start: Size) -> list[Op]:

@@ -25,13 +25,12 @@ from lastuse.ir.recurrent import (
 from lastuse.ir.sizes import Sizes
 from lastuse.ir.types import channels_last, dense_strides, itemsize
 from lastuse.ops import bits, caches, fetching, grouped
-from lastuse.ops.cost import distinct_bytes, family_of, tensor_bytes
+from lastuse.ops.cost import distinct_bytes, family_of, tensor_bytes, unfolded_bytes
 from lastuse.ops.resolve import arguments, base_name
 
 # Scratch as a multiple of the first operand: the copies that the kernel makes.
 _COPIES = {"logsumexp": 1, "rms_norm": 2, "cross_entropy_loss": 2, "cosine_similarity": 3, "einsum": 1}
 _COPIES |= {"lastuse.moments": 1, "lastuse.exponentials": 1}
-_SMALL_VOLUME = 20480  # channels times depth times height
 WANT_CONTIGUOUS = frozenset(
     "linear layer_norm native_layer_norm softmax _softmax log_softmax _log_softmax".split()
 )
@@ -119,10 +118,10 @@ def _convolution_scratch(op: Op, sizes: Sizes) -> int:
     """oneDNN works in a blocked layout of its own: it copies its operands in, and its result out."""
     given = arguments(op)
     data, weight = tensor_bytes(given.get("input"), sizes), tensor_bytes(given.get("weight"), sizes)
+    if columns := unfolded_bytes(op, sizes):
+        return columns
     if "grad_output" in given:
         return tensor_bytes(given["grad_output"], sizes) + data + weight + 2 * _repacked_bytes(given, sizes)
-    if columns := _unfolded_bytes(op, sizes):
-        return columns
     if op.operands[0].tensor.order[-1] == 1:
         return weight + _repacked_bytes(given, sizes)
     packed = 0 if op.operands[0].tensor.is_contiguous else data  # as for some rows of a larger image
@@ -136,19 +135,6 @@ def _repacked_bytes(given: dict[str, Any], sizes: Sizes) -> int:
     data, weight = given["input"].tensor, given["weight"].tensor
     order = channels_last(weight.rank) if data.order[-1] == 1 else None
     return 0 if weight.has_strides(dense_strides(weight.shape, order)) else int(weight.bytes_at(sizes))
-
-
-def _unfolded_bytes(op: Op, sizes: Sizes) -> int:
-    """Torch leaves to its own kernel one small volume at a time, and that copies out every window."""
-    given = arguments(op)
-    if given.get("transposed") or "transpose" in op.name or not op.name.startswith("aten.conv"):
-        return 0
-    if given["input"].tensor.rank != 5 or not is_host(op.result.tensor.device):
-        return 0
-    shape, weight = (given[name].tensor.sizes_at(sizes) for name in ("input", "weight"))
-    if shape[0] > 1 or prod(shape[:4]) > _SMALL_VOLUME or given["groups"] != 1 or min(weight[-2:]) > 3:
-        return 0
-    return prod(weight[1:]) * tensor_bytes(op.result, sizes) // weight[0] * (prod(weight[2:]) > 1)
 
 
 def _elements(op: Op, sizes: Sizes) -> int:

@@ -134,7 +134,7 @@ class TorchOperators:
     def seconds(self, op: Op, sizes: Sizes) -> float:
         known = self._at(sizes).seconds
         if (found := known.get(kind := kind_of(op))) is None:
-            cached = cost.seconds(op, sizes, self.facts(op).is_view)
+            cached = cost.seconds(op, sizes, self.facts(op).is_view, self._threads)
             found = known[kind] = fetching.seconds_with_disk(op, sizes, cached, self._disk)
         return found
 

@@ -10,7 +10,7 @@ import heapq
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import accumulate, pairwise
 from math import inf
 
@@ -29,7 +29,7 @@ class Recomputer:
     def __init__(self, liveness: Liveness, sizes: Sizes) -> None:
         self._liveness, self._sizes, self._ops = liveness, sizes, liveness.block.ops
         self._aliases, self._operators = liveness.aliases, liveness.operators
-        self._repeatable = liveness.operators.repeatable
+        self._repeatable = cache(liveness.operators.repeatable)
         self._cost = partial(liveness.operators.seconds, sizes=sizes)
         self._producer = {var: at for at, op in enumerate(self._ops) for var in op.results}
         self._size = {root: self._operators.held_bytes(root, sizes) for root in liveness.born}
@@ -75,7 +75,7 @@ class Recomputer:
                 map(aliases.is_pinned, read := aliases.roots_of(again.operands))
             ):
                 writers = (at for root in read for at in aliases.writers.get(root, ()) if at > position)
-                made = [var for var in op.results if var in self._size and aliases.is_plain(var)]
+                made = [var for var in again.results if var in self._size and aliases.is_plain(var)]
                 found.update(dict.fromkeys(made, min(writers, default=len(self._ops))))
         return {root: until for root, until in found.items() if not self.is_returned(root)}
 
@@ -128,16 +128,14 @@ class Recomputer:
                 continue
             position = self._producer[var]
             op = self._ops[position]
+            again = op.is_kernel and self._aliases.is_plain(var) and self._repeatable(op)
+            if not again or var not in again.results:
+                return None
             if position not in recipe:
                 recipe.add(position)
-                repeatable = op.is_kernel and self._aliases.is_plain(var) and self._repeatable(op)
-                if (
-                    not repeatable
-                    or len(recipe) > _LONGEST_RECIPE
-                    or (seconds := seconds - self._cost(op)) < 0
-                ):
+                if len(recipe) > _LONGEST_RECIPE or (seconds := seconds - self._cost(again)) < 0:
                     return None
-                stack += [(operand, position) for operand in repeatable.operands]
+                stack += [(operand, position) for operand in again.operands]
         return sorted(recipe)
 
     def _is_small(self, base: Var, root: Var) -> bool:
@@ -149,7 +147,9 @@ class Recomputer:
         return pinned or bisect_left(writers, first) != bisect_right(writers, last)
 
     def seconds(self, recipe: Iterable[int]) -> float:
-        return sum(self._cost(self._ops[position]) for position in recipe)
+        """The time that it takes to make these calls again."""
+        calls = (self._ops[position] for position in recipe)
+        return sum(self._cost(self._repeatable(op) or op) for op in calls)
 
     def regenerate(self, least_bytes: int) -> Block:
         """Make large values that come cheaply from small ones, such as masks, anew for each reader."""
@@ -263,7 +263,7 @@ class Recomputer:
                 recipe.add(self._producer[var])
                 stack += self._ops[self._producer[var]].operands
         for at in sorted(recipe):
-            again = self._operators.repeatable(self._ops[at])
+            again = self._repeatable(self._ops[at])
             assert again is not None
             fresh = tuple(
                 Var(var.name if var.recomputed else f"{var.name}_again", var.type, recomputed=True)

@@ -5,39 +5,84 @@ from __future__ import annotations
 from dataclasses import replace
 
 from lastuse.plan.plan import Plan
-from lastuse.plan.policies import FOR_HALF, FOR_NO_BUDGET, UNNOTICED, WITHOUT_ARENA
+from lastuse.plan.policies import BY_DEFAULT, FOR_A_SHARE, FOR_LESS_THAN_HALF, FOR_NO_BUDGET, UNNOTICED
 from lastuse.plan.search import Goal, Search, Solution
 from lastuse.plan.task import Task, timed
 
 _MODELLED_SHARE = 0.94  # of a plan's bytes, which measured scratch and packing add to
 _SLACK = 1.03  # tiles at other sizes do not come out at quite the same share
 _NEAR = 2  # a program whose temporaries are within this ratio of another's takes over its decisions
-_TRIES_FOR_HALF = 3
+_TRAINING_SHARE = 0.4  # of eager's memory
+_SPOILING = 0.15  # scratch beyond the model's, as a share of eager's memory
+_TRIES_FOR_A_SHARE = 3
 _SMALL_ARENA = 16 << 20
 _NEGLIGIBLE = 1 / 32  # of the inputs' bytes
 
 
 def plan_by_default(task: Task, search: Search) -> Plan:
-    """It goes on to half of eager's memory, if the arena wins back the time that this takes."""
+    """Where the kernels' real scratch spoils a plan, the search runs again with what it has learnt of that.
+
+    The program as it was captured then competes too, so that no rewrite takes a plan over eager's memory.
+    """
     if _is_lean(task, search):
         return _unbudgeted(task, search, search.start)
-    unnoticed, half = UNNOTICED.of(search.start.seconds), task.eager.peak_bytes // 2
-    if solution := _as_before(task, search, unnoticed * WITHOUT_ARENA):
+    corrections = task.operators.corrections
+    plan = _searched(task, search)
+    if plan.decisions is None:
+        return plan
+    is_surprised = (
+        task.operators.corrections > corrections
+        and plan.decisions.unmodelled_bytes > _SPOILING * task.eager.peak_bytes
+    )
+    if not is_surprised and plan.peak_bytes <= task.eager.peak_bytes:
+        return plan
+    search = task.search(search.means.arena)
+    plans = (_unbudgeted(task, search, search.start), _searched(task, search), plan)
+    return min(plans, key=lambda plan: plan.peak_bytes)
+
+
+def _searched(task: Task, search: Search) -> Plan:
+    """It goes on to half of eager's memory, if the arena wins back the time that this takes.
+
+    Training then aims lower still, or where half is out of reach, midway to that.
+    """
+    seconds, eager_bytes = search.start.seconds, task.eager.peak_bytes
+    if solution := _as_before(task, search, BY_DEFAULT.of(seconds)):
         return replace(_unbudgeted(task, search, solution), decisions=task.options.decisions)
     with timed("search"):
-        solution = search.leanest(unnoticed, FOR_NO_BUDGET)
-    limit, plans = int(_MODELLED_SHARE * half), list[Plan]()
-    while search.means.arena and len(plans) < _TRIES_FOR_HALF:
-        with timed("search"):
-            goal = Goal(limit, unnoticed * WITHOUT_ARENA, favourite=solution.policy)
-            smaller = solution if solution.peak <= limit else search.fastest(goal, FOR_HALF)
-        if smaller is None:
+        solution = search.leanest(UNNOTICED.of(seconds), FOR_NO_BUDGET)
+    if not search.means.arena:
+        return _unbudgeted(task, search, solution)
+    half = Goal(eager_bytes // 2, BY_DEFAULT.of(seconds))
+    halved = _reaching(search, solution, half)
+    if search.trains and eager_bytes > _SMALL_ARENA:
+        if halved:
+            goal = Goal(int(_TRAINING_SHARE * eager_bytes), FOR_LESS_THAN_HALF.of(seconds))
+        else:  # it may add no larger a share of time than it saves of memory
+            midway = (half.limit + solution.peak) // 2
+            goal = Goal(midway, min(half.most_seconds, UNNOTICED.of(seconds) * solution.peak / midway))
+        if smaller := _reaching(search, halved or solution, goal):
+            return _packed_within(task, search, smaller, goal)
+    return _packed_within(task, search, halved, half) if halved else _unbudgeted(task, search, solution)
+
+
+def _reaching(search: Search, solution: Solution, goal: Goal, limit: int | None = None) -> Solution | None:
+    """That solution or the fastest other under `limit`, which by default leaves room for packing."""
+    limit = int(_MODELLED_SHARE * goal.limit) if limit is None else limit
+    if solution.peak <= limit:
+        return solution
+    with timed("search"):
+        return search.fastest(goal._replace(limit=limit, favourite=solution.policy), FOR_A_SHARE)
+
+
+def _packed_within(task: Task, search: Search, solution: Solution, goal: Goal) -> Plan:
+    """The smallest of a few plans, each of which aims lower by what the last one was over the goal."""
+    plans = [_unbudgeted(task, search, solution)]
+    while (excess := plans[-1].peak_bytes - goal.limit) > 0 and len(plans) < _TRIES_FOR_A_SHARE:
+        if (smaller := _reaching(search, solution, goal, solution.peak - excess - goal.limit // 64)) is None:
             break
         plans.append(_unbudgeted(task, search, solution := smaller))
-        if plans[-1].peak_bytes <= half:
-            break
-        limit = solution.peak - (plans[-1].peak_bytes - half) - half // 64
-    return min(plans or [_unbudgeted(task, search, solution)], key=lambda plan: plan.peak_bytes)
+    return min(plans, key=lambda plan: plan.peak_bytes)
 
 
 def _as_before(task: Task, search: Search, most_seconds: float) -> Solution | None:

@@ -94,6 +94,8 @@ class Slowdown(NamedTuple):
 
 AS_FAST = Slowdown(1.02)  # not worth bettering
 UNNOTICED = Slowdown(1.05)
+BY_DEFAULT = Slowdown(1.17)  # it leaves the model of time some room below the 1.2 that is promised
+FOR_LESS_THAN_HALF = Slowdown(1.14)
 AS_CHECKPOINTING = Slowdown(1.4)  # about one more forward
 AS_THE_NET = Slowdown(1.7, 0.01)  # about what scratch files make of a call that has no plan
 MINIMAL = Slowdown(2.6, 2e-4)
@@ -131,7 +133,7 @@ FOR_THE_LEAST = Effort(
 FOR_A_FIRST_LOOK = replace(FOR_A_BUDGET, hopeless=400_000)
 FOR_A_REFUSAL = replace(FOR_THE_LEAST, hopeless=300_000, total=600_000)
 FOR_A_TRY = Effort(policy=100_000, per_operation=60, bettering=250_000, hopeless=350_000)
-FOR_HALF = Effort(policy=50_000, per_operation=40, bettering=100_000, hopeless=250_000)
+FOR_A_SHARE = Effort(policy=50_000, per_operation=40, bettering=100_000, hopeless=250_000)
 FOR_NO_BUDGET = Effort(
     policy=30_000, per_operation=20, bettering=60_000, total=160_000, steps=5, is_thorough=False
 )

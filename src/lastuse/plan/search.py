@@ -15,7 +15,7 @@ from lastuse.plan import policies
 from lastuse.plan.candidates import Loops
 from lastuse.plan.fitting import Allowance, Fitter
 from lastuse.plan.phases import Phaser
-from lastuse.plan.policies import AS_CHECKPOINTING, AS_FAST, Effort, Policy
+from lastuse.plan.policies import AS_CHECKPOINTING, AS_FAST, Effort, Method, Policy
 from lastuse.plan.profiled import ProfiledBlock
 
 _log = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ class Search:
         profiled = ProfiledBlock(estimator, block, tuple(given), sizes, has_arena=means.arena)
         reordered = profiled.inner(schedule(profiled.liveness, sizes), sizes, 0)
         # Loops need the scheduled order, in which each addition to a gradient stands beside its term.
-        trains = any(facts.accumulates for facts in profiled.liveness.aliases.facts)
+        self.trains = trains = any(facts.accumulates for facts in profiled.liveness.aliases.facts)
         if trains or reordered.profile.peak <= profiled.profile.peak:
             profiled = reordered
         self._start, self._policies = (
@@ -150,7 +150,9 @@ class Search:
     def _order(self, favourite: Policy | None, effort: Effort) -> list[Policy]:
         table, storing = self._policies, policies.WITH_A_STORE if self.means.store else ()
         listed = (*table.first, *storing[:1], *table.others, *storing) if effort.is_thorough else table.quick
-        return list(dict.fromkeys((favourite, *listed) if favourite else listed))
+        order = dict.fromkeys((favourite, *listed) if favourite else listed)
+        # Phases serve loops, and their forms in two passes round differently.
+        return [policy for policy in order if self.means.tiles or policy.method is not Method.PHASES]
 
     def _is_worth_trying(
         self, policy: Policy, best: Solution | None, goal: Goal, effort: Effort, began: int

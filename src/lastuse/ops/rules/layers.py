@@ -48,6 +48,13 @@ def batch_norm(call: KernelCall) -> Iterator[Axis]:
             yield call.axis(dim, input=dim)
 
 
+@rule("lastuse.normalize")
+def normalize(call: KernelCall) -> Iterator[Axis]:
+    yield call.axis(1, **{**call.everywhere(0), "input": 1})
+    for dim in (0, *range(2, call.out.rank)):
+        yield call.axis(dim, input=dim)
+
+
 @rule("native_batch_norm_backward")
 def batch_norm_backward(call: KernelCall) -> Iterator[Axis]:
     yield call.axis([1, 0, 0], **{**call.everywhere(0), "grad_out": 1, "input": 1})
