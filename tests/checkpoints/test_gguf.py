@@ -102,6 +102,13 @@ def test_bfloat16_is_as_near_to_float64_as_eager_is(tmp_path, monkeypatch, lengt
     assert error <= 2 * (reference(tokens).logits - truth).norm()
 
 
+@torch.no_grad()
+def test_a_plan_counts_the_bytes_that_weights_have_in_their_file(tmp_path):
+    path = write_model(tmp_path / "a.gguf")
+    plan = lastuse.compile(lastuse.from_pretrained(tmp_path, gguf_file=path.name), PROMPT).plan
+    assert 0.98 * path.stat().st_size < plan.process.pinned_bytes < path.stat().st_size
+
+
 def test_an_adapter_trains_through_encoded_weights(tmp_path):
     config = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
     models = []

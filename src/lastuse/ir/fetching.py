@@ -20,6 +20,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lastuse.ir.nodes import Op
+from lastuse.ir.types import itemsize
 
 FETCH, READ, READ_ROWS = "lastuse.fetch", "lastuse.read", "lastuse.read_rows"
 STREAMED_PRODUCT, GROUPED_PRODUCT = "lastuse.streamed_product", "lastuse.grouped_product"
@@ -34,6 +35,11 @@ class Stored(NamedTuple):
 
     dtype: str
     is_mappable: bool  # it is one aligned run of bytes, so a window can stand for it
+    encoded_size: float | None = None  # the bytes of an element on average, if it is decoded to `dtype`
+
+    @property
+    def element_bytes(self) -> float:
+        return self.encoded_size or itemsize(self.dtype)
 
 
 class DiskRates(NamedTuple):

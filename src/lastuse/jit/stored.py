@@ -48,7 +48,7 @@ def fetched_inputs(call: BoundCall) -> dict[int, Stored]:
         if (position < arguments and type(item) is Tensor) or not (recipe := access.recipe_of(item)):
             continue
         if not item.is_cuda:
-            found[position] = Stored(name_of(recipe.dtype), recipe.is_mappable)
+            found[position] = Stored(name_of(recipe.dtype), recipe.is_mappable, recipe.encoded_size)
         else:  # the last step of an upload casts it
             found[position] = Stored(name_of(item.dtype), is_mappable=True)
     return found

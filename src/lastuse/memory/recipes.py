@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import accumulate
 from math import prod
 from typing import Any, NamedTuple
@@ -140,6 +141,14 @@ class Recipe:
     @staticmethod
     def whole(record: Record) -> Recipe:
         return Recipe([Extent(record, Geometry.run(0, record.count))])
+
+    @cached_property
+    def encoded_size(self) -> float | None:
+        """The bytes that an element takes in its store, on average. None if none of them is encoded."""
+        if all(record.encoding.decode is None for record in self.records):
+            return None
+        sizes = (record.nbytes * part.numel / record.count for record, part in self.extents)
+        return sum(sizes) / self.count
 
     @property
     def is_writable(self) -> bool:
