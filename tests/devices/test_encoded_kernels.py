@@ -8,10 +8,11 @@ from native_support import FORMS, kernels_in, needs_native
 from torch.testing import assert_close
 
 from lastuse.memory.encodings import NATIVE
+from lastuse.memory.scaled import scaled_encoding
 
 pytestmark = [needs_native, pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning")]
 every_form = pytest.mark.parametrize("form", ["native", *FORMS])
-every_encoding = pytest.mark.parametrize("name", sorted(NATIVE))
+every_encoding = pytest.mark.parametrize("name", sorted(NATIVE & TYPES.__members__.keys()))
 
 
 def decoded(blocks, name):
@@ -31,6 +32,18 @@ def test_random_blocks_are_decoded_bit_for_bit(form, name):
         kernels_in(form).operators.decode_(made, torch.from_numpy(blocks), name)
         assert torch.equal(made.isnan(), is_nan := expected.isnan())
         assert torch.equal(made.view(bits)[~is_nan], expected.view(bits)[~is_nan])
+
+
+@every_form
+@pytest.mark.parametrize("name", sorted(name for name in NATIVE if "/" in name))
+def test_random_blocks_are_decoded_as_their_twin_in_torch_does(form, name):
+    kind, elements = name.split("/")
+    encoding = scaled_encoding(kind, int(elements))
+    blocks = torch.randint(256, (2000, encoding.block_bytes), dtype=torch.uint8)
+    made = torch.empty_like(expected := encoding.decode(blocks))
+    kernels_in(form).operators.decode_(made, blocks, name)
+    assert torch.equal(made.isnan(), is_nan := expected.isnan())
+    assert torch.equal(made.view(torch.int32)[~is_nan], expected.view(torch.int32)[~is_nan])
 
 
 @every_form

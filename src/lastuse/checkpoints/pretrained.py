@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lastuse.checkpoints import quantized
 from lastuse.checkpoints.reading import read_checkpoint
 from lastuse.errors import FormatError, UsageError
 
@@ -55,14 +56,18 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], cls: Any = None, **o
         options = {key: item for key, item in options.items() if key not in ("name_or_path", "gguf_file")}
     if gguf_file is not None:
         gguf.complete(config := copy.deepcopy(config), contents)
-    if getattr(config, "quantization_config", None):
-        raise UsageError(f"{name} is quantized; load it with transformers, and give lastuse.apply memory=")
+    if quantization := quantized.quantization_of(config):
+        config = quantized.without_quantization(config)
     is_trusted = bool(code["trust_remote_code"])
     cls, config = _resolved(cls or named_class(config, is_trusted), config, name, hub, **code)
     if gguf_file is None:
         saved, listed_dtype = _checkpoint(name, _weights_names(config, variant, use_safetensors), config, hub)
     else:
         saved, listed_dtype = gguf.state_dict_of(contents, cls, config, gguf_file), "float32"
+    if quantization and gguf_file is None:
+        with torch.device("meta"):
+            skeleton = cls(copy.deepcopy(config))
+        saved = quantized.plain_state_dict(saved, quantization, skeleton, name)
     if dtype == "auto" and config.dtype is None:
         dtype = listed_dtype or "auto"
     model = built_from(saved, cls, name, is_strict=False, config=config, dtype=dtype, **options)

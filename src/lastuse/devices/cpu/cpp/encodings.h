@@ -1,4 +1,4 @@
-// The encodings of weights that are decoded in registers, as GGUF lays out their blocks.
+// The encodings of weights that are decoded in registers, as GGUF or `memory/scaled.py` has their blocks.
 //
 // An encoding has the elements and the bytes of a block, and `decode`, which calls `step(at, vector)` for
 // each vector of one block. To add one, write such a struct and name it in `with_encoding`, and in `NATIVE`
@@ -102,14 +102,17 @@ struct Q8_0 {
   }
 };
 
+// Half of the power of two that has this exponent in a float.
+INLINE float half_power(uint32_t exponent) {
+  return std::bit_cast<float>(exponent < 2 ? 1u << (21 + exponent) : (exponent - 1) << 23);
+}
+
 // A power of two, and nibbles that are floats with two bits of exponent.
 struct MXFP4 {
   static constexpr int kElements = 32, kBytes = 17;
 
   INLINE static void decode(const uint8_t* block, const auto& step) {
-    const uint32_t exponent = block[0];
-    const float half_scale =
-        std::bit_cast<float>(exponent < 2 ? 1u << (21 + exponent) : (exponent - 1) << 23);
+    const float half_scale = half_power(block[0]);
     const auto value = [&](Integers codes) {
       const Integers size = codes & 7, twice = size < 4 ? size : (2 + (size & 1)) << ((size >> 1) - 1 & 3);
       return half_scale * as_floats(codes < 8 ? twice : -twice);
@@ -238,6 +241,102 @@ INLINE void prefetch_ahead(const uint8_t* block) {
     __builtin_prefetch(block + kAhead + line * kLine, 0, 2);
 }
 
+// The vector from `at` on, of codes that lie two in a byte. Each lane has further bits above its four.
+template <bool kHighFirst>
+INLINE Integers load_nibbles(const uint8_t* bytes, int at) {
+  const uint8_t* const from = bytes + at / 8 * 4;
+  Integers words = Integers{} + read_as<int32_t>(from);
+  if constexpr (kLanes == 16) words = lane_numbers() < 8 ? words : Integers{} + read_as<int32_t>(from + 4);
+  return words >> 4 * (((lane_numbers() + at) & 7) ^ int(kHighFirst));
+}
+
+// The entry of a table for each code from 0 to 15.
+INLINE Vector look_up(const float (&table)[16], Integers codes) {
+#if defined(X86) && LASTUSE_LANES == 8
+  return codes < 8 ? _mm256_permutevar8x32_ps(load(table), __m256i(codes))
+                   : _mm256_permutevar8x32_ps(load(table + 8), __m256i(codes));
+#else
+  Vector found;
+  UNROLLED (lane, kLanes) found[lane] = table[codes[lane]];
+  return found;
+#endif
+}
+
+// A scale, a zero point, and nibbles or signed bytes.
+template <int kBits, int kCount>
+struct Affine {
+  static constexpr int kElements = kCount, kBytes = 6 + kCount * kBits / 8;
+
+  INLINE static void decode(const uint8_t* block, const auto& step) {
+    const float scale = read_as<float>(block), zero = half_at(block + 4);
+    const auto value = [&](Integers codes) { return (as_floats(codes) - zero) * scale; };
+    UNROLLED (part, kElements / kLanes) {
+      const int at = part * kLanes;
+      step(at, kBits == 4 ? of_nibbles(load_nibbles<false>(block + 6, at), value)
+                          : value(load_signed(block + 6 + at)));
+    }
+  }
+};
+
+// The size that a code of 127 stands for, and signed bytes.
+struct Absmax8 {
+  static constexpr int kElements = 64, kBytes = 68;
+
+  INLINE static void decode(const uint8_t* block, const auto& step) {
+    const float scale = read_as<float>(block);
+    UNROLLED (part, kElements / kLanes)
+      step(part * kLanes, as_floats(load_signed(block + 4 + part * kLanes)) * scale * float(1. / 127));
+  }
+};
+
+// A scale, and bytes that are floats with four bits of exponent. They have NaN, and no infinity.
+struct E4M3 {
+  static constexpr int kElements = 64, kBytes = 68;
+
+  INLINE static void decode(const uint8_t* block, const auto& step) {
+    const float scale = read_as<float>(block);
+    UNROLLED (part, kElements / kLanes) {
+      const Integers codes = load_signed(block + 4 + part * kLanes), size = codes & 127;
+      const Integers normal = size == 127 ? Integers{} + 0x7fc00000 : (size << 20) + (120 << 23);
+      const Integers bits = size < 8 ? Integers(as_floats(size) * 0x1p-9f) : normal;
+      step(part * kLanes, Vector(bits | (codes & INT32_MIN)) * scale);
+    }
+  }
+};
+
+constexpr float kNF4[16] = {-1.f,          -0.696192801f, -0.525073051f,  -0.394917488f,
+                            -0.284441382f, -0.18477343f,  -0.0910500363f, 0.f,
+                            0.0795802996f, 0.160930201f,  0.246112302f,   0.337915242f,
+                            0.440709829f,  0.562617004f,  0.722956836f,   1.f};
+constexpr float kFP4[16] = {0, 1.f / 192,  2.f / 3,  1,  1.f / 3,  .5f,  1.f / 6,  .25f,
+                            0, -1.f / 192, -2.f / 3, -1, -1.f / 3, -.5f, -1.f / 6, -.25f};
+constexpr float kTwiceE2M1[16] = {0, 1, 2, 3, 4, 6, 8, 12, -0.f, -1, -2, -3, -4, -6, -8, -12};
+
+// A scale, and nibbles that are places in a table. The high one of each byte comes first.
+template <const float (&kTable)[16]>
+struct Tabled {
+  static constexpr int kElements = 64, kBytes = 36;
+
+  INLINE static void decode(const uint8_t* block, const auto& step) {
+    const float scale = read_as<float>(block);
+    const auto value = [&](Integers codes) { return look_up(kTable, codes) * scale; };
+    UNROLLED (part, kElements / kLanes)
+      step(part * kLanes, of_nibbles(load_nibbles<true>(block + 4, part * kLanes), value));
+  }
+};
+
+// As MXFP4, with neighbours in one byte, and a zero that has a sign.
+struct E2M1 {
+  static constexpr int kElements = 32, kBytes = 17;
+
+  INLINE static void decode(const uint8_t* block, const auto& step) {
+    const float half_scale = half_power(block[0]);
+    const auto value = [&](Integers codes) { return look_up(kTwiceE2M1, codes) * half_scale; };
+    UNROLLED (part, kElements / kLanes)
+      step(part * kLanes, of_nibbles(load_nibbles<false>(block + 1, part * kLanes), value));
+  }
+};
+
 // Calls `use` with a value of the encoding that has this name.
 void with_encoding(std::string_view name, const auto& use) {
   if (name == "Q4_K") return use(Q4_K{});
@@ -248,6 +347,14 @@ void with_encoding(std::string_view name, const auto& use) {
   if (name == "Q5_0") return use(Q5_0{});
   if (name == "MXFP4") return use(MXFP4{});
   if (name == "F32") return use(Plain<float>{});
+  if (name == "INT4/128") return use(Affine<4, 128>{});
+  if (name == "INT4/32") return use(Affine<4, 32>{});
+  if (name == "INT8/64") return use(Affine<8, 64>{});
+  if (name == "ABSMAX8/64") return use(Absmax8{});
+  if (name == "E4M3/64") return use(E4M3{});
+  if (name == "NF4/64") return use(Tabled<kNF4>{});
+  if (name == "FP4/64") return use(Tabled<kFP4>{});
+  if (name == "E2M1/32") return use(E2M1{});
   if (name == "BF16") return use(Plain<BFloat16>{});
   require(name == "F16", "no kernel decodes this encoding");
   use(Plain<Float16>{});
