@@ -41,6 +41,7 @@ from lastuse.internals import (
     tensor_of_symbols,
     version_getter,
 )
+from lastuse.memory.access import is_same_view
 from lastuse.support.user_code import Origin, origin_of
 
 # The kinds of function that are written in C. They call no Python code but a subclass's, and hooks.
@@ -190,7 +191,11 @@ def _only_temporaries(what: str) -> Callable[..., Any]:
 def _assign_data(recorder: Recorder, function: Any, tensor: Any, value: Tensor) -> None:
     with recorder.recording():
         tensor, value = recorder.swapped([tensor, value], [])
-        tensor.become(value)
+        own, other = (None if item.has_become else item.original for item in (tensor, value))
+        if own is not None and other is not None and is_same_view(own, other):
+            recorder.twins.append((own, other))  # it changes nothing, as long as they stay so
+        else:
+            tensor.become(value)
 
 
 def _tensor(recorder: Recorder, function: Any, data: Any, *args: Any, **kwargs: Any) -> Any:

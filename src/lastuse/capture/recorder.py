@@ -50,6 +50,7 @@ class Recorder(TorchDispatchMode):
         self.environment, self.translator = environment, Translator(environment)
         self.inference = Inference(environment, self.translator)
         self.scalars = Scalars(self.translator, self.builder)
+        self.twins: list[tuple[torch.Tensor, torch.Tensor]] = []  # one was given the `.data` that it had
         self.literals, self.lifetimes = Literals(), Lifetimes(self.ops)
         self.stand_ins: dict[int, StandIn] = {}  # by the `id` of the real tensor
         self.constants: list[tuple[Var, torch.Tensor]] = []

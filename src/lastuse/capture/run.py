@@ -20,6 +20,7 @@ from lastuse.capture.fills import Fills
 from lastuse.capture.functions import describe
 from lastuse.capture.generators import refusing_numpy_draws
 from lastuse.capture.listening import Listener, unheard
+from lastuse.capture.natives import Watch
 from lastuse.capture.reads import Reads
 from lastuse.capture.settling import withdraw
 from lastuse.capture.specs import NOTHING, Instance, Leaf, Node, Number, Same, Spec, Value, parts_in
@@ -30,6 +31,7 @@ from lastuse.capture.tracing import Tracer
 from lastuse.capture.trees import Flattened, Rebuilt
 from lastuse.errors import CaptureError
 from lastuse.internals import DisableTorchFunction, no_modes
+from lastuse.memory.access import is_same_view
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,9 @@ class Run:
                     _check_same_outcome(outcome, self._outcome(observer, arguments, result)[2])
         _check_arrays_unchanged(arguments, listener.reads, tracer)
         _check_results(outcome, tracer)
+        for twins in tracer.recorder.twins:
+            listener.reads.pinned += twins
+            listener.reads.watches.append(Watch.of("the .data of a tensor", partial(is_same_view, *twins)))
         self.findings = self._findings(observer, effects, outcome, tracer)
         if self.target.is_training:
             _check_gradients_unseen(outcome.leaves)

@@ -101,6 +101,7 @@ class StandIn(FakeTensor):
     root: Var
     lifetimes: Lifetimes
     is_input = False
+    has_become = False
     dispatch_keys = None  # a fake tensor's `layout` may read it
     number = 0  # tells it from the others in the log of a capture
     original: torch.Tensor | None = None  # the model's own tensor for which it stands
@@ -120,6 +121,7 @@ class StandIn(FakeTensor):
         self.lifetimes.hold(other.variable)
         self.lifetimes.release(self.variable)
         self.form, self.variable, self.root = other.form, other.variable, other.root
+        self.has_become = True
 
     @property
     def plain_class(self) -> type:
@@ -148,7 +150,7 @@ class StandIn(FakeTensor):
 
     def given_attribute(self) -> str | None:
         """The name of one that the model has set on it."""
-        own = (*StandIn.__annotations__, "is_input", "number", "fake_device", "fake_mode")
+        own = (*StandIn.__annotations__, "is_input", "has_become", "number", "fake_device", "fake_mode")
         return next((name for name in vars(self) if name not in own and not name.startswith("_")), None)
 
     def __del__(self) -> None:

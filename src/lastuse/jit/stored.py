@@ -70,10 +70,10 @@ def streamable(capture: Capture) -> tuple[int, ...]:
 
 
 def _streamable_positions(capture: Capture) -> Iterator[int]:
-    """Not so one that is written, returned or donated, or whose layout in memory a kernel can see."""
+    """Not so one that is written or donated, a view of which is returned, or whose layout a kernel can see."""
     block = capture.block
     aliases = Aliases(block, TorchOperators(measure=False))
-    needed = {*aliases.writers, *aliases.roots_of(block.returned)}
+    needed = {*aliases.writers, *aliases.roots_of(set(block.returned) - set(block.params))}
     needed.update(block.params[donation.param] for donation in capture.donations)
     for op, facts in zip(block.ops, aliases.facts, strict=True):
         if not (op.is_kernel and facts.opaque):

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from lastuse.internals import DisableTorchFunction, no_modes, storage_id
 from lastuse.memory import ahead, offloading, scratch
 from lastuse.memory.offloaded import rows_of
 from lastuse.memory.pins import Pinnable
@@ -35,6 +36,13 @@ def recipe_of(tensor: Tensor) -> Recipe | None:
         return source.recipe if source.loaded is None else recipe_of(source.loaded)
     recipe = scratch.recipe_of(tensor)
     return recipe if recipe is not None and recipe.dtype == tensor.dtype else None
+
+
+def is_same_view(first: Tensor, second: Tensor) -> bool:
+    """Whether two tensors are the very same elements, in memory or in a store."""
+    with no_modes(), DisableTorchFunction():
+        storages = [item._source if type(item) is StoredTensor else storage_id(item) for item in (first, second)]
+        return storages[0] == storages[1] and first.dtype == second.dtype and Geometry.of(first) == Geometry.of(second)
 
 
 def pins_of(tensor: Tensor) -> Sequence[Pinnable]:

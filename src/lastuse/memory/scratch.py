@@ -14,6 +14,7 @@ import weakref
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from typing import Any
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -28,7 +29,6 @@ from lastuse.memory.scratch_files import ScratchFile
 
 LEAST_BYTES = 64 << 10  # a smaller storage stays in memory
 CHUNK_BYTES = 2 << 20  # what is copied between two drops of pages
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 _lock = threading.RLock()
 _recipes: dict[int, Recipe] = {}  # of one record each, by the address of its mapping
@@ -95,9 +95,17 @@ def is_in_use() -> bool:
     return bool(_recipes) or net.has_files()
 
 
+@cache
+def is_plain(cls: type) -> bool:
+    """Whether torch's kernels use the memory of such a tensor, as with bitsandbytes' parameters too."""
+    if not issubclass(cls, torch.nn.Parameter) or issubclass(cls, torch.nn.UninitializedParameter):
+        return cls is Tensor
+    return cls.__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
 def recipe_of(tensor: Tensor) -> Recipe | None:
     """That of the storage of an ordinary tensor, if it is in a scratch file."""
-    if type(tensor) not in _PLAIN or not is_in_use() or not tensor.is_cpu or tensor.layout != torch.strided:
+    if not is_plain(type(tensor)) or not is_in_use() or not tensor.is_cpu or tensor.layout != torch.strided:
         return None
     storage = tensor.untyped_storage()
     if (address := storage.data_ptr()) % mmap.PAGESIZE:

@@ -65,7 +65,9 @@ def absent_bytes(tensors: Iterable[Tensor]) -> int:
 def _plain(tensors: Iterable[Tensor], device_type: str = "cpu") -> Iterator[Tensor]:
     for given in tensors:
         tensor = given._source.loaded if type(given) is StoredTensor else given
-        is_plain = type(tensor) in (Tensor, torch.nn.Parameter)
+        is_plain = type(tensor) in (Tensor, torch.nn.Parameter) or (
+            device_type == "cpu" and scratch.is_plain(type(tensor))  # leaving a GPU, it would lose its class
+        )
         if (
             tensor is not None
             and is_plain
