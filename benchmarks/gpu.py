@@ -82,7 +82,7 @@ def limited_sides(name):
 
 def other_sides(name):
     checkpoints = CASES[name].trains and "resnet" not in name  # transformers' ResNet has no checkpointing
-    return ["default", *["checkpointing"] * checkpoints]
+    return [*["checkpointing"] * checkpoints, "default"]
 
 
 class Stage(NamedTuple):

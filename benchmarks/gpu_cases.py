@@ -11,26 +11,34 @@ import gc
 import json
 import statistics
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import contextmanager, suppress
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from safetensors.torch import save_file
 
 import lastuse
+from lastuse.memory.access import pins_of
 from lastuse.support.units import parse_bytes
 
 ROUNDS = 5
 SHARE = 5  # the budgeted plan gets eager's working memory divided by this
 EAGER_SHARE = 0.8  # of the card, in which eager must fit, so that the other sides have some room
 MOST_HALVINGS = 10
+LASTUSE_SIDES = ("default", "budget", "memory")
 
 
 class Case(NamedTuple):
-    """`build(small, halvings)` gives a model on the current device and its keyword arguments."""
+    """`build(small, halvings)` gives a model on the current device and its keyword arguments.
+
+    It may also give a twin of the model, which lastuse's sides take. Those must then come last.
+    """
 
     build: Callable
     trains: bool = False
@@ -73,6 +81,41 @@ def llama(small, halvings, shape, **arguments):
     return model, {"input_ids": ids, "use_cache": False, **(arguments or {"labels": ids})}
 
 
+def lora_on_4_bits(small, halvings):
+    """The Llama from one checkpoint in NF4, twice: with bitsandbytes' layers, and as lastuse opens it."""
+    import bitsandbytes
+    import peft
+
+    model, inputs = llama(small, halvings, shape=(4, 2048))
+    tensors = {key: item.cpu() for key, item in model.state_dict().items() if key != "lm_head.weight"}
+    layers = [
+        path for path, item in model.model.named_modules(prefix="model") if type(item) is torch.nn.Linear
+    ]
+    for path in layers:
+        weight = model.get_submodule(path).weight.detach()
+        packed, state = bitsandbytes.functional.quantize_4bit(
+            weight, compress_statistics=True, quant_type="nf4"
+        )
+        parts = state.as_dict(packed=True)
+        tensors |= {f"{path}.weight.{key}": item.cpu().clone() for key, item in parts.items()}
+        tensors[f"{path}.weight"] = packed.cpu()
+        new = bitsandbytes.nn.Linear4bit(
+            *weight.shape[::-1], False, weight.dtype, quant_type="nf4", device="meta"
+        )
+        new.weight = bitsandbytes.nn.Params4bit.from_prequantized(packed, parts, device="cuda", module=new)
+        model.set_submodule(path, new)
+    with tempfile.TemporaryDirectory() as folder, torch.device("cpu"):  # the model keeps its file open
+        save_file(tensors, Path(folder, "model.safetensors"))
+        settings = {"architectures": [type(model).__name__], "quantization_config": {"load_in_4bit": True}}
+        Path(folder, "config.json").write_text(json.dumps(model.config.to_dict() | settings))
+        encoded = lastuse.from_pretrained(folder, device="cuda", dtype=torch.bfloat16)
+    model.is_loaded_in_4bit = True  # by which peft chooses its layers for bitsandbytes
+    options = {"r": 16, "target_modules": "all-linear", "init_lora_weights": False}
+    model, encoded = (peft.get_peft_model(item, peft.LoraConfig(**options)) for item in (model, encoded))
+    peft.set_peft_model_state_dict(encoded, peft.get_peft_model_state_dict(model))
+    return model, inputs, encoded
+
+
 def gpt2(small, halvings):
     """With its dropout."""
     sizes = {"n_embd": 32, "n_layer": 2, "n_head": 2, "vocab_size": 2000} if small else {}
@@ -107,6 +150,8 @@ CASES = {
     "bert-padded": Case(bert),
     "resnet50-train": Case(resnet50, trains=True, autocast=True),
 }
+if find_spec("bitsandbytes") and find_spec("peft"):
+    CASES["llama-1b-qlora"] = Case(lora_on_4_bits, trains=True)
 
 
 def sample(tensor):
@@ -120,7 +165,7 @@ class Runner:
     def __init__(self, case, small, halvings):
         torch.manual_seed(0)
         with torch.device("cuda"):
-            self.model, self.inputs = case.build(small, halvings)
+            self.model, self.inputs, *self.twins = case.build(small, halvings)
         self.model.train(case.trains)
         self.case, self.planned, self.eager_bytes, self.expected = case, None, None, {}
 
@@ -162,10 +207,16 @@ class Runner:
         elif name == "budget":
             yield self.within("budget", self.budget())
         elif name == "memory":  # room for half of the weights, beside the budget
-            weights = sum(item.nbytes for item in self.model.parameters())
-            yield self.within("memory", torch.cuda.memory_allocated() - weights // 2 + self.budget())
+            yield self.within("memory", self.with_half_of_the_weights() + self.budget())
         else:
             yield self.with_lastuse()
+
+    def with_half_of_the_weights(self):
+        """What the device would then hold. A weight that is in its file counts as its pin."""
+        pins = [pin for item in self.model.parameters() for pin in pins_of(item)]
+        weights = sum(item.nbytes for item in self.model.parameters() if not pins_of(item))
+        absent = sum(pin.pin_bytes for pin in pins if not pin.is_pinned)
+        return torch.cuda.memory_allocated() + absent - (weights + sum(pin.pin_bytes for pin in pins)) // 2
 
     def budget(self):
         return self.eager_bytes // SHARE
@@ -189,6 +240,9 @@ class Runner:
         return result, time.perf_counter() - start
 
     def measure(self, name, rounds):
+        if self.twins and name in LASTUSE_SIDES:
+            self.model = self.twins.pop().train(self.case.trains)  # for good, so that the other is freed
+            gc.collect()
         self.model.zero_grad()  # of the side before, which `memory` would count
         self.asked, start = {}, time.perf_counter()
         with self.side(name) as call:
@@ -212,7 +266,9 @@ class Runner:
         }
         found = {"relative_error": result}
         if self.case.trains:
-            found["gradient_error"] = torch.cat([sample(item.grad) for item in self.model.parameters()])
+            found["gradient_error"] = torch.cat(
+                [sample(item.grad) for item in self.model.parameters() if item.requires_grad]
+            )
         if name == "eager":
             self.eager_bytes, self.expected = working_bytes, found
         else:

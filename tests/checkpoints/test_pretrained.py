@@ -96,12 +96,6 @@ def test_a_configuration_may_name_its_own_class_and_file(tmp_path, monkeypatch):
     assert type(model).__name__ == "OwnModel" and torch.equal(model(**inputs).logits, eager(**inputs).logits)
 
 
-def test_an_adapter_is_not_passed_over(tmp_path):
-    peft.get_peft_model(saved(hf_support.llama(), tmp_path), peft.LoraConfig()).save_pretrained(tmp_path)
-    with pytest.raises(lastuse.UsageError, match="has an adapter"):
-        lastuse.from_pretrained(tmp_path)
-
-
 @pytest.mark.parametrize("shard_size", ["20KB", "1GB"])
 def test_a_model_can_be_saved_over_its_own_checkpoint(tmp_path, shard_size):
     expected = copy.deepcopy(saved(hf_support.llama(), tmp_path, max_shard_size=shard_size))

@@ -3,8 +3,11 @@ import sys
 
 import pytest
 import transformers
+from quantized_support import gptq, write_model
 
+import lastuse
 from lastuse.cli import main
+from lastuse.memory.access import is_encoded, recipe_of
 
 MIB = 1 << 20
 MODEL = """
@@ -67,6 +70,23 @@ def test_a_model_from_the_hub_needs_only_its_configuration(estimate, tmp_path):
     assert status == 0
     assert facts["eager"]["resident"]["weights"] > 64 << 30
     assert facts["eager"]["working"]["results"] == 128 * MIB
+
+
+@pytest.mark.parametrize("options", [[], ["--train", "--lora"]])
+def test_a_quantized_checkpoint_counts_as_what_lastuse_holds_of_it(estimate, tmp_path, options):
+    (tmp_path / "small").mkdir()
+    write_model(tmp_path / "small", gptq, group_size=128)
+    recipes = [recipe_of(item) for item in lastuse.from_pretrained("small").parameters() if is_encoded(item)]
+    facts = json.loads(estimate("hf:small", "--seq", "8", "--json", *options)[1])
+    assert facts["stored_bytes"] == sum(recipe.records[0].nbytes for recipe in recipes) > 0
+    assert facts["eager"]["resident"]["weights"] < 2 * sum(recipe.count for recipe in recipes)
+    assert any("7 weights are taken to stay quantized by gptq" in note for note in facts["notes"])
+
+
+def test_a_quantization_that_is_left_out_is_named(estimate, tmp_path):
+    (tmp_path / "small").mkdir()
+    write_model(tmp_path / "small", gptq, edit=lambda tensors, settings: settings.update(quant_method="aqlm"))
+    assert "quantized by aqlm, which this estimate leaves out" in estimate("hf:small", "--seq", "8")[1]
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,8 @@ from lastuse.ops.resolve import name_of
 
 _PLAIN = (type(None), bool, int, float, complex, str)
 _FAILING = "check_errors cholesky inv inverse solve lu_factor lstsq svd eig eigh multinomial index"
+# Their last result lists some columns of their first operand, a bound that their makers do not declare.
+_PICKING_COLUMNS = ("bitsandbytes.int8_vectorwise_quant.default",)
 _NUMBER_TYPES: dict[type, Type] = {
     **dict.fromkeys((bool, torch.SymBool), BOOL),
     **dict.fromkeys((int, torch.SymInt), INT),
@@ -219,6 +221,8 @@ class Recorder(TorchDispatchMode):
                 for dim, size in enumerate(value.template.shape):
                     if isinstance(size, torch.SymInt) and size.node.expr in unbacked:
                         known[size.node.expr] = self.builder().call("aten.sym_size.int", INT, var, dim)
+        if call.name in _PICKING_COLUMNS and type(columns := call.operands[0].tensor.shape[-1]) is int:
+            torch._check(values[-1].template.size(0) <= columns)
         counts = [var.tensor.numel for var in call.operands if hasattr(var.type, "numel")]
         for symbol in unbacked:
             self.translator.note_origin(symbol, counts)

@@ -1,7 +1,7 @@
 """A GGUF file's tensors, as stored tensors that stay encoded.
 
 The header is walked here, since the `gguf` package believes its sizes and keeps an array for each word of
-the vocabulary. That package has the types and their decoders.
+the vocabulary. That package has the types and their decoders, and transformers has some for a GPU.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ import gguf
 import numpy as np
 import torch
 from torch import Tensor
+from transformers.integrations.gguf import dequant
 
 from lastuse.errors import FormatError
 from lastuse.memory.encodings import Encoding
@@ -119,7 +120,7 @@ def _value(data: mmap.mmap, code: int) -> Any:
 
 def _encoding_of(entry: _Entry, file_name: str) -> Encoding:
     try:
-        encoding = _encoding_named(gguf.GGMLQuantizationType(entry.code).name)
+        encoding = encoding_named(gguf.GGMLQuantizationType(entry.code).name)
     except (ValueError, NotImplementedError):
         raise FormatError(
             f"{entry.name} in {file_name} has the type {entry.code}, which the gguf package cannot decode"
@@ -130,13 +131,14 @@ def _encoding_of(entry: _Entry, file_name: str) -> Encoding:
 
 
 @cache
-def _encoding_named(name: str) -> Encoding:
+def encoding_named(name: str) -> Encoding:
     """Raises `NotImplementedError` for a type that the package only lists."""
     if name in _PLAIN:
         return Encoding.plain(_PLAIN[name])
     elements, size = gguf.GGML_QUANT_SIZES[kind := gguf.GGMLQuantizationType[name]]
     gguf.dequantize(np.zeros((1, size), np.uint8), kind)
-    return Encoding(torch.float32, elements, size, partial(_decoded, kind), name)
+    in_torch = partial(dequant.dequantize, ggml_type=int(kind)) if kind in dequant.GGML_BLOCK else None
+    return Encoding(torch.float32, elements, size, partial(_decoded, kind), name, decode_anywhere=in_torch)
 
 
 def _decoded(kind: Any, blocks: Tensor) -> Tensor:

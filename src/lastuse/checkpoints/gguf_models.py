@@ -16,8 +16,8 @@ import torch
 import transformers
 from torch import Tensor
 from transformers import modeling_gguf_pytorch_utils as tables
-from transformers.integrations.gguf import GGUF_CONFIG_ARCHS
 
+from lastuse.checkpoints import gguf_converters
 from lastuse.checkpoints.gguf_files import Contents, read_gguf
 from lastuse.errors import FormatError, UsageError
 
@@ -44,13 +44,8 @@ def open_gguf(name: str, find: Callable[[str], Path | None]) -> Contents:
             tensors |= read(f"{name[: first.start()]}-{number:05}-of-{count:05}.gguf").tensors
         if len(tensors) != metadata.get("split.tensors.count", len(tensors)):
             raise FormatError(f"the parts of {name} do not belong together")
-    if not isinstance(architecture := metadata.get("general.architecture"), str):
+    if not isinstance(metadata.get("general.architecture"), str):
         raise FormatError(f"{name} does not name its architecture")
-    if architecture in GGUF_CONFIG_ARCHS:  # transformers converts these in another way
-        raise UsageError(
-            f"lastuse cannot leave a {architecture} in its GGUF file; load it with transformers, and give "
-            "lastuse.apply memory="
-        )
     return Contents(metadata, tensors)
 
 
@@ -67,6 +62,8 @@ def complete(config: Any, contents: Contents) -> None:
 
 
 def state_dict_of(contents: Contents, cls: Any, config: Any, file_name: str) -> dict[str, Tensor]:
+    if gguf_converters.serve(contents):
+        return gguf_converters.converted(contents, cls, config, file_name)
     kind = tables.TENSOR_PROCESSORS.get(contents.metadata["general.architecture"], tables.TensorProcessor)
     processor: Any = kind(config.to_dict())
     with torch.device("meta"):

@@ -83,10 +83,10 @@ def in_nibbles(codes: np.ndarray) -> np.ndarray:
     return codes[:, 0::2] | codes[:, 1::2] << 4
 
 
-def _native_sizes(kind: str, group: int) -> list[int]:
-    """The sizes of block that have a kernel, and into which a group can be cut."""
+def block_for(kind: str, group: int) -> Encoding:
+    """The longest block that has a kernel and into which a group can be cut, and else the group itself."""
     sizes = (int(name.partition("/")[2]) for name in NATIVE if name.startswith(f"{kind}/"))
-    return [size for size in sizes if group % size == 0]
+    return scaled_encoding(kind, max((size for size in sizes if group % size == 0), default=group))
 
 
 class Planes:
@@ -99,9 +99,8 @@ class Planes:
         self.name = ", ".join(sorted(store.name for store in self._stores))
         groups = layout.groups
         self._order = None if (np.diff(groups) >= 0).all() else np.argsort(groups, kind="stable")
-        common = int(np.gcd.reduce(np.bincount(groups)))
-        size = max(_native_sizes(layout.kind, common), default=common)
-        self._block = scaled_encoding(layout.kind, size)
+        self._block = block_for(layout.kind, int(np.gcd.reduce(np.bincount(groups))))
+        size = self._block.block_elements
         self._layout = layout._replace(groups=np.sort(groups)[::size].copy())  # now of each block
         self._row_bytes = self._block.bytes_of(len(groups))
         self.encoding: Encoding = self._block

@@ -7,9 +7,10 @@ them, which on stored tensors only makes recipes.
 from __future__ import annotations
 
 import copy
+import importlib
 import json
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,28 +27,58 @@ _HUB_DEFAULTS = {
     "revision": "main", "subfolder": "", "token": None,
 }  # fmt: skip
 _READ_EVERYTHING = ("device_map", "quantization_config", "tp_plan", "distributed_config")
+_NEEDS_GGUF = "gguf_file= needs gguf and a recent transformers: install lastuse with its extra `gguf`"
+_NEEDS_DIFFUSERS = "this is a checkpoint of diffusers: install that"
 _SHOWN = 3
 
 
 def from_pretrained(name_or_folder: str | os.PathLike[str], cls: Any = None, **options: Any) -> Any:
-    """A transformers model whose weights are still in their files. See `docs/memory.md`."""
-    transformers, name = import_transformers(), os.fspath(name_or_folder)
+    """A model of transformers, peft or diffusers, or a pipeline, whose weights are still in their files.
+
+    See `docs/memory.md`.
+    """
+    name = os.fspath(name_or_folder)
     for option in _READ_EVERYTHING:
         if options.get(option) is not None:
             raise UsageError(f"{option}= would read all weights; give lastuse.apply memory= instead")
     hub = {option: options.pop(option, default) for option, default in _HUB_DEFAULTS.items()}
+    older_dtype = options.pop("torch_dtype", None)
+    options["dtype"] = options.get("dtype") or older_dtype
+    return _opener(name, hub, options)(name, cls, hub, **options)
+
+
+def _opener(name: str, hub: Mapping[str, Any], options: Mapping[str, Any]) -> Callable[..., Any]:
+    """The function for what a folder holds."""
+    transformers = import_transformers()
+    if transformers.utils.find_adapter_config_file(name, **hub):
+        return _imported("adapters", "an adapter needs peft: install that").open_adapter
+    if options.get("gguf_file") or options.get("config"):
+        return open_model
+    path = find_file(name, hub, transformers.utils.CONFIG_NAME)
+    try:
+        keys = dict(json.loads(path.read_bytes())).keys() if path else set[str]()
+    except (ValueError, TypeError) as error:
+        raise FormatError(f"{path} is damaged: {error}") from None
+    if "model_type" in keys and "_diffusers_version" not in keys:
+        return open_model
+    if find_file(name, hub, "model_index.json"):
+        return _imported("diffusion", _NEEDS_DIFFUSERS).open_pipeline
+    if "_class_name" in keys and "architectures" not in keys:
+        return _imported("diffusion", _NEEDS_DIFFUSERS).open_diffusers_model
+    return open_model
+
+
+def open_model(name: str, cls: Any, hub: Mapping[str, Any], **options: Any) -> Any:
+    """A model of transformers."""
+    transformers, dtype = import_transformers(), options.pop("dtype") or "auto"
     code = {option: options.pop(option, None) for option in ("trust_remote_code", "code_revision")}
     device, variant = options.pop("device", "cpu"), options.pop("variant", None)
     use_safetensors = options.pop("use_safetensors", None)
-    older_dtype = options.pop("torch_dtype", None)
-    dtype = options.pop("dtype", None) or older_dtype or "auto"
     config, generation = options.pop("config", None) or name, options.pop("generation_config", None)
-    if transformers.utils.find_adapter_config_file(name, **hub):
-        raise UsageError(f"{name} has an adapter; load its base model, and give that to peft's PeftModel")
     gguf_file = options.pop("gguf_file", None)
     if gguf_file is not None:  # its header is checked before transformers believes it
-        gguf, gguf_file = _import_gguf(), os.fspath(gguf_file)
-        contents = gguf.open_gguf(gguf_file, partial(_find, name, hub))
+        gguf, gguf_file = _imported("gguf_models", _NEEDS_GGUF), os.fspath(gguf_file)
+        contents = gguf.open_gguf(gguf_file, partial(find_file, name, hub))
     if not isinstance(config, transformers.PreTrainedConfig):
         options |= {"gguf_file": gguf_file} if gguf_file and config == name else {}
         reader = getattr(cls, "config_class", None) or transformers.AutoConfig
@@ -61,7 +92,11 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], cls: Any = None, **o
     is_trusted = bool(code["trust_remote_code"])
     cls, config = _resolved(cls or named_class(config, is_trusted), config, name, hub, **code)
     if gguf_file is None:
-        saved, listed_dtype = _checkpoint(name, _weights_names(config, variant, use_safetensors), config, hub)
+        utils, named = transformers.utils, getattr(config, "transformers_weights", None)
+        files = weights_names(utils.SAFE_WEIGHTS_NAME, utils.WEIGHTS_NAME, variant, use_safetensors)
+        saved, listed_dtype = read_weights(
+            name, [named] if named else files, hub, getattr(config, "extra_files", ())
+        )
     else:
         saved, listed_dtype = gguf.state_dict_of(contents, cls, config, gguf_file), "float32"
     if quantization and gguf_file is None:
@@ -85,17 +120,15 @@ def import_transformers() -> Any:
     return transformers
 
 
-def _import_gguf() -> Any:
+def _imported(module: str, advice: str) -> Any:
+    """One of this folder that needs a further library."""
     try:
-        from lastuse.checkpoints import gguf_models
-    except ImportError:
-        raise UsageError(
-            "gguf_file= needs gguf and a recent transformers: install lastuse with its extra `gguf`"
-        ) from None
-    return gguf_models
+        return importlib.import_module(f"lastuse.checkpoints.{module}")
+    except ImportError as error:
+        raise UsageError(advice) from error
 
 
-def _find(name: str, hub: Mapping[str, Any], file: str) -> Path | None:
+def find_file(name: str, hub: Mapping[str, Any], file: str) -> Path | None:
     """A file of a folder or of the hub."""
     found = import_transformers().utils.cached_file(
         name, file, _raise_exceptions_for_missing_entries=False, **hub
@@ -158,28 +191,23 @@ def _remote_class(
     return add_generation_mixin_to_remote_model(found)
 
 
-def _weights_names(config: Any, variant: str | None, use_safetensors: bool | None) -> list[str]:
+def weights_names(safe: str, pickled: str, variant: str | None, use_safetensors: bool | None) -> list[str]:
     """What the weights or their index may be called, the best first."""
-    if named := getattr(config, "transformers_weights", None):
-        return [named]
-    utils, files = import_transformers().utils, []
-    if use_safetensors is not False:
-        files += [utils.SAFE_WEIGHTS_NAME, utils.SAFE_WEIGHTS_INDEX_NAME]
-    if not use_safetensors:
-        files += [utils.WEIGHTS_NAME, utils.WEIGHTS_INDEX_NAME]
+    wholes = [safe] * (use_safetensors is not False) + [pickled] * (not use_safetensors)
+    files = [file for whole in wholes for file in (whole, f"{whole}.index.json")]
     return [f".{variant}.".join(file.rsplit(".", 1)) if variant else file for file in files]
 
 
-def _checkpoint(
-    name: str, files: Sequence[str], config: Any, hub: Mapping[str, Any]
+def read_weights(
+    name: str, files: Sequence[str], hub: Mapping[str, Any], extra_files: Sequence[str] = ()
 ) -> tuple[dict[str, Tensor], str | None]:
-    """The tensors, and the dtype that an index of shards may give."""
-    find = partial(_find, name, hub)
+    """The tensors of the first of `files` that there is, and the dtype that an index of shards may give."""
+    find = partial(find_file, name, hub)
     path = next(filter(None, map(find, files)), None)
     if path is None:
         raise FormatError(f"{name} has no weights: none of {', '.join(files)}")
     saved = read_checkpoint(path, lambda shard: find(shard) or path.parent / shard)
-    for extra in filter(None, map(find, getattr(config, "extra_files", ()))):
+    for extra in filter(None, map(find, extra_files)):
         saved |= read_checkpoint(extra)
     index = json.loads(path.read_bytes()) if path.suffix == ".json" else {}
     tensors = {key: item for key, item in saved.items() if isinstance(item, Tensor)}

@@ -26,12 +26,15 @@ _TRANSPOSING = ("gptq", "awq", "bitsandbytes")
 
 
 def quantization_of(config: Any) -> dict[str, Any] | None:
-    """What a configuration, or the one of its language model, says. Old files do not name their method."""
+    """What a configuration, or the one of its language model, says."""
     holders = (config, config.get_text_config())
     found = next(filter(None, (getattr(item, "quantization_config", None) for item in holders)), None)
-    if found is None:
-        return None
-    settings = dict(found if isinstance(found, Mapping) else found.to_dict())
+    return None if found is None else with_method(found if isinstance(found, Mapping) else found.to_dict())
+
+
+def with_method(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A `quantization_config` whose `quant_method` is a string. Old files of bitsandbytes have none."""
+    settings = dict(given)
     if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
         settings["quant_method"] = "bitsandbytes"
     method = settings.get("quant_method")

@@ -46,15 +46,19 @@ def map_weights(model: Model, path: str | os.PathLike[str], key: str | None = No
         raise UsageError(f"key= names a dict in the checkpoint, such as 'ema', and cannot be {key!r}")
     with torch.inference_mode(False), torch.no_grad():
         chosen = state_dict_for(model, read_checkpoint(as_path(path)), key, str(path))
-        saved = _converted(model, chosen, str(path))
-        with ExitStack() as undo:  # a refusal leaves the model as it was
-            for module in model.modules():
-                for holder in (module._parameters, module._buffers, vars(module)):
-                    if isinstance(holder, dict):
-                        undo.callback(_restore, holder, dict(holder))
-            _load(model, saved, _Filling(model, undo), str(path))
-            undo.pop_all()
+        give_weights(model, _converted(model, chosen, str(path)), str(path))
     return model
+
+
+def give_weights(model: nn.Module, saved: Mapping[str, Any], path: str) -> None:
+    """Load a state_dict of stored tensors, and read none. A refusal leaves the model as it was."""
+    with torch.inference_mode(False), torch.no_grad(), ExitStack() as undo:
+        for module in model.modules():
+            for holder in (module._parameters, module._buffers, vars(module)):
+                if isinstance(holder, dict):
+                    undo.callback(_restore, holder, dict(holder))
+        _load(model, saved, _Filling(model, undo), path)
+        undo.pop_all()
 
 
 def _restore(holder: dict[str, Any], entries: Mapping[str, Any]) -> None:

@@ -85,6 +85,8 @@ def estimate(
     if limit is not None and (generate or memory):
         raise UsageError("--fits varies the batch of one call; leave out --generate and --memory")
 
+    from lastuse.checkpoints.quantized import quantization_of
+    from lastuse.estimating.encodings import encoded_weights
     from lastuse.estimating.question import Question
     from lastuse.estimating.totals import largest_batches, totals
     from lastuse.measuring import hub
@@ -94,11 +96,14 @@ def estimate(
     calls = (
         [(inputs,) for inputs in hub.generating(function.model, args[0], generate)] if generate else [args]
     )
+    published: dict[str, Any] = {}
+    if model.startswith("hf:"):
+        published["file_dtype"] = hub.published_dtype(model.removeprefix("hf:"))
+        published["encoded"] = encoded_weights(function.model, quantization_of(function.model.config))
     if lora is not None:
         function = hub.with_lora(function, lora)
-    file_dtype = hub.published_dtype(model.removeprefix("hf:")) if model.startswith("hf:") else None
     step = {"train": train, "optimizer": _optimizer(optimizer, function)}
-    questions = [Question(function, call, {}, **step, **limits, file_dtype=file_dtype) for call in calls]
+    questions = [Question(function, call, {}, **step, **limits, **published) for call in calls]
     with redirect_stdout(sys.stderr):
         facts = totals([question.plan for question in questions], generate or 1)
         if limit is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +15,7 @@ from lastuse.compiled.forwards import parameter_names
 from lastuse.compiled.module import as_callable
 from lastuse.errors import BudgetError, UsageError
 from lastuse.estimating.answer import Estimate
+from lastuse.estimating.encodings import Encoded
 from lastuse.estimating.overhead import KERNEL_BYTES, loading_bytes, overhead_bytes
 from lastuse.ir.fetching import Stored
 from lastuse.jit.call import BoundCall
@@ -71,7 +72,8 @@ def estimate(
 class Question:
     """One call of a model. It is captured once, whichever answers are asked for.
 
-    With a `file_dtype`, the weights are taken to come from a checkpoint that has them in that dtype.
+    With a `file_dtype`, the weights are taken to come from a checkpoint that has them in that dtype,
+    but for those that are `encoded`.
     """
 
     model: Any
@@ -83,6 +85,7 @@ class Question:
     budget: int | str | None = None
     memory: int | str | None = None
     file_dtype: torch.dtype | None = None
+    encoded: Encoded = field(default_factory=Encoded)
 
     @cached_property
     def _settings(self) -> Settings:
@@ -117,10 +120,14 @@ class Question:
             problem, plan = self._planned()
         own = max(before, overhead_bytes(tensors)) + KERNEL_BYTES
         plan = in_process(plan, dict(problem.options.stored), self._limit, own)
-        plan = replace(plan, context=replace(plan.context, notes=(*plan.context.notes, _NOTE)))
-        resident = self._problem({}).context.resident
+        notes = filter(None, (*plan.context.notes, self.encoded.note, _NOTE))
+        plan = replace(plan, context=replace(plan.context, notes=tuple(notes)))
+        resident = dict(self._problem({}).context.resident)
+        resident["weights"] -= sum(
+            item.nbytes - int(item.numel() * size) for item, size in self._frozen.items()
+        )
         return Estimate(
-            **{field.name: getattr(plan, field.name) for field in fields(plan)},
+            **{item.name: getattr(plan, item.name) for item in fields(plan)},
             eager_resident=resident,
             eager_overhead_bytes=before + KERNEL_BYTES + plan.eager.malloc_bytes,
             loading_bytes=self._loading_bytes(resident["weights"], before),
@@ -138,6 +145,13 @@ class Question:
         return context, eager_use(context.recording, operators, problem.sizes, given, artefacts)
 
     @cached_property
+    def _frozen(self) -> dict[torch.Tensor, float]:
+        """The sizes of the encoded weights that the call reads. One that it trains is decoded for good."""
+        inputs = dict(enumerate(self._call.inputs))
+        read = {id(inputs[position]) for position in inputs.keys() - set(self._call.capture.trained)}
+        return {item: size for item, size in self.encoded.sizes.items() if id(item) in read}
+
+    @cached_property
     def _limit(self) -> int | None:
         return None if self.memory is None else bytes_on(HOST_LEDGER, self.memory)
 
@@ -149,6 +163,9 @@ class Question:
         if self.file_dtype is not None and self._limit is not None:
             published = (position for position in state if call.inputs[position].is_floating_point())
             fetched = dict.fromkeys(published, Stored(name_of(self.file_dtype), True))
+        for position in state:
+            if size := self._frozen.get(call.inputs[position]):
+                fetched[position] = Stored("float32", is_mappable=False, encoded_size=size)
         fetched = {position: item for position, item in fetched.items() if position not in trained}
         if self._limit is None:
             problem = self._problem(fetched)
@@ -194,7 +211,11 @@ class Question:
         """transformers holds all of a file while it converts that to another dtype."""
         if self.file_dtype is None:
             return loading_bytes(weight_bytes, overhead)
-        converted = [item for item in self.model.parameters() if item.dtype != self.file_dtype]
+        converted = [
+            item
+            for item in self.model.parameters()
+            if item.dtype != self.file_dtype and item not in self._frozen
+        ]
         return overhead + sum(item.nbytes + item.numel() * self.file_dtype.itemsize for item in converted)
 
 

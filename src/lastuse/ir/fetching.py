@@ -9,6 +9,8 @@ release drops what they give at its last use, recomputation fetches it again, an
     streamed_product(input, weight, bias, dtype, transposed, natively)   a linear layer, block by block
     grouped_product(input, weight, ends, dtype, natively)   `_grouped_mm`, of only the groups that have rows
 
+With `decodes=True`, a read or a grouped product has a GPU decode the weight, which takes scratch there.
+
 Two things go the other way. `put_away(value)` copies an activation to a store, and gives a handle to `read`
 it by. `stored_gradient(host, index)` is a `.grad` that lives in a store; the operations that add to a total
 do so block by block if they are given `stored=True`.

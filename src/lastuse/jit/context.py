@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from lastuse.capture.capture import Capture
+from lastuse.capture.stand_ins import dispatches_itself
 from lastuse.ir.nodes import Var
 from lastuse.ir.sizes import Sizes, symbols_of
 from lastuse.ir.types import TensorType
@@ -19,7 +20,8 @@ from lastuse.plan.plan import Context
 
 def tensor_bytes(tensors: Iterable[Any]) -> int:
     unique = {id(item): item for item in tensors if isinstance(item, torch.Tensor)}
-    return sum(item.numel() * item.element_size() for item in unique.values())
+    plain = (item for item in unique.values() if not dispatches_itself(type(item)))  # its parts are counted
+    return sum(item.numel() * item.element_size() for item in plain)
 
 
 def context_of(call: BoundCall, sizes: Sizes, ones: Sequence[Var], fetched: frozenset[int]) -> Context:

@@ -14,6 +14,7 @@ from lastuse.ir.types import TensorType
 from lastuse.jit.call import BoundCall
 from lastuse.jit.streaming import StoredInputs
 from lastuse.memory import access
+from lastuse.memory.decoding import can_decode
 from lastuse.memory.tensor import StoredTensor
 from lastuse.ops.resolve import name_of
 from lastuse.ops.table import TorchOperators
@@ -50,7 +51,8 @@ def fetched_inputs(call: BoundCall) -> dict[int, Stored]:
         if not item.is_cuda:
             found[position] = Stored(name_of(recipe.dtype), recipe.is_mappable, recipe.encoded_size)
         else:  # the last step of an upload casts it
-            found[position] = Stored(name_of(item.dtype), is_mappable=True)
+            size = recipe.encoded_size if can_decode(recipe) else None
+            found[position] = Stored(name_of(item.dtype), is_mappable=size is None, encoded_size=size)
     return found
 
 
@@ -70,7 +72,7 @@ def streamable(capture: Capture) -> tuple[int, ...]:
 
 
 def _streamable_positions(capture: Capture) -> Iterator[int]:
-    """Not so one that is written or donated, a view of which is returned, or whose layout a kernel can see."""
+    """Not so one that is written, donated or returned as a view, or whose layout a kernel can see."""
     block = capture.block
     aliases = Aliases(block, TorchOperators(measure=False))
     needed = {*aliases.writers, *aliases.roots_of(set(block.returned) - set(block.params))}

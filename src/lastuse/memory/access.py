@@ -11,7 +11,7 @@ from lastuse.internals import DisableTorchFunction, no_modes, storage_id
 from lastuse.memory import ahead, offloading, scratch
 from lastuse.memory.offloaded import rows_of
 from lastuse.memory.pins import Pinnable
-from lastuse.memory.recipes import Geometry, Recipe
+from lastuse.memory.recipes import Geometry, Recipe, gathered
 from lastuse.memory.records import unpinned_spans
 from lastuse.memory.source import sources
 from lastuse.memory.tensor import StoredTensor
@@ -41,8 +41,14 @@ def recipe_of(tensor: Tensor) -> Recipe | None:
 def is_same_view(first: Tensor, second: Tensor) -> bool:
     """Whether two tensors are the very same elements, in memory or in a store."""
     with no_modes(), DisableTorchFunction():
-        storages = [item._source if type(item) is StoredTensor else storage_id(item) for item in (first, second)]
-        return storages[0] == storages[1] and first.dtype == second.dtype and Geometry.of(first) == Geometry.of(second)
+        storages = [
+            item._source if type(item) is StoredTensor else storage_id(item) for item in (first, second)
+        ]
+        return (
+            storages[0] == storages[1]
+            and first.dtype == second.dtype
+            and Geometry.of(first) == Geometry.of(second)
+        )
 
 
 def pins_of(tensor: Tensor) -> Sequence[Pinnable]:
@@ -50,6 +56,11 @@ def pins_of(tensor: Tensor) -> Sequence[Pinnable]:
     if source := offloading.source_of(tensor):
         return (source,)
     return recipe.records if (recipe := recipe_of(tensor)) else ()
+
+
+def is_encoded(tensor: Tensor) -> bool:
+    """Whether it lives in a store from which it is decoded."""
+    return (recipe := recipe_of(tensor)) is not None and recipe.encoded_size is not None
 
 
 def is_in_scratch(tensor: Tensor) -> bool:
@@ -86,8 +97,8 @@ def announce(views: Iterable[Tensor]) -> None:
         ahead.announce(unpinned_spans(item for recipe, view in stored for item in recipe.stretches_of(view)))
 
 
-def read(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """A view that had to be copied, as a reshape may, is in memory by now."""
+def read(weight: Tensor, dtype: torch.dtype, decodes: bool = False) -> Tensor:
+    """A view that had to be copied, as a reshape may, is in memory by now. `decodes` is for planning."""
     if source := offloading.source_of(weight):
         return source.fetch(Geometry.of(weight), must_copy=True)
     recipe = recipe_of(weight)
@@ -107,16 +118,8 @@ def read_rows(weight: Tensor, indices: Tensor, dtype: torch.dtype, wraps: bool) 
         return source.read_rows(Geometry.of(weight), indices, wraps)
     if not weight.is_cpu:
         return rows_of(ordinary(weight), indices, wraps)
-    recipe, view, rows = recipe_of(weight), Geometry.of(weight), len(weight)
-    made = torch.empty((*indices.shape, *weight.shape[1:]), dtype=dtype, device="cpu")
-    targets, first_seen = made.view(indices.numel(), view.numel // max(rows, 1)), dict[int, int]()
-    for position, index in enumerate(indices.numpy().ravel().tolist()):
-        if not (-rows if wraps else 0) <= index < rows:
-            raise IndexError(f"index {index} is out of range for a table of {rows} rows")
-        if (earlier := first_seen.setdefault(index, position)) != position:
-            targets[position] = targets[earlier]
-        elif recipe is None:
-            targets[position].view(weight.shape[1:]).copy_(weight[index])
-        else:
-            recipe.read_into(targets[position], view.row(index % rows))
-    return made
+    if recipe := recipe_of(weight):
+        return recipe.read_rows(Geometry.of(weight), indices, dtype, wraps)
+    return gathered(
+        weight.shape, indices, dtype, wraps, lambda row, at: row.view(weight.shape[1:]).copy_(weight[at])
+    )

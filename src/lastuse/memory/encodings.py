@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import cache
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lastuse.devices.cpu.kernels import kernel_library
+from lastuse.ir.fetching import ENCODED_ROW_STEP
 from lastuse.memory.mappings import outside_arena
 
 # The encodings that `cpp/encodings.h` decodes, and the dtypes that it can give.
@@ -25,6 +27,7 @@ class Encoding:
     """Each `block_bytes` bytes stand for `block_elements` elements of `dtype`.
 
     `decode` turns a matrix of bytes, with a row for each block, into one of elements. A plain dtype has none.
+    `decode_anywhere` does so on any device, where there is such a decoder.
     """
 
     dtype: torch.dtype
@@ -32,6 +35,7 @@ class Encoding:
     block_bytes: int
     decode: Callable[[Tensor], Tensor] | None = None
     name: str = ""  # as GGUF has it, or `scaled.py`
+    decode_anywhere: Callable[[Tensor], Tensor] | None = None
 
     @staticmethod
     @cache
@@ -60,7 +64,10 @@ class Encoding:
 
 @dataclass(frozen=True, kw_only=True)
 class Reordered(Encoding):
-    """A block is a row of a matrix, whose columns were sorted so that each group is blocks of `inner`."""
+    """A block is a row of a matrix, whose columns lie in another order, in blocks of `inner`.
+
+    `decode_anywhere` leaves them in that order, since `places` is on the host.
+    """
 
     inner: Encoding
     order: Tensor = field(compare=False)  # the column of each of a row's codes
@@ -69,13 +76,24 @@ class Reordered(Encoding):
     @staticmethod
     def of(inner: Encoding, order: Tensor) -> Reordered:
         places, length = order.argsort(), len(order)
+        if inner.decode is None:  # its kernel takes whole steps
+            as_they_are = partial(Tensor.view, dtype=inner.dtype)
+            name = "" if length % ENCODED_ROW_STEP else inner.name
+            inner = replace(inner, decode=as_they_are, name=name, decode_anywhere=as_they_are)
 
-        def decode(rows: Tensor) -> Tensor:
-            assert inner.decode is not None
-            return inner.decode(rows.view(-1, inner.block_bytes)).view(-1, length).index_select(1, places)
+        def still_sorted(decode: Any, rows: Tensor) -> Tensor:
+            values: Tensor = decode(rows.view(-1, inner.block_bytes))
+            return values.view(-1, length)
 
         return Reordered(
-            inner.dtype, length, inner.bytes_of(length), decode, inner=inner, order=order, places=places
+            inner.dtype,
+            length,
+            inner.bytes_of(length),
+            lambda rows: still_sorted(inner.decode, rows).index_select(1, places),
+            decode_anywhere=inner.decode_anywhere and partial(still_sorted, inner.decode_anywhere),
+            inner=inner,
+            order=order,
+            places=places,
         )
 
     def decode_into(self, target: Tensor, blocks: Tensor) -> None:

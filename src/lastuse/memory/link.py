@@ -156,6 +156,16 @@ def link_to(device: torch.device) -> Link:
         return _links[device]
 
 
+def sent(vector: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A copy of a vector of the host's, for which the host need not wait."""
+
+    def fill(start: int, chunk: Tensor) -> None:
+        chunk.copy_(vector[start : start + len(chunk)])
+
+    link_to(device).upload(made := torch.empty(len(vector), dtype=dtype, device=device), vector.dtype, fill)
+    return made
+
+
 def settle(device: torch.device, place: Place | None = None) -> None:
     if link := _links.get(device):
         link.settle(place)

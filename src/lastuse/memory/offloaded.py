@@ -1,7 +1,8 @@
 """The storage of a GPU's tensor that waits on the host: in a checkpoint, or in the host's memory.
 
 Each use uploads what it needs, and each write is downloaded again, so the host's copy is always the true one.
-Where there is room a second copy is *pinned* on the device, which saves the uploads.
+Where there is room a second copy is *pinned* on the device, which saves the uploads. An encoded weight
+crosses, and is pinned, as its blocks.
 """
 
 from __future__ import annotations
@@ -12,8 +13,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from lastuse.memory import host, link
+from lastuse.memory import decoding, host, link
 from lastuse.memory.recipes import Geometry, Recipe
+from lastuse.memory.records import Record
 from lastuse.memory.source import Source, loading, view_of
 
 
@@ -25,6 +27,7 @@ class OffloadedSource(Source):
         self.device = device
         self.on_host: Tensor | None = None
         self._on_device: Tensor | None = None
+        self._blocks: dict[Record, Tensor] = {}  # the pin of one that is encoded
 
     @staticmethod
     def holding(vector: Tensor, device: torch.device) -> OffloadedSource:
@@ -33,12 +36,21 @@ class OffloadedSource(Source):
         return made
 
     @property
+    def is_encoded(self) -> bool:
+        """Whether the device decodes it."""
+        return self.recipe is not None and decoding.can_decode(self.recipe)
+
+    @property
     def pin_bytes(self) -> int:
-        return 0 if self.recipe is None else self.recipe.count * self.dtype.itemsize
+        if self.recipe is None:
+            return 0
+        if self.is_encoded:
+            return sum(record.nbytes for record in self.recipe.records)
+        return self.recipe.count * self.dtype.itemsize
 
     @property
     def is_pinned(self) -> bool:
-        return self._on_device is not None
+        return self._on_device is not None or bool(self._blocks)
 
     @property
     def _whole(self) -> Geometry:
@@ -60,7 +72,7 @@ class OffloadedSource(Source):
         with loading():
             if self.on_host is None:
                 vector = self.read_on_host(self._whole)
-                self.on_host, self.recipe = vector, _recipe_of(vector)
+                self.on_host, self.recipe, self._blocks = vector, _recipe_of(vector), {}
         return self.on_host
 
     def read(self, view: Geometry) -> Tensor:
@@ -71,6 +83,9 @@ class OffloadedSource(Source):
     def _copy(self, view: Geometry) -> Tensor:
         recipe, ordered = self._settled(view), view.permuted(view.order).merged()
         made = torch.empty_permuted(view.shape, view.order, dtype=self.dtype, device=self.device)
+        if self.is_encoded:
+            decoding.decode_into(made.permute(view.order).view(-1), recipe, ordered, self._blocks)
+            return made
 
         def fill(start: int, chunk: Tensor) -> None:
             for box, part in _boxes(ordered, start, chunk):
@@ -94,18 +109,11 @@ class OffloadedSource(Source):
         if self._on_device is not None:
             return rows_of(view_of(self._on_device, view), indices, wraps)
         recipe = self._settled(view)
-        run = recipe.run_of(view)
-        table = None if run is None else run.window(view)
-        rows = rows_of(
-            recipe.read(view, recipe.dtype) if table is None else table, indices.cpu(), wraps
-        ).contiguous()
-        made = torch.empty(rows.shape, dtype=self.dtype, device=self.device)
-
-        def fill(start: int, chunk: Tensor) -> None:
-            chunk.copy_(rows.view(-1)[start : start + len(chunk)])
-
-        link.link_to(self.device).upload(made.view(-1), recipe.dtype, fill)
-        return made
+        if (run := recipe.run_of(view)) is not None and recipe.encoded_size is None:
+            rows = rows_of(run.window(view), indices.cpu(), wraps).contiguous()
+        else:
+            rows = recipe.read_rows(view, indices.cpu(), recipe.dtype, wraps)
+        return link.sent(rows.view(-1), self.dtype, self.device).view(rows.shape)
 
     def read_on_host(self, view: Geometry) -> Tensor:
         """A copy in the host's memory."""
@@ -143,11 +151,18 @@ class OffloadedSource(Source):
 
     def pin(self) -> None:
         with loading():
-            if self._on_device is None and self.recipe is not None:
+            if self.is_pinned or self.recipe is None:
+                return
+            if self.is_encoded:
+                records = self._settled(self._whole).records
+                self._blocks = {
+                    item: decoding.uploaded(item, 0, item.nbytes, self.device) for item in records
+                }
+            else:
                 self._on_device = self.read(self._whole)
 
     def unpin(self) -> None:
-        self._on_device = None
+        self._on_device, self._blocks = None, {}
 
     def _place(self, view: Geometry) -> link.Place:
         return link.Place(self.recipe, view.offset, view.offset + view.span)

@@ -7,7 +7,7 @@ anything: it lists, in the order of the tensor's elements, the strided parts of 
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
 from math import prod
@@ -117,12 +117,16 @@ class Extent(NamedTuple):
             window = record.window(geometry.offset, geometry.span)
             target.copy_(window.as_strided(geometry.shape, geometry.strides))
         else:
-            dim = next(dim for dim in geometry.order if geometry.shape[dim] > 1)
-            half = geometry.shape[dim] // 2
-            for start, length in ((0, half), (half, geometry.shape[dim] - half)):
-                Extent(record, geometry.narrowed(dim, start, length)).copy_to(
-                    target.narrow(dim, start, length)
-                )
+            for part, place in self.halves(target):
+                part.copy_to(place)
+
+    def halves(self, target: Tensor) -> Iterator[tuple[Extent, Tensor]]:
+        """Cut along the dimension that is outermost in the store, each with its part of `target`."""
+        record, geometry = self
+        dim = next(dim for dim in geometry.order if geometry.shape[dim] > 1)
+        half = geometry.shape[dim] // 2
+        for start, length in ((0, half), (half, geometry.shape[dim] - half)):
+            yield Extent(record, geometry.narrowed(dim, start, length)), target.narrow(dim, start, length)
 
 
 class Recipe:
@@ -221,3 +225,26 @@ class Recipe:
             count = extent.geometry.numel
             extent.copy_to(flat[position : position + count].view(extent.geometry.shape))
             position += count
+
+    def read_rows(self, view: Geometry, indices: Tensor, dtype: torch.dtype, wraps: bool) -> Tensor:
+        return gathered(view.shape, indices, dtype, wraps, lambda row, at: self.read_into(row, view.row(at)))
+
+
+def gathered(
+    shape: Sequence[int],
+    indices: Tensor,
+    dtype: torch.dtype,
+    wraps: bool,
+    fill: Callable[[Tensor, int], object],
+) -> Tensor:
+    """Rows of a table of this shape. `fill` gets each distinct one as a vector, with its number."""
+    made, rows = torch.empty((*indices.shape, *shape[1:]), dtype=dtype, device="cpu"), shape[0]
+    targets, first_seen = made.view(indices.numel(), prod(shape[1:])), dict[int, int]()
+    for position, index in enumerate(indices.numpy().ravel().tolist()):
+        if not (-rows if wraps else 0) <= index < rows:
+            raise IndexError(f"index {index} is out of range for a table of {rows} rows")
+        if (earlier := first_seen.setdefault(index, position)) != position:
+            targets[position] = targets[earlier]
+        else:
+            fill(targets[position], index % rows)
+    return made

@@ -47,29 +47,28 @@ def scaled_encoding(kind: str, elements: int) -> Encoding:
     header_bytes, bits, decode = KINDS[kind]
     if elements <= 0 or elements * bits % 8:
         raise ValueError(f"{elements} codes of {kind} are not whole bytes")
-    return Encoding(
-        torch.float32,
-        elements,
-        header_bytes + elements * bits // 8,
-        lambda blocks: decode(blocks[:, :header_bytes], blocks[:, header_bytes:]),
-        f"{kind}/{elements}",
-    )
+
+    def decoded(blocks: Tensor) -> Tensor:
+        return decode(blocks[:, :header_bytes], blocks[:, header_bytes:])
+
+    size = header_bytes + elements * bits // 8
+    return Encoding(torch.float32, elements, size, decoded, f"{kind}/{elements}", decode_anywhere=decoded)
 
 
-def field(blocks: Tensor, start: int, dtype: torch.dtype) -> Tensor:
+def _field(blocks: Tensor, start: int, dtype: torch.dtype) -> Tensor:
     """One number of each block, as a column."""
     return blocks[:, start : start + dtype.itemsize].clone(memory_format=torch.contiguous_format).view(dtype)
 
 
 @cache
-def table(values: tuple[float, ...], device: torch.device) -> Tensor:
+def _table(values: tuple[float, ...], device: torch.device) -> Tensor:
     """Made once, since a copy to a GPU would make the host wait."""
     with torch.inference_mode(False):
         return torch.tensor(values, dtype=torch.float32, device=device)
 
 
-def looked_up(values: tuple[float, ...], codes: Tensor) -> Tensor:
-    return table(values, codes.device).index_select(0, codes.flatten().int()).view(codes.shape)
+def _looked_up(values: tuple[float, ...], codes: Tensor) -> Tensor:
+    return _table(values, codes.device).index_select(0, codes.flatten().int()).view(codes.shape)
 
 
 def _nibbles(codes: Tensor, high_first: bool = False) -> Tensor:
@@ -78,21 +77,21 @@ def _nibbles(codes: Tensor, high_first: bool = False) -> Tensor:
 
 
 def _affine(headers: Tensor, codes: Tensor) -> Tensor:
-    return codes.float().sub_(field(headers, 4, torch.float16)).mul_(field(headers, 0, torch.float32))
+    return codes.float().sub_(_field(headers, 4, torch.float16)).mul_(_field(headers, 0, torch.float32))
 
 
 def _scaled(dtype: torch.dtype, headers: Tensor, codes: Tensor) -> Tensor:
-    return codes.view(dtype).float().mul_(field(headers, 0, torch.float32))
+    return codes.view(dtype).float().mul_(_field(headers, 0, torch.float32))
 
 
 def _from_table(values: tuple[float, ...], headers: Tensor, codes: Tensor) -> Tensor:
-    return looked_up(values, _nibbles(codes, high_first=True)).mul_(field(headers, 0, torch.float32))
+    return _looked_up(values, _nibbles(codes, high_first=True)).mul_(_field(headers, 0, torch.float32))
 
 
 def _microscaled(headers: Tensor, codes: Tensor) -> Tensor:
     """Twice the code times half the scale, since the greatest scale is no float32."""
-    half_scales = looked_up(tuple(2.0 ** (exponent - 128) for exponent in range(256)), headers)
-    return looked_up(_TWICE_E2M1, _nibbles(codes)).mul_(half_scales)
+    half_scales = _looked_up(tuple(2.0 ** (exponent - 128) for exponent in range(256)), headers)
+    return _looked_up(_TWICE_E2M1, _nibbles(codes)).mul_(half_scales)
 
 
 KINDS = {

@@ -13,8 +13,8 @@ import threading
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
-from typing import Any
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -95,17 +95,18 @@ def is_in_use() -> bool:
     return bool(_recipes) or net.has_files()
 
 
-@cache
-def is_plain(cls: type) -> bool:
+def is_plain(tensor: Tensor) -> bool:
     """Whether torch's kernels use the memory of such a tensor, as with bitsandbytes' parameters too."""
+    if (cls := type(tensor)) in (Tensor, torch.nn.Parameter):
+        return True
     if not issubclass(cls, torch.nn.Parameter) or issubclass(cls, torch.nn.UninitializedParameter):
-        return cls is Tensor
+        return False
     return cls.__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
 def recipe_of(tensor: Tensor) -> Recipe | None:
     """That of the storage of an ordinary tensor, if it is in a scratch file."""
-    if not is_plain(type(tensor)) or not is_in_use() or not tensor.is_cpu or tensor.layout != torch.strided:
+    if not is_plain(tensor) or not is_in_use() or not tensor.is_cpu or tensor.layout != torch.strided:
         return None
     storage = tensor.untyped_storage()
     if (address := storage.data_ptr()) % mmap.PAGESIZE:

@@ -5,10 +5,13 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from lastuse.ir.fetching import ENCODED_ROW_STEP
-from lastuse.memory.recipes import Extent, Geometry, Recipe
+from lastuse.memory.encodings import Encoding, Reordered
+from lastuse.memory.mappings import outside_arena
+from lastuse.memory.recipes import WINDOW_BYTES, Extent, Geometry, Recipe
 from lastuse.memory.records import Record
 from lastuse.memory.store import unreadable
 from lastuse.ops import native
@@ -48,10 +51,19 @@ def parts_of(recipe: Recipe, view: Geometry, most_bytes: int) -> list[Part]:
     return found
 
 
+def can_multiply(input: Tensor, parts: list[Part]) -> bool:
+    """Sorted columns need a copy of the input, which must fit in the room for a window."""
+    is_sorted = any(isinstance(part.record.encoding, Reordered) for part in parts)
+    return bool(parts) and not (is_sorted and input.nbytes > WINDOW_BYTES)
+
+
 def multiply_part(made: Tensor, input: Tensor, bias: Tensor | None, part: Part) -> None:
     """Fill a part's columns of `made`, which is contiguous."""
     record, store, multiply = part.record, part.record.store, native.operator("lastuse.stored_product_")._op
-    given = made, input, bias, part.numbers, record.encoding.name
+    if isinstance(encoding := record.encoding, Reordered):  # the input's columns are sorted as the weight's
+        order, encoding = encoding.order.expand_as(input), encoding.inner
+        input = torch.gather(input, -1, order, out=outside_arena(input.shape, input.dtype))
+    given = made, input, bias, part.numbers, encoding.name
     is_few = input.numel() <= _FEW_ROWS * input.size(-1)
     if record.is_pinned or store.descriptor is None or store.is_direct or not is_few:
         multiply(*given, record.encoded(part.elements.start, len(part.elements)), -1, 0)
@@ -66,7 +78,7 @@ def multiply_part(made: Tensor, input: Tensor, bias: Tensor | None, part: Part) 
 
 def _parts_of(recipe: Recipe, view: Geometry, most_bytes: int) -> list[Part]:
     depth = view.shape[1]
-    is_native = all(record.encoding.is_native for record in recipe.records)
+    is_native = all(_is_readable(record.encoding, depth) for record in recipe.records)
     if view.strides != (depth, 1) or depth % ENCODED_ROW_STEP or not is_native:
         return []
     found, column = [], 0
@@ -85,6 +97,12 @@ def _parts_of(recipe: Recipe, view: Geometry, most_bytes: int) -> list[Part]:
             )
             column += count
     return found
+
+
+def _is_readable(encoding: Encoding, depth: int) -> bool:
+    if isinstance(encoding, Reordered):
+        return encoding.inner.is_native and encoding.block_elements == depth
+    return encoding.is_native
 
 
 def _order(extent: Extent, depth: int) -> tuple[int, ...] | None:

@@ -27,7 +27,7 @@ from lastuse.ir.nodes import Op
 from lastuse.ir.operators import HeapReason
 from lastuse.ir.sizes import Sizes, evaluate
 from lastuse.ir.types import TensorType, itemsize
-from lastuse.memory import access, link
+from lastuse.memory import access, decoding, link
 from lastuse.memory.gradients import BLOCK_BYTES
 from lastuse.memory.recipes import WINDOW_BYTES, Geometry, Recipe
 from lastuse.memory.records import Stretch
@@ -110,7 +110,15 @@ def hidden_scratch(op: Op, sizes: Sizes) -> int:
 
 def uploaded_bytes(product: Op, sizes: Sizes) -> int:
     """A grouped product on a GPU has one group's matrix there at a time."""
-    return 0 if is_host(product.result.tensor.device) else _matrix_bytes(product, sizes)
+    if is_host(product.result.tensor.device):
+        return 0
+    return _matrix_bytes(product, sizes) + decoding_bytes(product, sizes)
+
+
+def decoding_bytes(op: Op, sizes: Sizes) -> int:
+    """What a GPU takes to decode what a read gives, or one matrix of a grouped product."""
+    shape = op.result.tensor.sizes_at(sizes) if op.name == READ else op.args[1].tensor.sizes_at(sizes)[-2:]
+    return decoding.scratch_bytes(prod(shape)) if "decodes" in op.kwargs else 0
 
 
 def adding_seconds(addition: Op, sizes: Sizes) -> float:

@@ -13,7 +13,7 @@ from lastuse.devices.table import device_named
 from lastuse.ir.attention import described
 from lastuse.ir.caches import BLOCKWISE_ATTENTION
 from lastuse.ir.devices import is_host
-from lastuse.ir.fetching import GROUPED_PRODUCT, adds_in_store
+from lastuse.ir.fetching import GROUPED_PRODUCT, READ, adds_in_store
 from lastuse.ir.nodes import Op, variables
 from lastuse.ir.recurrent import (
     LSTM_LAYER,
@@ -216,6 +216,7 @@ _MODELS: dict[str, Callable[[Op, Sizes], int]] = {
         (RECURRENT_BACKWARD, _recurrent_backward_scratch),
         ("index index_put", _mask_scratch),
         (GROUPED_PRODUCT, fetching.uploaded_bytes),
+        (READ, fetching.decoding_bytes),
         ("masked_select", _masked_select_scratch),
         ("_unique _unique2 unique_dim", _unique_scratch),
         ("sort argsort repeat_interleave", lambda op, sizes: 8 * _elements(op, sizes)),

@@ -23,7 +23,7 @@ from lastuse.memory.recipes import WINDOW_BYTES, Extent, Geometry, Recipe
 from lastuse.memory.records import Stretch, unpinned_spans
 from lastuse.memory.source import view_of
 from lastuse.ops import native
-from lastuse.ops.encoded import multiply_part, parts_of
+from lastuse.ops.encoded import can_multiply, multiply_part, parts_of
 
 BLOCK_BYTES = 16 << 20  # the most of a weight that is in memory at once
 _DIRECT_BYTES = 8 << 20  # the same without the page cache, so that several can be read ahead
@@ -42,14 +42,14 @@ def streamed_product(
 
 
 def grouped_product(
-    input: Tensor, weight: Tensor, ends: Tensor, dtype: torch.dtype, natively: bool
+    input: Tensor, weight: Tensor, ends: Tensor, dtype: torch.dtype, natively: bool, decodes: bool = False
 ) -> Tensor:
     """`weight` has a matrix for each group. That of a group without rows is not read.
 
     On a GPU the host waits to learn which groups those are, unless all are on the device already.
     """
     source, view = offloading.source_of(weight), Geometry.of(weight)
-    if not input.is_cpu and (source is None or source.is_pinned):
+    if not input.is_cpu and (source is None or (source.is_pinned and not source.is_encoded)):
         return grouped_mm(input, source.read(view) if source else access.ordinary(weight), ends)
     made, recipe = input.new_zeros(len(input), weight.size(2)), access.recipe_of(weight)
     groups = {at: slice(*pair) for at, pair in enumerate(pairwise([0, *ends.tolist()])) if pair[0] < pair[1]}
@@ -117,7 +117,9 @@ class _Product:
         if (
             self._natively
             and made.numel()
-            and (parts := parts_of(self._recipe, view, _most_bytes(self._recipe, view, self._dtype)))
+            and can_multiply(
+                input, parts := parts_of(self._recipe, view, _most_bytes(self._recipe, view, self._dtype))
+            )
         ):
             for part in parts:
                 multiply_part(made, input, bias, part)

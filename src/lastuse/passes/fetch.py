@@ -11,6 +11,8 @@ from collections.abc import Mapping
 
 from lastuse.analysis.aliases import Aliases
 from lastuse.ir.builder import Builder, dense
+from lastuse.ir.cut import CUT
+from lastuse.ir.devices import is_host
 from lastuse.ir.fetching import (
     FETCH,
     GROUPED_PRODUCT,
@@ -31,7 +33,7 @@ _HANDLE_VIEWS = frozenset(
     """permute t transpose reshape view squeeze unsqueeze alias detach slice narrow select split
     split_with_sizes unbind""".split()
 )
-_UPDATE = "lastuse.update"  # it names a parameter for the host, and does not read it
+_NAMING = ("lastuse.update", CUT)  # they name a parameter for the host or the caller, and do not read it
 
 
 def fetch_weights(block: Block, stored: Mapping[Var, Stored], context: PassContext) -> Block:
@@ -56,7 +58,7 @@ class _Fetcher:
         ops: list[Op] = []
         for op, facts in zip(self._block.ops, self._aliases.facts, strict=True):
             builder = Builder(op.source, ops)
-            if self._handles.keys().isdisjoint(op.uses) or op.name == _UPDATE:
+            if self._handles.keys().isdisjoint(op.uses) or op.name in _NAMING:
                 ops.append(op)
             elif facts.is_view and self._stays_handle(op):
                 self._handles.update(dict.fromkeys(op.results, self._handles[op.args[0]]))
@@ -87,8 +89,16 @@ class _Fetcher:
         """The weight in its file's dtype."""
         dtype = self._handles[var].dtype
         return builder.define(
-            Var(var.name, dense(var.tensor, dtype)), READ if copies else FETCH, var, Name(dtype)
+            Var(var.name, dense(var.tensor, dtype)),
+            READ if copies else FETCH,
+            var,
+            Name(dtype),
+            **self._decoding(var),
         )
+
+    def _decoding(self, var: Var) -> dict[str, bool]:
+        is_encoded = self._handles[var].encoded_size is not None
+        return {"decodes": True} if is_encoded and not is_host(var.tensor.device) else {}
 
     def _value(self, var: Var, builder: Builder, copies: bool) -> Var:
         """The weight in its own dtype. Widening makes a copy anyway, so it is part of the read."""
@@ -129,7 +139,15 @@ class _Fetcher:
             or [var for var in op.operands if var in self._handles] != [weight]
         ):
             return False
-        builder.define(op.result, GROUPED_PRODUCT, data, weight, ends, *self._kernel_for(weight, data))
+        builder.define(
+            op.result,
+            GROUPED_PRODUCT,
+            data,
+            weight,
+            ends,
+            *self._kernel_for(weight, data),
+            **self._decoding(weight),
+        )
         return True
 
     def _by_product(self, op: Op, builder: Builder) -> bool:

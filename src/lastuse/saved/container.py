@@ -1,4 +1,7 @@
-"""The bytes of a saved file. Format 2 is a safetensors file, with the program in its metadata.
+"""The bytes of a saved file.
+
+Format 2 is a safetensors file, with the program in its metadata. Format 3 also has encoded storages, and is
+written only for a model that has some.
 
 The metadata opens with a SHA-256 of every other byte of the file. The safetensors library reads and checks
 the layout. It is written here, a slice at a time, because that library wants all tensors in memory at once.
@@ -20,10 +23,10 @@ from lastuse.memory import access
 from lastuse.memory.files import File
 from lastuse.memory.mappings import bytes_of
 from lastuse.memory.overwriting import protect
-from lastuse.saved import format_1
+from lastuse.saved import encoded, format_1
 from lastuse.support.files import as_path, replacing
 
-FORMAT = 2
+FORMAT, _WITHOUT_ENCODINGS = 3, 2
 _OPENING = b'{"__metadata__":{"lastuse.sha256":"'
 _LENGTH_BYTES = 8  # of the number with which a safetensors file starts
 _DIGEST_START = _LENGTH_BYTES + len(_OPENING)
@@ -35,8 +38,9 @@ _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 def write(path: str | os.PathLike[str], description: Any, storages: Mapping[str, Tensor]) -> None:
     """`storages` are contiguous, and have dtypes that safetensors knows. Their order keeps all aligned."""
-    widest_first = dict(sorted(storages.items(), key=lambda item: -item[1].element_size()))
-    front = _front(description, list(storages), widest_first)
+    plain, recipes = encoded.taken_apart(storages)
+    widest_first = dict(sorted(plain.items(), key=lambda item: -item[1].element_size()))
+    front = _front(description, list(storages), recipes, widest_first)
     digest = hashlib.sha256(front[:_DIGEST_START] + front[_DIGEST_END:])
     with replacing(path) as file:
         file.write(front)
@@ -48,14 +52,15 @@ def write(path: str | os.PathLike[str], description: Any, storages: Mapping[str,
         file.write(digest.hexdigest().encode())
 
 
-def _front(description: Any, keys: list[str], storages: Mapping[str, Tensor]) -> bytes:
+def _front(description: Any, keys: list[str], recipes: Any, storages: Mapping[str, Tensor]) -> bytes:
     """All that comes before the data, with zeros for the digest."""
     metadata = {
         "lastuse.sha256": "0" * (_DIGEST_END - _DIGEST_START),
-        "lastuse.format": str(FORMAT),
+        "lastuse.format": str(FORMAT if recipes else _WITHOUT_ENCODINGS),
         "lastuse.storages": json.dumps(keys),
         "lastuse.description": json.dumps(description),
         "format": "pt",
+        **({"lastuse.encoded": json.dumps(recipes)} if recipes else {}),
     }
     header: dict[str, Any] = {"__metadata__": metadata}
     offset = 0
@@ -74,9 +79,12 @@ def _chunks(storage: Tensor) -> Iterator[Tensor]:
 
 
 def read(path: str | os.PathLike[str], stays_open: bool = False) -> tuple[Any, list[Tensor]]:
-    """The description, and each storage as a stored vector. `stays_open` if a model will keep those."""
+    """The description, and each storage as a stored vector. `stays_open` if a model will keep those.
+
+    It always keeps those that are encoded.
+    """
     found = _read(file := File.open(as_path(path)))
-    if stays_open:
+    if stays_open or any(map(access.is_encoded, found[1])):
         protect(file)
     return found
 
@@ -94,5 +102,7 @@ def _read(file: File) -> tuple[Any, list[Tensor]]:
         )
     if file.digest((0, _DIGEST_START), (_DIGEST_END, file.size)).hex().encode() != front[_DIGEST_START:]:
         raise FormatError("its program or its weights have been altered or damaged; copy or save it again")
+    if version > _WITHOUT_ENCODINGS:
+        tensors |= encoded.put_together(tensors, json.loads(metadata["lastuse.encoded"]))
     keys = json.loads(metadata["lastuse.storages"])
     return json.loads(metadata["lastuse.description"]), [tensors[key].view(-1) for key in keys]

@@ -48,7 +48,7 @@ def load(
     is_limited = memory is not None or bool(IN_FORCE)
     try:
         with torch.inference_mode(False):
-            description, storages = container.read(path, stays_open=memory is not None)
+            description, storages = container.read(path, stays_open=is_limited)
             description = on_device(description, device)
             options = description["options"] = description["options"] | {"memory": memory}
             model = restore(description["tensors"], storages, options["keep"], mapped=is_limited)

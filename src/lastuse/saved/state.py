@@ -16,7 +16,7 @@ from lastuse.checkpoints.reading import DTYPES
 from lastuse.errors import CaptureError, UsageError
 from lastuse.ir.nodes import Name
 from lastuse.memory import offloading
-from lastuse.memory.access import ordinary, read
+from lastuse.memory.access import is_encoded, ordinary, read
 from lastuse.memory.recipes import Geometry
 from lastuse.memory.source import Source
 from lastuse.memory.tensor import StoredTensor
@@ -123,7 +123,7 @@ def restore(described: list[Any], storages: list[Tensor], modules: Iterable[str]
 def _placed(stored: Tensor, dtype: torch.dtype, device: torch.device, mapped: bool) -> Tensor:
     """A storage of bytes may hold any dtypes."""
     dtype = torch.uint8 if stored.dtype == torch.uint8 else dtype
-    return (stored if mapped else read(stored, dtype)).to(device, dtype)
+    return (stored if mapped or is_encoded(stored) else read(stored, dtype)).to(device, dtype)
 
 
 def _view(flat: Tensor, dtype: torch.dtype, view: Geometry) -> Tensor:
