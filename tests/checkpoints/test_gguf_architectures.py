@@ -113,7 +113,9 @@ def test_it_is_the_model_that_transformers_decodes_and_its_matrices_stay_in_the_
     assert all(recipe_of(item) for item in model.parameters() if item.numel() >= WIDTH * WIDTH)
     if architecture == "qwen35":  # whose heads are reordered in rows and in columns
         for name, width in (("in_proj_qkv", WIDTH), ("out_proj", 2 * WIDTH)):
-            own, expected = (item.get_submodule(f"model.layers.0.linear_attn.{name}") for item in (model, reference))
+            own, expected = (
+                item.get_submodule(f"model.layers.0.linear_attn.{name}") for item in (model, reference)
+            )
             assert_close(lastuse.compile(own)(x := torch.randn(3, width)), expected(x))
         lastuse.compile(own, x).save(tmp_path / "saved")
         assert_close(lastuse.load(tmp_path / "saved")(x), expected(x))

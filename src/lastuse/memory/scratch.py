@@ -13,7 +13,6 @@ import threading
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
-from functools import cache
 from typing import Any
 
 import torch

@@ -66,7 +66,9 @@ def _plain(tensors: Iterable[Tensor], device_type: str = "cpu") -> Iterator[Tens
     for given in tensors:
         tensor = given._source.loaded if type(given) is StoredTensor else given
         is_plain = type(tensor) in (Tensor, torch.nn.Parameter) or (
-            device_type == "cpu" and tensor is not None and scratch.is_plain(tensor)  # leaving a GPU, it would lose its class
+            device_type == "cpu"
+            and tensor is not None
+            and scratch.is_plain(tensor)  # leaving a GPU, it would lose its class
         )
         if (
             tensor is not None
