@@ -77,7 +77,8 @@ def main():
     parser.add_argument("--side", help="run one side in this process")
     options = parser.parse_args()
     if options.side:
-        return run_here(options)
+        run_here(options)
+        return
     found = []
     for side in ["lastuse"] if options.alone else ["lastuse", "eager"]:
         watched = watch([sys.executable, "-Wignore::FutureWarning", *sys.argv, "--side", side])

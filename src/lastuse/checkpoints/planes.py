@@ -92,7 +92,7 @@ def block_for(kind: str, group: int) -> Encoding:
 class Planes:
     """A `Store` of the blocks of one matrix, row after row. Columns are sorted by their groups."""
 
-    is_writable, descriptor, is_copy = False, None, False
+    is_writable, is_direct, is_copy, descriptor = False, False, False, None
 
     def __init__(self, layout: Layout, planes: Sequence[Plane]) -> None:
         self._stores = {record.store for plane in planes for record in plane.recipe.records}

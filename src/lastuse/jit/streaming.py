@@ -17,7 +17,6 @@ from lastuse.ir.caches import BLOCKWISE_ATTENTION
 from lastuse.ir.fetching import GROUPED_PRODUCT, DiskRates, Stored
 from lastuse.ir.nodes import Var
 from lastuse.ir.operators import HeapReason
-from lastuse.ir.types import itemsize
 from lastuse.memory import access, page_cache, rates, scratch
 from lastuse.memory.ahead import reading_ahead
 from lastuse.memory.experts import experts_of, step_of
@@ -190,9 +189,7 @@ def in_process(
     recipes = {
         var: recipe for var, item in weights.items() if item.is_cpu and (recipe := access.recipe_of(item))
     }
-    sizes = {var: itemsize(item.dtype) for var, item in stored.items()} | {
-        var: recipe.element_bytes for var, recipe in recipes.items()
-    }
+    sizes = {var: item.element_bytes for var, item in stored.items()}
     if inputs and ledger is HOST_LEDGER:
         page_cache.check_room(plan.peak_bytes + plan.context.growth_bytes)
     traffic = traffic_of(body, plan.sizes, sizes) if stored or limit else Traffic()

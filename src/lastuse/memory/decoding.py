@@ -35,7 +35,6 @@ def uploaded(record: Record, first: int, length: int, device: torch.device) -> T
     def fill(start: int, chunk: Tensor) -> None:
         record.store.read_into(bytes_of(chunk), record.offset + first + start)
 
-    record.uses += 1
     made = torch.empty(length, dtype=torch.uint8, device=device)
     link.link_to(device).upload(made, torch.uint8, link.in_threads(fill))
     return made

@@ -164,11 +164,6 @@ class Recipe:
         """Whether it is read past the page cache."""
         return self.records[0].store.is_direct
 
-    @property
-    def element_bytes(self) -> float:
-        """What an element takes in its store, on average."""
-        return sum(record.nbytes for record in self.records) / sum(record.count for record in self.records)
-
     def check_unchanged(self) -> None:
         for store in {record.store for record in self.records}:
             store.check_unchanged()
