@@ -1,1 +1,3 @@
-"""What can be known about a program without running it."""
+"""Static analyses of a block: aliases, dependence, liveness, modelled memory, and regions that can be
+tiled.
+"""

@@ -1,8 +1,8 @@
-"""Which variables share storage.
+"""Alias and escape analysis: which variables share storage, and which storage other code can reach.
 
-A storage is named by its *root*: the variable that made it, or through which it entered the block.
-A *pinned* root is one that code outside the analysis may hold or look at. Nothing is written over it, and
-all pinned roots are taken to overlap.
+A storage is named by its *root*: the variable that allocated it, or through which it entered the block. A
+root has *escaped* if code outside the analysis may hold it or see its layout. Nothing is written over an
+escaped root, and all escaped roots are assumed to overlap.
 """
 
 from __future__ import annotations
@@ -56,6 +56,7 @@ class Aliases:
                 self._partial.add(result)
 
     def roots(self, var: Var) -> tuple[Var, ...]:
+        """Return the roots of the storage that a variable may refer to. A non-tensor has none."""
         found = self._roots.get(var)
         if found is not None:
             return found
@@ -64,6 +65,7 @@ class Aliases:
         return (var,) if is_tensor(var.type) else ()
 
     def roots_of(self, values: Iterable[Var]) -> tuple[Var, ...]:
+        """Return the roots of several variables, each once."""
         found: tuple[Var, ...] = ()
         if type(values) is not tuple or len(values) > 4:
             return tuple({root: None for var in values for root in self.roots(var)})
@@ -72,27 +74,28 @@ class Aliases:
         return found if len(found) < 2 or len(set(found)) == len(found) else tuple(dict.fromkeys(found))
 
     def is_whole(self, var: Var) -> bool:
-        """Whether `var` has each element of its root exactly once."""
+        """Return whether `var` has each element of its root exactly once."""
         if var in self._roots or self._outer is None:
             return var not in self._partial
         return self._outer.is_whole(var)
 
     def is_pinned(self, root: Var) -> bool:
+        """Return whether code outside the analysis may hold this storage or see its layout."""
         return root in self._pinned or (self._outer is not None and self._outer.is_pinned(root))
 
     def is_plain(self, var: Var) -> bool:
-        """Whether a copy would serve for `var`: nothing in the block writes its storage or can see it."""
+        """Return whether a copy could replace `var`: its storage is never written and has not escaped."""
         return not any(root in self.writers or self.is_pinned(root) for root in self.roots(var))
 
 
 @lru_cache(maxsize=2)
 def aliases_in(block: Block, operators: Operators) -> Aliases:
-    """Most passes leave a block as it is, so the next finds its aliases here."""
+    """Return a block's aliases. They are cached, since most passes leave a block as it is."""
     return Aliases(block, operators)
 
 
 def facts_of(op: Op, operators: Operators) -> Facts:
-    """The facts of a kernel, or of everything inside a structural operation."""
+    """Return the facts of a kernel, or of everything inside a structural operation."""
     if op.is_kernel:
         return operators.facts(op)
     found: Facts = op.facts or _structural_facts(op, operators)

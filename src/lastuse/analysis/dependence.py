@@ -1,4 +1,4 @@
-"""Which operations must come before which. Operations are named by their positions in the block."""
+"""Dependence analysis: which operations must precede which. Operations are named by position in the block."""
 
 from __future__ import annotations
 
@@ -65,6 +65,7 @@ class Dependence:
         self._block = block
 
     def predecessors(self, position: int) -> list[int]:
+        """List the operations that must run before this one, for their results or effects."""
         producers = (self.producer.get(var) for var in self._block.ops[position].uses)
         return [*(at for at in producers if at is not None), *self.follows[position]]
 
@@ -75,5 +76,5 @@ def _is_irrevocable(op: Op, facts: Facts) -> bool:
 
 
 def _is_total(root: Var, aliases: Aliases) -> bool:
-    """Only lastuse's own passes make storage that is accumulated into, and it overlaps nothing else."""
+    """Return whether a root is an accumulator. Only passes create those, and they overlap nothing else."""
     return any(aliases.facts[position].accumulates for position in aliases.writers.get(root, ()))

@@ -1,4 +1,4 @@
-"""One element of a small integer or mask computation, as a formula in its indices.
+"""Symbolic evaluation of one element of an integer or mask computation, as a formula in its indices.
 
 This is how a mask is proved to be causal, or to be the same in every row, whatever the sizes are.
 """
@@ -45,6 +45,7 @@ _FILL_ARGUMENTS = {"full": 1, "full_like": 1, "new_full": 2, "scalar_tensor": 0}
 
 
 def truth(formula: Formula) -> Formula:
+    """Convert a formula to a condition, in which a number is true unless it is zero."""
     return formula if _is_condition(formula) else sympy.Ne(formula, 0)
 
 
@@ -71,9 +72,11 @@ class Elements:
 
     @property
     def unknowns(self) -> list[Var]:
+        """The tensors that have been met and could not be followed."""
         return list(self._unknowns)
 
     def at(self, var: Var, index: Index) -> Formula:
+        """Return the formula for the element of `var` at a symbolic index."""
         type_ = var.tensor
         index = tuple(
             sympy.sympify(0 if size == 1 else at) for size, at in zip(type_.shape, index, strict=True)
@@ -232,7 +235,7 @@ def _replaced(index: Index, dim: int, value: Any) -> Index:
 
 
 def _reshaped(op: Op, index: Index) -> Index | None:
-    """Only where dimensions of size 1 come or go."""
+    """Map an index through a reshape, if that only adds or removes dimensions of size 1."""
     kept = [(size, at) for size, at in zip(op.result.tensor.shape, index, strict=True) if size != 1]
     sizes = [size for size in op.args[0].tensor.shape if size != 1]
     if len(sizes) != len(kept) or not all(same(a, b) for a, (b, _) in zip(sizes, kept, strict=True)):

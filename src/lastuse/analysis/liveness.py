@@ -1,4 +1,4 @@
-"""When each storage is made and when it dies, and which results can take over an operand's."""
+"""Liveness analysis: when each storage is allocated and dies, and which results can reuse an operand's."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Liveness:
 
     @cached_property
     def derived(self) -> frozenset[int]:
-        """The operations that come within a few steps from the block's inputs alone, and may be repeated."""
+        """The positions of repeatable calls that are within a few steps of the inputs, such as casts."""
         steps: dict[Var, int] = {var: _FEW for op in self.block.ops for var in op.results}
         found = set()
         for position, op in enumerate(self.block.ops):
@@ -64,7 +64,7 @@ class Liveness:
         return frozenset(found)
 
     def may_overwrite(self, var: Var) -> bool:
-        """Whether `var` is all of a storage that is this block's alone."""
+        """Return whether `var` is all of a storage that is this block's alone."""
         roots = self.aliases.roots(var)
         return (
             len(roots) == 1
@@ -76,7 +76,10 @@ class Liveness:
         )
 
     def _overwritten(self, position: int, op: Op) -> Var | None:
-        """Another view of the same storage among the operands could read an element after it is written."""
+        """Return the operand over which this call may write its result, if there is one.
+
+        No other operand may view the same storage, since it could read an element after that is written.
+        """
         roots = self.aliases.roots
         for operand in self.operators.overwritable(op):
             if self.may_overwrite(operand) and not self.aliases.is_pinned(op.result):

@@ -1,4 +1,4 @@
-"""What becomes of the operations and values around a region, if that runs as a loop."""
+"""Outlining of a region: where the operations and values around it go when it becomes a loop."""
 
 from __future__ import annotations
 
@@ -38,11 +38,13 @@ class Outline:
 
     @property
     def before(self) -> list[Op]:
+        """The operations in the span that run before the loop."""
         placed = self._splits.keys() | self.sunk | self.later
         return [self._ops[position] for position in self.span if position not in placed]
 
     @property
     def after(self) -> list[Op]:
+        """The operations in the span that run after the loop."""
         return [self._ops[position] for position in sorted(self.replayed | self.later)]
 
     def _descendants(self) -> set[int]:
@@ -55,8 +57,10 @@ class Outline:
         return later
 
     def _invariants(self) -> set[int]:
-        """What only the loop reads and comes from weights alone, such as their casts, is made again for each
-        tile if there are many such: before the loop they would all be alive at once."""
+        """Choose the loop invariants that are recomputed on each trip, such as casts of weights.
+
+        That is done if only the loop reads them and there are many: hoisted, they would all be alive at once.
+        """
         updated = [self._ops[at].args[0] for at, split in self._splits.items() if UPDATED in split.results]
         needed_outside, sunk = {*self._liveness.block.returned, *updated}, set[int]()
         for position in reversed(self.span):
@@ -106,7 +110,7 @@ class Outline:
         return root in self.parts and smaller and bases.count(root) == 1 and self._aliases.is_plain(var)
 
     def reusable_inputs(self) -> list[tuple[Var, Part | None]]:
-        """The inputs that die in the loop, and that it reads through one variable, cut one way."""
+        """Return the inputs that die in the loop, and that it reads through one variable, cut one way."""
         reads: dict[Var, set[tuple[Var, Part | None]]] = {}
         for position, split in self._splits.items():
             for var, part in zip(self._ops[position].operands, split.operands, strict=True):
@@ -124,7 +128,9 @@ class Outline:
         ]
 
     def is_last_reader(self, op: Op, var: Var) -> bool:
-        """Whether the loop may write over `var`, which nothing but one operand of `op` reads any more."""
+        """Return whether the loop may write over `var`, which nothing but one operand of `op` reads any
+        more.
+        """
         if not self._liveness.may_overwrite(var):
             return False
         (root,) = self._aliases.roots(var)

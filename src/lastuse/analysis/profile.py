@@ -1,4 +1,4 @@
-"""The modelled bytes alive at each step of a block, and its modelled time."""
+"""The model of a block's cost: the bytes alive at each operation, and the time that it takes."""
 
 from __future__ import annotations
 
@@ -18,14 +18,16 @@ _MOST_NESTED = 64  # analyses of nested blocks that are remembered
 
 
 def bytes_of(var: Var, sizes: Sizes) -> int:
+    """Return the aligned bytes of a dense tensor of this variable's type, or 0 for a non-tensor."""
     return aligned(var.type.bytes_at(sizes)) if isinstance(var.type, TensorType) else 0
 
 
 @dataclass(frozen=True)
 class Profile:
-    """A block's modelled memory over time.
+    """A block's modelled memory over time, in bytes beyond those alive on entry.
 
-    Bytes beyond those alive on entry, `before` each operation (and at the end) and `during` each.
+    `before` has an entry for each operation and one for the end. `during` adds each one's results and
+    scratch.
     """
 
     liveness: Liveness
@@ -34,17 +36,21 @@ class Profile:
 
     @property
     def peak(self) -> int:
+        """The most bytes that are alive during any operation."""
         return max(self.during, default=0)
 
 
 def loop_bounds(loop: Op, sizes: Sizes) -> tuple[int, int]:
-    """A loop's extent and step. An extent that depends on data is a variable, whose type has its size."""
+    """Return a loop's extent and step.
+
+    An extent that depends on data is a variable, whose type has its size.
+    """
     extent, step = (arg.type.size if isinstance(arg, Var) else arg for arg in loop.args)  # type: ignore[union-attr]
     return evaluate(extent, sizes), evaluate(step, sizes)
 
 
 def iteration(loop: Op, sizes: Sizes, count: int, index: int = 0) -> Sizes:
-    """The sizes inside one trip of a loop."""
+    """Return the values of the symbols inside one trip of a loop."""
     params = loop.blocks[0].params
     values = dict(zip(params, (index, count), strict=True))
     return {**sizes, **{name: values[var] for name, (var, _) in size_bindings(params).items()}}
@@ -62,10 +68,12 @@ class Estimator:
         self._nested: dict[Block, Liveness] = {}
 
     def liveness(self, block: Block, given: Iterable[Var] = (), outer: Aliases | None = None) -> Liveness:
+        """Analyse a block's liveness, and count that as work."""
         self.work += 4 * len(block.ops)
         return Liveness(block, self.operators, given, outer)
 
     def nested(self, block: Block) -> Liveness:
+        """Return the liveness of a nested block, which is cached."""
         if block not in self._nested:
             if len(self._nested) > _MOST_NESTED:
                 self._nested.clear()
@@ -73,6 +81,7 @@ class Estimator:
         return self._nested[block]
 
     def profile(self, liveness: Liveness, sizes: Sizes) -> Profile:
+        """Compute the bytes alive before and during each operation of a block."""
         ops = liveness.block.ops
         self.work += len(ops)
         changes, made = [0] * (len(ops) + 2), [0] * len(ops)
@@ -91,7 +100,7 @@ class Estimator:
         return Profile(liveness, before, during)
 
     def peak(self, block: Block, sizes: Sizes) -> int:
-        """The peak of a nested block."""
+        """Return the peak of a nested block."""
         return self.profile(self.nested(block), sizes).peak
 
     def _inside(self, op: Op, sizes: Sizes, made: int) -> int:
@@ -102,6 +111,7 @@ class Estimator:
         return max([made, *(self.peak(block, sizes) for block in op.blocks)])
 
     def seconds(self, ops: Iterable[Op], sizes: Sizes) -> float:
+        """Return the modelled time of some operations. A branch counts as its slowest arm."""
         total = 0.0
         for op in ops:
             self.work += 1
@@ -114,6 +124,7 @@ class Estimator:
         return total
 
     def loop_seconds(self, loop: Op, sizes: Sizes, step: int) -> float:
+        """Return the modelled time of a loop with this step, including a shorter last trip."""
         extent = loop_bounds(loop, sizes)[0]
         trips, rest = divmod(extent, step)
         parts = ((trips, step, trips // 2 * step), (bool(rest), rest, extent - rest))

@@ -26,7 +26,7 @@ _NOTABLY_LESS = 0.8
 
 @dataclass(frozen=True)
 class Region:
-    """Operations that can run as one loop, and how each is cut.
+    """A set of operations that can run as one loop, with the way in which each is tiled.
 
     The loop counts `extent` units, or None if tiles overlap. `boundary` is the bytes that stay whole.
     """
@@ -36,7 +36,7 @@ class Region:
     boundary: int
 
     def gauge(self, ops: Sequence[Op]) -> tuple[Var, int] | None:
-        """A tensor from outside the region, and a dimension of it whose size is the extent."""
+        """Find a tensor from outside the region, and a dimension of it whose size is the extent."""
         made = {var for position in self.splits for var in ops[position].results}
         cuts = (item for position, split in self.splits.items() for item in split.cuts(ops[position]))
         outside = ((var, cut) for var, cut in cuts if var not in made and isinstance(cut, Cut))
@@ -52,7 +52,10 @@ class Regions:
         self._weights: dict[Var, int] = {}
 
     def label(self, seed: Var, cut: Cut, splitter: Splitter) -> dict[int, Split]:
-        """How each operation that the dimension reaches would be split. Large values have the first say."""
+        """Propagate a cut of `seed` through the block, and return the split of each operation reached.
+
+        Larger values are followed first, so their cuts win where two disagree.
+        """
         splits: dict[int, Split] = {}
         tick = count()
         queue: list[tuple[int, int, Var, Part]] = [(0, next(tick), seed, cut)]
@@ -105,7 +108,7 @@ class Regions:
         return self._weights[var]
 
     def grow(self, seed: Var, splits: dict[int, Split], extent: Size | None) -> list[Region]:
-        """Nested regions around `seed`: those with the least boundary so far, and the largest."""
+        """Grow a region from `seed`, and return the stages with the smallest boundaries, and the last."""
         paths = _Paths(self._liveness, self._dependence, splits)
         boundary = _Boundary(self._liveness, self._dependence, self._sizes, splits)
         members: list[int] = []
@@ -154,7 +157,7 @@ class _Reach:
         self.barred: set[int] = set()  # those to which some path is not tight
 
     def spread(self, position: int) -> None:
-        """From a new member. Each operation is visited at most twice in all."""
+        """Propagate from a new member. Each operation is visited at most twice in all."""
         pending = [position]
         while pending:
             is_barred = (current := pending.pop()) in self.barred
@@ -205,7 +208,7 @@ class _Paths:
 def edges(
     liveness: Liveness, dependence: Dependence, splits: dict[int, Split], position: int
 ) -> Iterator[tuple[int, bool]]:
-    """The operations that one depends on, and whether each edge is tight."""
+    """Yield the operations that one depends on, and whether each edge is tight."""
     ops, split = liveness.block.ops, splits.get(position)
     if split is None:
         yield from ((other, False) for other in dependence.predecessors(position))

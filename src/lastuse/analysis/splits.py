@@ -1,4 +1,4 @@
-"""How one operation is cut into tiles, given how one of its tensors is.
+"""The tiling of one operation, derived from the way in which one of its tensors is cut.
 
 A loop counts `extent` units. Each cut tensor has some number of rows a unit, and a tile of `n` units is
 that tensor less the rows of the other `extent - n`. Where nothing overlaps, rows divide evenly into units.
@@ -23,6 +23,7 @@ _ANY_PRECISION = ("aten.", "lastuse.")  # others may have no kernel for float32
 
 
 def is_half(var: Var) -> bool:
+    """Return whether a variable is a tensor of `bfloat16` or `float16`."""
     return isinstance(var.type, TensorType) and var.type.dtype in HALF
 
 
@@ -46,6 +47,7 @@ class Split:
     results: tuple[Part | None, ...]
 
     def cuts(self, op: Op) -> list[tuple[Var, Part]]:
+        """List the operands and results that are tiled, each with the part that a tile has of it."""
         pairs = zip(op.operands + op.results, self.operands + self.results, strict=True)
         return [(var, part) for var, part in pairs if part is not None]
 
@@ -55,7 +57,7 @@ class Split:
         return not self.results or any(isinstance(part, str) for part in self.results)
 
     def rounds_partial_sums(self, op: Op) -> bool:
-        """Whether the call, as it stands, would give a tile's share of a sum in half precision."""
+        """Return whether the call, as it stands, would give a tile's share of a sum in half precision."""
         pairs = zip(op.results, self.results, strict=True)
         return any(isinstance(part, str) and part not in (MAX, MIN) and is_half(var) for var, part in pairs)
 
@@ -71,6 +73,7 @@ class Splitter:
         self.refused: list[Size] = []
 
     def split(self, op: Op, var: Var, cut: Part) -> Split | None:
+        """Return the tiling of `op` in which `var` has this part, or None if there is none."""
         if isinstance(cut, str):
             adds = (
                 cut == SUM
@@ -136,7 +139,7 @@ class OverlapSplitter(Splitter):
 
 
 def splitter_for(axes: Callable[[Op], Sequence[Axis]], extent: Size | None) -> Splitter:
-    """Without an extent, tiles overlap."""
+    """Return the splitter for a loop of `extent` units, or for overlapping tiles if that is None."""
     return OverlapSplitter(axes, None) if extent is None else Splitter(axes, extent)
 
 
@@ -163,7 +166,7 @@ def _cut_sizes(op: Op, axis: Axis) -> list[Size | None]:
 
 
 def spoiled_rows(ops: Sequence[Op], splits: dict[int, Split]) -> dict[Var, tuple[int, int]]:
-    """For each value made in a region, how many rows at the start and at the end of a tile may be wrong."""
+    """Count, for each value made in a region, the rows at each end of a tile that may be wrong."""
     spoiled: dict[Var, tuple[int, int]] = {}
     for position, split in splits.items():
         op, window = ops[position], split.axis.window

@@ -1,4 +1,4 @@
-"""One dimension followed through a whole block: the values that can pass in tiles, and where a loop must end.
+"""The phases of a block along one dimension: which values can pass in tiles, and where a loop must end.
 
 A loop cannot go past a *barrier*: an operation that needs something which all tiles have a part in, such as a
 norm's statistics or a loss that couples the batch. The operations from one barrier to the next are a *phase*.
@@ -21,8 +21,7 @@ from lastuse.ir.nodes import Var
 class Stream:
     """The operations that `splits` labels, seen as a series of phases.
 
-    `roots` are made in tiles. `crosswise` has, for some of them, the other
-    operations that read them.
+    `roots` are made in tiles. `crosswise` has, for some of them, the unlabelled operations that read them.
     """
 
     def __init__(
@@ -60,13 +59,17 @@ class Stream:
         self._tiled.update(made)
 
     def is_passing(self, root: Var) -> bool:
-        """Whether one of the `roots` is made and read within one loop."""
+        """Return whether one of the `roots` is made and read within one loop."""
         born, dies = self._liveness.born[root], self._liveness.dies[root]
         return root not in self.crosswise and any(born in phase and dies in phase for phase in self.phases)
 
     @cached_property
     def phases(self) -> list[range]:
-        """Small values that come of nothing large, such as a count of labels, can precede every loop."""
+        """The ranges of positions between barriers.
+
+        Small values that depend on nothing large, such as a count of labels, can precede every loop and end
+        no phase.
+        """
         ops = self._liveness.block.ops
         large = median_low([self._size[root] for root in self.roots] or [0])
         starts, looped, waiting = [0], set[int](), set[int]()

@@ -1,1 +1,4 @@
-"""One IR for flat models, training steps and recursive programs. Imports without torch."""
+"""The intermediate representation (IR) of models, training steps and recursive programs.
+
+`nodes.py` has its grammar. Nothing in this folder imports torch.
+"""

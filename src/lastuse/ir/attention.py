@@ -1,4 +1,4 @@
-"""The calls of attention that passes know, and where each has its arguments.
+"""The attention operators that passes recognise, and the positions of their arguments.
 
 A GPU has three fused kernels, each with results and demands of its own. Two operations stand for them all:
 
@@ -10,8 +10,9 @@ A GPU has three fused kernels, each with results and demands of its own. Two ope
 
 They take any strides and a mask that broadcasts, and `logsumexp` has one number for each query.
 
-With dropout both draw, and so stay whole and in their places. Where the draw has been taken out, both end in
-two more arguments and have no state: `starts`, from `draw_states`, and the whole call's number of `heads`.
+With dropout both use the random generator, so they are neither tiled nor moved. After `passes/dropout.py` has
+taken the draw out, both have no state and end in two more arguments: `starts`, from `draw_states`, and the
+untiled call's number of `heads`.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ ON_CPU_BACKWARD = "aten._scaled_dot_product_flash_attention_for_cpu_backward.def
 
 
 class Places(NamedTuple):
-    """The positions of a call's arguments. The key and the value follow the query."""
+    """The positions of an attention operator's arguments. The key and the value follow the query."""
 
     query: int
     mask: int | None  # None if it goes by keyword
@@ -49,33 +50,37 @@ _ARGUMENTS = {FUSED: 8, FUSED_BACKWARD: 13}  # without `starts` and `heads`
 
 
 def query_key_value(op: Op) -> tuple[Var, ...]:
+    """Return the query, the key and the value of an attention call."""
     first = PLACES[op.name].query
     return op.args[first : first + 3]
 
 
 def with_key_value(op: Op, key: Var, value: Var) -> Op:
+    """Return the attention call with another key and value."""
     first = PLACES[op.name].query
     return op.with_arg(first + 1, key).with_arg(first + 2, value)
 
 
 def is_drawing(op: Op) -> bool:
-    """Whether a call of `FUSED` or `FUSED_BACKWARD` has dropout whose mask depends on the whole call."""
+    """Return whether a `FUSED` or `FUSED_BACKWARD` call still draws its own dropout mask."""
     return described(op).has_dropout and len(op.args) == _ARGUMENTS[op.name]
 
 
 def mask_of(op: Op) -> Var | None:
+    """Return an attention call's mask, whether it is passed by position or by keyword."""
     place = PLACES[op.name].mask
     mask: Var | None = op.kwargs.get("attn_mask") if place is None else op.args[place]
     return mask
 
 
 def with_mask(op: Op, mask: Argument) -> Op:
+    """Return the attention call with another mask, or with none."""
     place = PLACES[op.name].mask
     return replace(op, kwargs={**op.kwargs, "attn_mask": mask}) if place is None else op.with_arg(place, mask)
 
 
 def described(op: Op) -> AttentionCall:
-    """For a call with heads, whose tensors have four dimensions."""
+    """Describe an attention call on four-dimensional tensors, so that a device can choose its kernel."""
     query, key, value = (var.tensor for var in query_key_value(op))
     return AttentionCall(
         query.dtype,

@@ -1,11 +1,12 @@
-"""The operations on caches: tensors that one call hands to the next, such as keys and values.
+"""The operators on caches: tensors that one call hands to the next, such as attention's keys and values.
 
-append(cache, new, dim)     `cat([cache, new], dim)`, made by writing `new` behind `cache`. The caller has
-                            seen to it that `dim` is outermost in memory, and that nobody sees the room
-append_in_store(…)          the same for a cache in a store, which takes no memory
-put_in_store(value)         a copy of a result in a store, for the caller
-blockwise_attention(query, key, value, attn_mask, scale)   which reads keys and values from a store
-drop_pages(cache)           takes what a write has touched out of the resident set
+append(cache, new, dim)     `cat([cache, new], dim)`, made by writing `new` behind `cache`. The caller
+                            ensures that `dim` is outermost in memory, and that the spare room is private
+append_in_store(...)        the same for a cache in a store, which takes no memory
+put_in_store(value)         copies a result to a store, for the caller
+drop_pages(cache)           takes the pages that a write has touched out of the resident set
+blockwise_attention(query, key, value, attn_mask, scale)
+                            attention that reads its keys and values from a store, a block at a time
 """
 
 APPEND, APPEND_IN_STORE = "lastuse.append", "lastuse.append_in_store"

@@ -1,4 +1,4 @@
-"""Checks that a function is well formed: what every pass may assume and must keep."""
+"""The well-formedness checker, whose rules every pass may assume and must preserve."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from lastuse.ir.sizes import is_symbol, is_symbolic, symbols_of
 from lastuse.ir.types import OPTION, SizeType, TensorType
 
 # For each structural operation that has no blocks: its least and most arguments, and its results.
-_SHAPES = {
+_ARITIES = {
     **dict.fromkeys(("call", "apply", "extern", "construct", "closure"), (1, math.inf, 1)),
     **dict.fromkeys(("ref", "ref_read", "weak", "upgrade", "move", "dup", "recycle"), (1, 1, 1)),
     **dict.fromkeys(("member", "field", "project", "ref_write"), (2, 2, 1)),
@@ -62,7 +62,7 @@ def _is_pattern(pattern: Argument, arities: dict[str, int]) -> bool:
 
 
 def size_bindings(params: Iterable[Var]) -> dict[str, tuple[Var, int | None]]:
-    """For each symbol, the parameter that gives it its value, and which of its dimensions if a tensor."""
+    """Map each size symbol to the parameter that binds it and, for a tensor, to the dimension."""
     found: dict[str, tuple[Var, int | None]] = {}
     for var in params:
         if isinstance(var.type, SizeType) and is_symbol(var.type.size):
@@ -126,7 +126,7 @@ def _check_structure(op: Op) -> None:
         raise _fault("each arm must give one value for each result", op)
     if op.name == "while" and (op.args or op.results or params != [0, 0] or not _tests_first(op)):
         raise _fault("a `while` takes a block that gives its condition, and one with no result", op)
-    if not op.is_kernel and op.name not in ("for", "while", "if", "match") and not _has_its_shape(op):
+    if not op.is_kernel and op.name not in ("for", "while", "if", "match") and not _has_its_arity(op):
         raise _fault("there is no operation of this name with these arguments and results", op)
 
 
@@ -134,10 +134,10 @@ def _tests_first(op: Op) -> bool:
     return [len(block.results) for block in op.blocks] == [1, 0]
 
 
-def _has_its_shape(op: Op) -> bool:
-    if op.name not in _SHAPES or op.blocks:
+def _has_its_arity(op: Op) -> bool:
+    if op.name not in _ARITIES or op.blocks:
         return False
-    least, most, results = _SHAPES[op.name]
+    least, most, results = _ARITIES[op.name]
     if op.name in ("drop", "dup", "recycle") and op.args != op.operands:
         return False
     if op.name in ("field", "project") and not (op.args and type(op.args[-1]) is int):

@@ -1,10 +1,10 @@
-"""A test of the model's whose other outcome only raises an error, as an assertion in a program.
+"""The operator that asserts one of a model's own tests, whose other outcome only raises an error.
 
     if x.isnan().any():            found = any(isnan(x))
         raise ValueError(...)      check(found, false, "model.py:12")
 
-A check waits for no random draw, and holds none up. All else that a caller could see keeps its place before
-or after it. `after_checks(host)` gives the host to operations that must wait too.
+A check may be reordered with random draws. Every other effect that a caller could see stays on its side of
+the check. `after_checks(host)` returns the host, for operations that must also run after every check.
 """
 
 from __future__ import annotations
@@ -17,5 +17,5 @@ CHECK, AFTER_CHECKS = "lastuse.check", "lastuse.after_checks"
 
 
 def end_of_checks(ops: Sequence[Op]) -> int:
-    """The position after the last check, or 0 if there is none."""
+    """Return the position after the last check, or 0 if there is none."""
     return max((at + 1 for at, op in enumerate(ops) if op.name == CHECK), default=0)

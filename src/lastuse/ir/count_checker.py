@@ -1,4 +1,4 @@
-"""Checks that releases are exact: every owned variable is consumed once on every path, and not used after."""
+"""The checker of reference counts: each owned variable is consumed once on every path, and not used after."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from lastuse.ir.ownership import BRANCHES, Counting, consumes, counting, is_owne
 
 
 def check_counts(program: Program) -> None:
+    """Raise `ProgramError` if a function leaks a reference, or uses one that it has given up."""
     for function in program.functions.values():
         _Checker(program, function).block(function.body, set())
 
@@ -23,7 +24,7 @@ class _Checker:
     function: Function
 
     def block(self, block: Block, held: set[Var]) -> set[Var]:
-        """Returns what is left of `held`, the variables from around the block that own a reference."""
+        """Check a block, and return what is left of `held`, the outer variables that own a reference."""
         outer, held = held, held | self._owned(block.params)
         for op in block.ops:
             self._use(op.operands, consumes(op, self.program.functions), held, op)

@@ -1,4 +1,4 @@
-"""The point between forward and backward in one program, where control goes back to the caller.
+"""The cut: the point between forward and backward in one program, where control returns to the caller.
 
     gradients = cut(results, written)
 
@@ -33,11 +33,12 @@ class Halves(NamedTuple):
 
 
 def find_cut(ops: Sequence[Op]) -> int | None:
+    """Return the position of the cut, or None if the program has none."""
     return next((position for position, op in enumerate(ops) if op.name == CUT), None)
 
 
 def split(function: Function) -> Halves:
-    """Assumes that the drops have been placed, and that all inputs are borrowed."""
+    """Split a function at its cut. Its drops must have been placed, and all its inputs be borrowed."""
     body, position = function.body, find_cut(function.body.ops)
     assert position is not None
     before, cut, after = body.ops[:position], body.ops[position], body.ops[position + 1 :]

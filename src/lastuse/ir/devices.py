@@ -1,4 +1,4 @@
-"""What planning may ask about a device. `lastuse.devices` answers for the CPU, for CUDA and for any other.
+"""The protocol through which planning asks about a device. `lastuse.devices` implements it.
 
 Each device's memory is a space of its own. A budget bounds the accelerators' if a program uses any, and
 otherwise the host's.
@@ -18,7 +18,7 @@ HOST_SPACE = "cpu"
 
 
 class Feature(Enum):
-    """Something that a device's kernels can do, and that a rewrite may rest on."""
+    """A capability of a device's kernels, on which a rewrite may depend."""
 
     BYTE_DRAWS = auto()  # `bernoulli_` draws the same numbers into bytes as into floats
     SOFTMAX_IN_PLACE = auto()
@@ -27,7 +27,7 @@ class Feature(Enum):
 
 
 class AttentionCall(NamedTuple):
-    """As much of a call of attention as the choice of its kernel rests on."""
+    """The properties of an attention call that decide which kernel torch chooses."""
 
     dtype: str
     width: Size  # of a head of the query and the key
@@ -41,32 +41,37 @@ class AttentionCall(NamedTuple):
 class Device(Protocol):
     """The questions that planning asks about a device."""
 
-    def has(self, feature: Feature) -> bool: ...
+    def has(self, feature: Feature) -> bool:
+        """Return whether the device's kernels have this capability."""
 
     def block_bytes(self, requested_bytes: int) -> int:
-        """The most that its allocator counts for one request."""
+        """Return the most bytes that the device's allocator counts for one request."""
 
     def attention_kernel(self, call: AttentionCall) -> str | None:
-        """The fused kernel that torch would choose; None if it would make the whole matrix of scores."""
+        """Return the fused kernel that torch would choose; None if it would make the whole matrix of
+        scores.
+        """
 
     def draws_per_head(self, kernel: str, scores: Size, heads: int) -> int | None:
-        """How many random numbers dropout takes for each of a call's `heads`, of all its sequences.
+        """Return how many random numbers attention's dropout takes for each head.
 
-        None unless some of the heads can draw their masks without the others.
+        `heads` counts those of all the call's sequences. The result is None unless some heads can draw their
+        masks without the others.
         """
 
 
 def space_of(device: str) -> str:
-    """A tensor without data stands for one on the host."""
+    """Return the memory space of a device. The meta device counts as the host."""
     return HOST_SPACE if device == "meta" else device
 
 
 def is_host(device: str) -> bool:
+    """Return whether a device's tensors are in host memory."""
     return space_of(device) == HOST_SPACE
 
 
 def working_device(op: Op) -> str:
-    """Where a kernel runs and takes its scratch: on the accelerator, if any of its tensors is on one."""
+    """Return the device on which a call runs and takes scratch: an accelerator, if it uses one."""
     for var in (*op.results, *op.operands):
         if type(var.type) is TensorType and var.type.device != HOST_SPACE and not is_host(var.type.device):
             return var.type.device
@@ -74,5 +79,5 @@ def working_device(op: Op) -> str:
 
 
 def bounded_spaces(ops: Iterable[Op]) -> frozenset[str]:
-    """The spaces that a budget for these operations bounds."""
+    """Return the memory spaces to which a budget for these operations applies."""
     return frozenset(map(working_device, ops)) - {HOST_SPACE} or frozenset({HOST_SPACE})

@@ -1,4 +1,4 @@
-"""The operations through which a program reads an input that lives in a file.
+"""The operators through which a program reads an input that lives in a file.
 
 Such an input is a handle: views of it can be taken, but only these operations read it. All are pure, so
 release drops what they give at its last use, recomputation fetches it again, and tiling cuts it.
@@ -33,7 +33,7 @@ _NEAR_ELEMENTS = 1 << 19  # parts of a view that start nearer to each other are 
 
 
 class Stored(NamedTuple):
-    """How an input lies in its file."""
+    """The format of an input in its file."""
 
     dtype: str
     is_mappable: bool  # it is one aligned run of bytes, so a window can stand for it
@@ -41,18 +41,19 @@ class Stored(NamedTuple):
 
     @property
     def element_bytes(self) -> float:
+        """The bytes that an element takes in the file, on average."""
         return self.encoded_size or itemsize(self.dtype)
 
 
 class DiskRates(NamedTuple):
-    """How fast the stores are that are read past the page cache. None stands for the page cache."""
+    """The read speeds of stores that bypass the page cache. None means that the page cache is used."""
 
     weight_elements: float | None = None  # a second, of the stored inputs
     scratch_bytes: float | None = None  # a second
 
 
 def elements_read(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """Those of a view, and those in its small gaps, which are read with them."""
+    """Count the elements that reading a view takes from its file: its own, and those in small gaps."""
     count = 1
     for stride, size in sorted(zip(strides, shape, strict=True)):
         count = count + (size - 1) * stride if stride <= _NEAR_ELEMENTS else count * size
@@ -60,4 +61,5 @@ def elements_read(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 
 def adds_in_store(op: Op) -> bool:
+    """Return whether a call accumulates into a gradient that lives in a store."""
     return "stored" in op.kwargs and op.name.startswith("lastuse.add_")

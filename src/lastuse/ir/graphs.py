@@ -1,4 +1,4 @@
-"""Strongly connected components, for groups of functions and for cycles of objects."""
+"""Strongly connected components, used for mutually recursive functions and for cycles of objects."""
 
 from __future__ import annotations
 
@@ -9,7 +9,10 @@ Node = TypeVar("Node", bound=Hashable)
 
 
 def components(nodes: Iterable[Node], successors: Callable[[Node], Iterable[Node]]) -> Iterator[list[Node]]:
-    """Each component after all those that it leads to. Tarjan's algorithm, without recursion."""
+    """Yield each strongly connected component after all those that it leads to.
+
+    This is Tarjan's algorithm, without recursion.
+    """
     low: dict[Node, int] = {}
     finished: set[Node] = set()
     open_nodes: list[Node] = []

@@ -20,7 +20,7 @@ class InPlace:
 
 @dataclass(frozen=True)
 class _Row:
-    """ATen operators, by base name, of which the same is true."""
+    """A group of ATen operators, by base name, that have the same properties."""
 
     names: str
     overloads: tuple[str, ...] = ()  # those that a counted program overwrites with

@@ -1,4 +1,4 @@
-"""Kinds of call. Two calls are of one kind if they differ only in which variables they read and make.
+"""Kinds of kernel call: two calls are of one kind if they differ only in their variables.
 
 The calls of repeated layers are of the same few kinds, so planning works out its answers once for each kind.
 """
@@ -21,6 +21,7 @@ _kinds: WeakValueDictionary[Hashable, Kind] = WeakValueDictionary()
 
 
 def kind_of(call: Op) -> Kind:
+    """Return the kind of a kernel call, which is cached on the call."""
     kind: Kind | None = call.kind
     if kind is None:
         arguments = _described((call.args, *call.kwargs.items()) if call.kwargs else call.args)
@@ -32,7 +33,7 @@ def kind_of(call: Op) -> Kind:
 
 
 def _described(arguments: tuple[Argument, ...]) -> tuple[object, ...]:
-    """A constant comes with its class, since 1, 1.0 and True are equal."""
+    """Replace variables by their types. A constant comes with its class, since 1, 1.0 and True are equal."""
     return tuple(
         [
             item.type

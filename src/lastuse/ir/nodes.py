@@ -1,4 +1,4 @@
-"""Programs: functions in A-normal form, whose operations may hold nested blocks.
+"""The nodes of the IR: functions in A-normal form, whose operations may hold nested blocks.
 
     program  := function*
     function := name, block, borrowed parameters
@@ -32,7 +32,7 @@ from lastuse.ir.types import DataType, FunctionType, TensorType, Type
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    """Where an operation came from. `module` is the path of the submodule that ran it."""
+    """The line of the user's code that an operation came from, and the path of the submodule that ran it."""
 
     file: str = ""
     line: int = 0
@@ -44,18 +44,19 @@ class Source:
 
 @dataclass(eq=False, slots=True)
 class Var:
-    """A value, defined once. The name is a hint for readers and need not be unique."""
+    """A variable, which is defined exactly once. Its name is a hint for readers and need not be unique."""
 
     name: str
     type: Type
     recomputed: bool = False  # it is made a second time, instead of being held
 
     def with_type(self, type_: Type) -> Var:
-        """A new variable for the same value, or for a part of it."""
+        """Return a new variable of the same name, for the same value or for a part of it."""
         return Var(self.name, type_, self.recomputed)
 
     @property
     def tensor(self) -> TensorType:
+        """The variable's type, which must be a `TensorType`."""
         assert isinstance(self.type, TensorType), self
         return self.type
 
@@ -69,7 +70,7 @@ class Name:
 
 @dataclass(frozen=True)
 class Global:
-    """A function or an extern of the program."""
+    """A reference to a function or an extern of the program."""
 
     name: str
 
@@ -130,19 +131,21 @@ class Op:
 
     @property
     def result(self) -> Var:
+        """The result of an operation that has exactly one."""
         (only,) = self.results
         return only
 
     @property
     def depends_on_data(self) -> bool:
-        """Whether the size of one of its tensors does."""
+        """Whether a size of one of its operands or results depends on data."""
         return any(getattr(var.type, "depends_on_data", False) for var in self.operands + self.results)
 
     def with_arg(self, position: int, value: Argument) -> Op:
+        """Return the operation with one positional argument replaced."""
         return replace(self, args=(*self.args[:position], value, *self.args[position + 1 :]))
 
     def with_operands(self, operands: Iterable[Argument], results: tuple[Var, ...] | None = None) -> Op:
-        """The same call with each of `self.operands` replaced in turn."""
+        """Return the same call with each of `self.operands` replaced in turn."""
         supply = iter(operands)
         args, kwargs = _supplied(self.args, supply), self.kwargs
         if kwargs:
@@ -151,7 +154,7 @@ class Op:
         return Op(self.name, args, kwargs, results, self.source, self.blocks, self.unpack)
 
     def substitute(self, mapping: Mapping[Var, Var]) -> Op:
-        """The same operation, reading `mapping[var]` wherever it read `var`."""
+        """Return the same operation, reading `mapping[var]` wherever it read `var`."""
         if mapping.keys().isdisjoint(self.uses):
             return self
         changed = self.with_operands(map(mapping.get, self.operands, self.operands))
@@ -170,26 +173,31 @@ class Block:
 
     @cached_property
     def returned(self) -> tuple[Var, ...]:
+        """The variables among the block's results."""
         return tuple(variables(self.results))
 
     @cached_property
     def free(self) -> tuple[Var, ...]:
-        """The variables that the block takes from around it."""
+        """The free variables: those that the block reads from enclosing blocks."""
         bound = {*self.params, *(var for op in self.ops for var in op.results)}
         used = [*(var for op in self.ops for var in op.uses), *self.returned]
         return tuple(var for var in dict.fromkeys(used) if var not in bound)
 
     def with_ops(self, ops: Iterable[Op]) -> Block:
-        """This very block if they are its own, so that what is known of it is kept."""
+        """Return the block with other operations.
+
+        If they are unchanged it returns the same object, so that cached analyses of it stay valid.
+        """
         ops = tuple(ops)
         return self if ops == self.ops else Block(self.params, ops, self.results)
 
     def substitute(self, mapping: Mapping[Var, Var]) -> Block:
+        """Return the block with each use of a variable in `mapping` replaced."""
         results = map_variables(self.results, lambda var: mapping.get(var, var))
         return Block(self.params, tuple(op.substitute(mapping) for op in self.ops), results)
 
     def walk(self) -> Iterator[Op]:
-        """Every operation in printed order. A position in this order is an instruction's number."""
+        """Yield every operation in printed order. A position in this order is an instruction's number."""
         for op in self.ops:
             yield op
             for block in op.blocks:
@@ -198,22 +206,20 @@ class Block:
 
 @dataclass(frozen=True, eq=False)
 class Function:
-    """A named block.
-
-    It never drops a `borrowed` parameter, or a field of one. It owns each other variable.
-    """
+    """A named block. It owns every variable except its `borrowed` parameters and their fields."""
 
     name: str
     body: Block
     borrowed: frozenset[Var] = frozenset()
 
     def with_body(self, body: Block) -> Function:
+        """Return the function with another body."""
         return replace(self, body=body)
 
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """Functions, with the data types and externs that they use.
+    """A set of functions, with the data types and externs that they use.
 
     `externs` has the declared type of each extern, and `supplied` the Python object behind it.
     """
@@ -232,16 +238,19 @@ class Program:
         return f"<Program of {', '.join(f'@{name}' for name in self.functions)}>"
 
     def map_functions(self, change: Callable[[Function], Function]) -> Program:
+        """Return the program with `change` applied to each function."""
         return replace(self, functions={name: change(old) for name, old in self.functions.items()})
 
     @property
     def main(self) -> Function:
+        """The entry point. Raises `ProgramError` if there is none."""
         if "main" not in self.functions:
             raise ProgramError("the program has no @main to run; add `def @main() { ... }`")
         return self.functions["main"]
 
 
 def variables(arguments: Iterable[Argument]) -> list[Var]:
+    """List the variables among some arguments, looking inside tuples."""
     found = []
     for argument in arguments:
         if type(argument) is Var:
@@ -252,6 +261,7 @@ def variables(arguments: Iterable[Argument]) -> list[Var]:
 
 
 def map_variables(argument: Argument, function: Callable[[Var], Argument]) -> Argument:
+    """Apply `function` to each variable in an argument, looking inside tuples."""
     if type(argument) is Var:
         return function(argument)
     if type(argument) is tuple:
@@ -260,7 +270,7 @@ def map_variables(argument: Argument, function: Callable[[Var], Argument]) -> Ar
 
 
 def _supplied(arguments: tuple[Argument, ...], supply: Iterator[Argument]) -> tuple[Argument, ...]:
-    """With the next of `supply` in the place of each variable."""
+    """Replace each variable by the next item of `supply`."""
     return tuple(
         [
             next(supply) if type(item) is Var else _supplied(item, supply) if type(item) is tuple else item
@@ -270,4 +280,5 @@ def _supplied(arguments: tuple[Argument, ...], supply: Iterator[Argument]) -> tu
 
 
 def map_blocks(op: Op, function: Callable[[Block], Block]) -> Op:
+    """Return the operation with `function` applied to each of its nested blocks."""
     return replace(op, blocks=tuple(map(function, op.blocks))) if op.blocks else op

@@ -1,3 +1,3 @@
-"""The names of the reductions in `ops/online.py`. Each also names the way in which its results combine."""
+"""The names of the online reductions in `ops/online.py`. Each also names how its partial results combine."""
 
 MOMENTS, EXPONENTIALS, EXTREME = "lastuse.moments", "lastuse.exponentials", "lastuse.extreme"

@@ -1,4 +1,4 @@
-"""What analyses and passes may ask about a kernel. `lastuse.ops` answers for torch's operators."""
+"""The protocol through which analyses and passes ask about kernels. `lastuse.ops` implements it for torch."""
 
 from __future__ import annotations
 
@@ -23,17 +23,17 @@ WIDE = ("float32", "float64")
 
 
 def is_attention(op: Op) -> bool:
-    """Whether it is one of the attention kernels, of any library, forward or backward."""
+    """Return whether a call is to an attention kernel, of any library, forward or backward."""
     return "attention" in op.name
 
 
 def may_slide_window(op: Op) -> bool:
-    """Whether it is a convolution, a pooling or a framing, of any library, forward or backward."""
+    """Return whether a call is a convolution, a pooling or a framing, forward or backward."""
     return any(word in op.name for word in ("conv", "pool", "unfold", "im2col", "col2im"))
 
 
 class HeapReason(StrEnum):
-    """Why an allocation cannot be in the arena. The values are what a report says."""
+    """The reason why an allocation is on the heap and not in the arena, in the words of a report."""
 
     RESULT = "it is a result, which belongs to the caller"
     GRADIENT = "it is a gradient"
@@ -50,7 +50,7 @@ class HeapReason(StrEnum):
 
 @dataclass(slots=True)
 class Facts:
-    """What one call does besides reading its operands and making new results."""
+    """The aliasing and the side effects of one call."""
 
     views: tuple[Var, ...] = ()  # operands whose storage the results may share
     allocates: bool = True  # false if the results are expected to be nothing but views, or are lent
@@ -106,7 +106,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class View:
-    """A tensor as a kernel really meets it."""
+    """The concrete dtype, shape and strides with which a tensor reaches a kernel."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -116,19 +116,20 @@ class View:
 
     @property
     def span(self) -> int:
-        """The elements from its first to its last, gaps included."""
+        """The number of elements from its first to its last, gaps included."""
         pairs = zip(self.shape, self.strides, strict=True)
         return 1 + sum(max(size - 1, 0) * stride for size, stride in pairs)
 
     @staticmethod
     def of(type_: TensorType, sizes: Sizes) -> View:
+        """Return the view that a tensor type has at these sizes."""
         strides = tuple(evaluate(stride, sizes) for stride in type_.strides)
         return View(type_.dtype, type_.sizes_at(sizes), strides, type_.device)
 
 
 @dataclass(frozen=True)
 class ResultStorage:
-    """Where one result lies: in the call's `allocation`th, in some of its operands, or either."""
+    """The storage of one result: the call's `allocation`th, that of some `operands`, or either."""
 
     view: View | None
     allocation: int | None = None
@@ -137,7 +138,7 @@ class ResultStorage:
 
 @dataclass(frozen=True)
 class Footprint:
-    """What one call allocates. An event `n >= 0` takes `n` bytes, and `~k` frees the `k`th allocation."""
+    """The allocations of one call. An event `n >= 0` takes `n` bytes, and `~k` frees the `k`th of them."""
 
     events: tuple[int, ...]
     results: tuple[ResultStorage, ...]
@@ -151,44 +152,62 @@ class Operators(Hashable, Protocol):
     corrections: int  # how often a footprint has shown the model of scratch to be too low, and corrected it
 
     def forget(self, repeatably: bool = False) -> None:
-        """Undo those corrections. With `repeatably`, the next ones are the same under every budget."""
+        """Undo the corrections to the scratch model.
 
-    def device(self, name: str) -> Device: ...
+        With `repeatably`, later corrections are the same under every budget.
+        """
+
+    def device(self, name: str) -> Device:
+        """Return the description of the device with this name."""
 
     def bound(self, block: Block, budget: int | None = None) -> None:
         """From now on, count only the memory that this block's budget bounds, and probe within it."""
 
     def held_bytes(self, var: Var, sizes: Sizes) -> int:
-        """What a dense value of this type counts for against the budget."""
+        """Return the bytes that a dense value of this type counts for against the budget."""
 
-    def facts(self, op: Op) -> Facts: ...
+    def facts(self, op: Op) -> Facts:
+        """Return what a call aliases and writes, and whether it has other effects."""
 
     def shape_only(self, op: Op) -> Sequence[int]:
-        """The positions in `op.operands` whose data the call never reads."""
+        """Return the positions in `op.operands` whose data the call never reads."""
 
-    def axes(self, op: Op) -> Sequence[Axis]: ...
+    def axes(self, op: Op) -> Sequence[Axis]:
+        """List the ways in which a call can be tiled."""
 
     def lacks_rule(self, op: Op) -> bool:
-        """Whether nothing says how any call of its operator could be tiled."""
+        """Return whether the call's operator has no tiling rule at all."""
 
     def resize(self, tile: Op, axis: Axis, start: Size) -> Sequence[Op]:
-        """Mend a call whose operands and results were replaced by their parts from row `start` on."""
+        """Return the operations that compute one tile of a call.
+
+        `tile` is the call with its operands and results replaced by their parts from row `start` on. Its
+        other arguments, such as shapes and offsets, are adjusted to match.
+        """
 
     def overwritable(self, op: Op) -> Sequence[Var]:
-        """The operands over which the result can be written."""
+        """Return the operands over which the result can be written."""
 
-    def overwrite(self, op: Op, operand: Var) -> Op: ...
+    def overwrite(self, op: Op, operand: Var) -> Op:
+        """Return the in-place form of a call, which writes its result over `operand`."""
 
     def plain_form(self, op: Op) -> Op | None:
-        """The call that returns what an in-place one leaves in its operand."""
+        """Return the out-of-place form of an in-place call, if it has one."""
 
     def repeatable(self, op: Op) -> Op | None:
-        """A call without effects that gives the same results again, or the first of them from the others."""
+        """Return a pure call that recomputes this call's results, if there is one.
 
-    def seconds(self, op: Op, sizes: Sizes) -> float: ...
+        It may give only the first result, computed from the others.
+        """
+
+    def seconds(self, op: Op, sizes: Sizes) -> float:
+        """Return the modelled time of a call."""
 
     def scratch(self, op: Op, sizes: Sizes) -> int:
-        """The modelled bytes that the call holds beyond its operands and results."""
+        """Return the modelled bytes that the call holds beyond its operands and results."""
 
     def footprint(self, op: Op, operands: Sequence[Any], sizes: Sizes) -> Footprint:
-        """`operands` has a `View` for each tensor, the value of each known number, and otherwise None."""
+        """Return what a call allocates, measured where that is possible.
+
+        `operands` has a `View` for each tensor, the value of each known number, and otherwise None.
+        """

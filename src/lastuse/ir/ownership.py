@@ -1,4 +1,4 @@
-"""Who owns a reference: which values are counted, and which operands an operation consumes.
+"""The ownership rules: which values are reference-counted, and which operands an operation consumes.
 
 Once releases are placed, each owned variable is consumed exactly once on every path: by a `drop`, by
 the results of its block, or in a place marked `!` below. All other places only borrow.
@@ -51,7 +51,7 @@ _SCALARS = frozenset(type_.name for type_ in (INT, FLOAT, BOOL, NUMBER)) | {"Wea
 
 
 class Counting(IntEnum):
-    """What it takes to give up a value."""
+    """The work that it takes to release a value."""
 
     NOTHING = 0  # a number or a weak reference
     FORGET = 1  # tensors and hosts, which keep counts of their own: the variable only has to let go
@@ -60,6 +60,7 @@ class Counting(IntEnum):
 
 
 def counting(type_: Type) -> Counting:
+    """Return how values of a type are released."""
     if is_tensor(type_) or type_ == HOST:
         return Counting.FORGET
     if isinstance(type_, TupleType):
@@ -75,7 +76,7 @@ def counting(type_: Type) -> Counting:
 
 
 def consumes(op: Op, functions: Mapping[str, Function]) -> list[bool]:
-    """For each of `op.operands`, whether the operation takes over the reference."""
+    """Return, for each of `op.operands`, whether the operation takes over the reference."""
     if op.name == "call":
         callee = functions[op.args[0].name]
         pairs = zip(op.args[1:], callee.body.params, strict=True)
@@ -86,11 +87,12 @@ def consumes(op: Op, functions: Mapping[str, Function]) -> list[bool]:
 
 
 def is_owned(var: Var, function: Function) -> bool:
+    """Return whether the variable holds a reference that its function must release."""
     return var not in function.borrowed and counting(var.type) is not Counting.NOTHING
 
 
 def given_up(op: Op, function: Function, functions: Mapping[str, Function]) -> list[Var]:
-    """The variables that hold nothing once `op` has read them."""
+    """Return the variables that hold nothing once `op` has read them."""
     if op.is_kernel:
         return []
     pairs = zip(op.operands, consumes(op, functions), strict=True)
@@ -98,12 +100,12 @@ def given_up(op: Op, function: Function, functions: Mapping[str, Function]) -> l
 
 
 def handed_on(block: Block, function: Function) -> list[Var]:
-    """The variables that hold nothing once the block has given its results."""
+    """Return the variables that hold nothing once the block has given its results."""
     return [var for var in dict.fromkeys(block.returned) if is_owned(var, function)]
 
 
 def tail_operations(block: Block) -> Iterator[Op]:
-    """The calls and branches whose results are the block's own, with nothing left to do after them."""
+    """Yield the calls and branches whose results are the block's own, with nothing left to do after them."""
     last = block.ops[-1] if block.ops else None
     if last is not None and last.name in (*BRANCHES, *CALLS) and last.results == block.results:
         yield last
@@ -112,10 +114,11 @@ def tail_operations(block: Block) -> Iterator[Op]:
 
 
 def is_flat(program: Program) -> bool:
-    """Whether the program is one function of kernels, loops and conditions, which makes no objects."""
+    """Return whether the program is one function of kernels, loops and conditions, which makes no objects."""
     ops = program.main.body.walk()
     return len(program.functions) == 1 and all(op.is_kernel or op.name in _FLAT for op in ops)
 
 
 def is_released(program: Program) -> bool:
+    """Return whether the program already has its drops and dups."""
     return any(op.name in RELEASES for function in program.functions.values() for op in function.body.walk())

@@ -1,4 +1,4 @@
-"""Reading printed programs back exactly.
+"""The parser of printed programs, which is the exact inverse of the printer.
 
 A printed program names every type and overload, so nothing is inferred and torch is not needed. The
 text may come from anywhere: none of it is evaluated, and what is read is checked to be well formed.
@@ -24,7 +24,7 @@ _PRINTED = re.compile(
 
 
 def parse_function(text: str, file: str = "<program>") -> Function:
-    """The inverse of `function_text`, for a function that calls no other."""
+    """Parse the output of `function_text`, for a function that calls no other."""
     functions = list(parse_program(text, file).functions.values())
     if len(functions) != 1:
         raise ProgramError(f"{file}: expected one function, but found {len(functions)}")
@@ -32,12 +32,14 @@ def parse_function(text: str, file: str = "<program>") -> Function:
 
 
 def is_printed(text: str) -> bool:
-    """Whether the text starts with the printer's header, or is a function with its borrows or drops."""
+    """Return whether the text starts with the printer's header, or is a function with its borrows or
+    drops.
+    """
     return _PRINTED.search(text) is not None
 
 
 def parse_program(text: str, file: str = "<program>") -> Program:
-    """The inverse of `program_text`. Raises `ProgramError` for any other text."""
+    """Parse the output of `program_text`. Any other text raises `ProgramError`."""
     tokens = Tokens(text, file, MAX_CHARACTERS)
     types = TypeParser(tokens)
     functions: dict[str, Function] = {}

@@ -1,4 +1,4 @@
-"""Programs as text."""
+"""The printer, which gives programs, operations and types their text form."""
 
 from __future__ import annotations
 
@@ -16,12 +16,14 @@ HEADER = "lowered"
 
 
 def program_text(program: Program) -> str:
+    """Print a program with its declarations, in the form that `parse_program` reads."""
     declarations = [HEADER, *map(_declaration_text, program.types.values())]
     declarations += [f"extern @{name}{type_text(type_)[2:]}" for name, type_ in program.externs.items()]
     return "\n\n".join(["\n".join(declarations), *map(function_text, program.functions.values())])
 
 
 def function_text(function: Function) -> str:
+    """Print one function."""
     printer = Printer(function.borrowed)
     params = ", ".join(map(printer.binding, function.body.params))
     with room_for_nesting():
@@ -29,11 +31,12 @@ def function_text(function: Function) -> str:
 
 
 def op_text(op: Op) -> str:
-    """One line that shows `op`, for messages."""
+    """Print the first line of an operation, for a message."""
     return next(Printer().op(op, "")).rstrip(";{ ")
 
 
 def type_text(type_: Type) -> str:
+    """Print a type. Contiguous strides and the CPU are left out."""
     if isinstance(type_, TensorType):
         parts = [_group(list(map(_size_text, type_.shape))), type_.dtype]
         if not type_.is_contiguous:
@@ -53,6 +56,7 @@ def type_text(type_: Type) -> str:
 
 
 def pattern_text(pattern: Pattern) -> str:
+    """Print a pattern of a `match` or a `construct`."""
     items = list(map(pattern_text, pattern.items))
     return _applied(pattern.name, items) if pattern.name else _group(items)
 
@@ -85,6 +89,7 @@ class Printer:
         self._counts: dict[str, int] = {}
 
     def name(self, var: Var) -> str:
+        """Return the variable's printed name, with a numeric suffix if another has its name."""
         if var not in self._names:
             stem = re.sub(r"[^A-Za-z0-9_]", "_", var.name) or "v"
             name = stem
@@ -96,9 +101,11 @@ class Printer:
         return self._names[var]
 
     def binding(self, var: Var) -> str:
+        """Print the definition of a variable, with its type."""
         return f"{'borrowed ' if var in self._borrowed else ''}{self.name(var)}: {type_text(var.type)}"
 
     def argument(self, value: Argument) -> str:
+        """Print an argument: a variable, a constant, a size or a list of them."""
         if isinstance(value, Var):
             return self.name(value)
         if isinstance(value, tuple):
@@ -118,12 +125,14 @@ class Printer:
         return json.dumps(value) if isinstance(value, str) else repr(value)
 
     def block(self, block: Block, indent: str) -> Iterator[str]:
+        """Yield the lines of a block's operations, and then one for its results."""
         for op in block.ops:
             yield from self.op(op, indent)
         results = list(map(self.argument, block.results))
         yield indent + (results[0] if len(results) == 1 else _group(results))
 
     def op(self, op: Op, indent: str) -> Iterator[str]:
+        """Yield the lines of an operation and its nested blocks."""
         arguments = [*map(self.argument, op.args), *(f"{k}={self.argument(v)}" for k, v in op.kwargs.items())]
         bindings = list(map(self.binding, op.results))
         target = _group(bindings) if op.unpack or len(bindings) > 1 else "".join(bindings)

@@ -1,4 +1,4 @@
-"""What a value can keep alive, judged from its type."""
+"""Reachability by type: which other values a value can keep alive."""
 
 from __future__ import annotations
 
@@ -34,20 +34,22 @@ class Reach:
         self._known: dict[Type, set[Type]] = {}
 
     def holds_refs(self, type_: Type) -> bool:
+        """Return whether a value of this type may keep a mutable ref alive."""
         return any(_is_open(item) or _is_ref(item) for item in self._reached(type_))
 
     def holds_tensors(self, type_: Type) -> bool:
+        """Return whether a value of this type may keep a tensor alive."""
         return any(_is_open(item) or is_tensor(item) for item in self._reached(type_))
 
     def can_cycle(self, ref: Type) -> bool:
-        """Whether what is stored in a ref of this type can lead back to that ref."""
+        """Return whether what is stored in a ref of this type can lead back to that ref."""
         if not _is_ref(ref):
             return True
         ref, reached = _plain(ref), self._reached(parts(ref)[0])
         return any(_is_open(item) or item == ref or (_is_ref(item) and _is_generic(ref)) for item in reached)
 
     def declarations(self, type_: Type) -> set[str]:
-        """The names of the declared types that `type_` is written with, and theirs in turn."""
+        """Return the names of the declared types that `type_` is written with, and theirs in turn."""
         names: set[str] = set()
         pending = [type_]
         while pending:
@@ -81,7 +83,7 @@ class Reach:
 
 
 def _plain(type_: Type) -> Type:
-    """Without shapes. A very deep type stands for anything, since some declarations unfold without end."""
+    """Erase shapes. A very deep type stands for anything, since some declarations unfold without end."""
     layer = [type_]
     for _ in range(_MAX_DEPTH):
         layer = [part for item in layer for part in parts(item)]

@@ -1,4 +1,4 @@
-"""The operations for a recurrent layer, and what eager keeps between its forward and backward.
+"""The operators for recurrent layers, and the memory that eager keeps from their forward to their backward.
 
 oneDNN has kernels for an LSTM, which a plan replaces by its own. Any other layer goes forward as ATen has it.
 """
@@ -20,7 +20,10 @@ _FORWARDS = {ONEDNN_LAYER, *(f"aten.{cell}.input" for cell in _SAVED_STATES)}
 
 
 def saved_bytes(layer: Op, sizes: Sizes) -> int:
-    """What a layer's forward leaves for its backward. `layer` is one of oneDNN's, or any backward."""
+    """Return the bytes that eager saves for a layer's backward.
+
+    `layer` is oneDNN's forward, or the backward call of any layer.
+    """
     steps, batch, width = layer.operands[0].tensor.sizes_at(sizes)
     if layer.name == RECURRENT_BACKWARD:
         cell, state = layer.args[3], layer.args[0][2 if layer.args[3] == "lstm" else 1].tensor
@@ -31,7 +34,7 @@ def saved_bytes(layer: Op, sizes: Sizes) -> int:
 
 
 def forward_and_backward(block: Block) -> Iterator[tuple[int, int]]:
-    """The positions of each layer's two calls, which begin with the same operands."""
+    """Yield the positions of each layer's forward and backward calls, paired by their operands."""
     forwards: dict[tuple[Var, ...], int] = {}
     for position, op in enumerate(block.ops):
         if op.name in _FORWARDS:

@@ -1,4 +1,4 @@
-"""Sizes: integers, or expressions over named integers.
+"""Sizes, which are integers or sympy expressions over named integers.
 
 A symbol gets its value from the first function parameter that has it as a whole dimension (or as its
 `SizeType`), or from the loop that has it as a parameter. An `UnbackedSymbol` stands for a size that depends
@@ -35,28 +35,32 @@ class UnbackedSymbol(sympy.Symbol):
 
 
 def unbacked_symbol(number: int) -> Size:
-    """Its name is how the text form spells it."""
+    """Return the symbol `u<number>`, for a size that depends on data."""
     return UnbackedSymbol(f"u{number}", integer=True, nonnegative=True)
 
 
 def symbol(name: str) -> Size:
+    """Return the size symbol with this name."""
     return sympy.Symbol(name, integer=True, nonnegative=True)
 
 
 def is_symbolic(value: object) -> bool:
+    """Return whether a value is a sympy expression and not a plain number."""
     return isinstance(value, sympy.Basic)
 
 
 def is_symbol(value: object) -> bool:
+    """Return whether a value is a single symbol."""
     return isinstance(value, sympy.Symbol)
 
 
 def normal(size: Size) -> Size:
-    """An `int` if `size` is a number."""
+    """Convert a constant sympy expression to an `int`, and leave any other size as it is."""
     return int(size) if isinstance(size, sympy.Integer) else size
 
 
 def product(sizes: Iterable[Size]) -> Size:
+    """Multiply sizes."""
     total = 1
     for size in sizes:
         total = total * size
@@ -64,7 +68,7 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def least(first: Size, second: Size) -> Size:
-    """Not simplified, which would take sympy milliseconds."""
+    """Return the minimum of two sizes, unsimplified, since simplifying takes sympy milliseconds."""
     return (
         sympy.Min(first, second, evaluate=False)
         if is_symbolic(first) or is_symbolic(second)
@@ -73,6 +77,7 @@ def least(first: Size, second: Size) -> Size:
 
 
 def floor_divide(size: Size, divisor: Size) -> Size:
+    """Divide two sizes, rounding down."""
     if isinstance(size, int) and isinstance(divisor, int):
         return size // divisor
     return normal(sympy.floor(sympy.sympify(size) / divisor))
@@ -80,7 +85,7 @@ def floor_divide(size: Size, divisor: Size) -> Size:
 
 @lru_cache(maxsize=1 << 14)
 def exact_quotient(size: Size, divisor: Size) -> Size | None:
-    """`size / divisor` if that is a whole number whatever the symbols are."""
+    """Return `size / divisor` if that is an integer for all values of the symbols, and else None."""
     if divisor == 0:
         return None
     if isinstance(size, int) and isinstance(divisor, int):
@@ -90,7 +95,7 @@ def exact_quotient(size: Size, divisor: Size) -> Size | None:
 
 
 def same(first: Size, second: Size) -> bool:
-    """Whether two sizes are equal whatever the symbols are."""
+    """Return whether two sizes are equal whatever the symbols are."""
     if first == second:
         return True
     return is_symbolic(first) and is_symbolic(second) and _difference(first, second) == 0
@@ -103,10 +108,12 @@ def _difference(first: Size, second: Size) -> Size:
 
 @lru_cache(maxsize=1 << 14)
 def symbols_of(size: Size) -> frozenset[str]:
+    """Return the names of the symbols in a size."""
     return frozenset(item.name for item in size.free_symbols) if is_symbolic(size) else frozenset()
 
 
 def depends_on_data(size: Size) -> bool:
+    """Return whether a size contains an unbacked symbol."""
     return is_symbolic(size) and _has_unbacked(size)
 
 
@@ -116,13 +123,14 @@ def _has_unbacked(size: Size) -> bool:
 
 
 def evaluate(size: Size, sizes: Sizes) -> int:
+    """Return the value of a size, given those of its symbols."""
     value: int = size if isinstance(size, int) else evaluator(size)(sizes)
     return value
 
 
 @lru_cache(maxsize=1 << 12)
 def evaluator(size: Size | tuple[Size, ...]) -> Callable[[Sizes], Any]:
-    """A function from the symbols' values to that of a size, or of a tuple of sizes."""
+    """Compile a size, or a tuple of sizes, into a function of the symbols' values."""
     parts = size if isinstance(size, tuple) else (size,)
     text = "".join(f"{size_text(part)}, " for part in parts) if parts is size else size_text(size)
     names = sorted(set[str]().union(*map(symbols_of, parts)))
@@ -135,7 +143,7 @@ def evaluator(size: Size | tuple[Size, ...]) -> Callable[[Sizes], Any]:
 
 @lru_cache(maxsize=1 << 12)
 def size_text(size: Size) -> str:
-    """`size` as a Python expression over integers, built from checked parts only."""
+    """Print a size as a Python expression. Anything but integer arithmetic raises `ValueError`."""
     if isinstance(size, int | sympy.Integer):
         return str(int(size))
     if isinstance(size, sympy.Symbol) and size.name.isidentifier() and size.name.isascii():
@@ -163,7 +171,7 @@ def _factor_text(size: Size) -> str:
 
 
 def holds(condition: Any, sizes: Sizes) -> bool:
-    """Whether a comparison of sizes, or `And`, `Or` or `Not` of such, is true."""
+    """Return whether a comparison of sizes, or `And`, `Or` or `Not` of such, is true."""
     if isinstance(condition, sympy.And | sympy.Or):
         return (all if isinstance(condition, sympy.And) else any)(holds(arg, sizes) for arg in condition.args)
     if isinstance(condition, sympy.Not):

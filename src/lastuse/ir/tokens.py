@@ -1,4 +1,4 @@
-"""Splitting a program's text into tokens, and pointing at one of them in an error."""
+"""The lexer, which splits a program's text into tokens and points at one of them in an error."""
 
 from __future__ import annotations
 
@@ -33,19 +33,22 @@ Item = TypeVar("Item")
 
 
 def is_word(token: str) -> bool:
+    """Return whether a token is an identifier or a keyword."""
     return token.isidentifier()
 
 
 def is_number(token: str) -> bool:
+    """Return whether a token starts with a digit."""
     return "0" <= token[:1] <= "9"
 
 
 def has_sigil(token: str, sigil: str) -> bool:
+    """Return whether a token is a name with this prefix, such as `%x` or `@main`."""
     return len(token) > 1 and token[0] == sigil
 
 
 class Tokens:
-    """A position in a text. Tokens are plain strings, and a place in the text is the index of one."""
+    """A stream of tokens. Tokens are plain strings, and a place in the text is the index of one."""
 
     def __init__(self, text: str, file: str, limit: int) -> None:
         if len(text) > limit:
@@ -66,33 +69,40 @@ class Tokens:
         self.words += [END, END]
 
     def peek(self, ahead: int = 0) -> str:
+        """Return a coming token without consuming it."""
         return self.words[self.position + ahead]
 
     def take(self) -> str:
+        """Consume and return the next token. The end is never consumed."""
         token = self.words[self.position]
         self.position += token != END
         return token
 
     def accept(self, token: str) -> bool:
+        """Consume the next token if it is `token`, and return whether it was."""
         found = self.words[self.position] == token
         self.position += found
         return found
 
     def expect(self, token: str) -> None:
+        """Consume `token`, or raise `ProgramError`."""
         if not self.accept(token):
             raise self.unexpected(f"`{token}`")
 
     def word(self, what: str) -> str:
+        """Consume an identifier. `what` says in the error what was expected."""
         if not is_word(self.peek()):
             raise self.unexpected(what)
         return self.take()
 
     def name(self, sigil: str) -> str:
+        """Consume a name such as `%x`, and return it without its sigil."""
         if not has_sigil(self.peek(), sigil):
             raise self.unexpected(f"a name such as {sigil}x")
         return self.take()[1:]
 
     def number(self) -> int | float:
+        """Consume an unsigned integer or float."""
         token = self.peek()
         if not is_number(token):
             raise self.unexpected("a number")
@@ -102,6 +112,7 @@ class Tokens:
         return int(token) if token.isdigit() else float(token)
 
     def string(self) -> str:
+        """Consume a string in JSON's syntax."""
         try:
             value = json.loads(self.peek())
         except ValueError:
@@ -122,7 +133,7 @@ class Tokens:
         return found
 
     def group(self, read: Callable[[], Item], pack: Callable[[tuple[Item, ...]], Item]) -> Item:
-        """After `(`: one item in parentheses, or a tuple."""
+        """Read what follows a `(`: one item in parentheses, or a tuple, which `pack` builds."""
         found = self.items(read, ")")
         alone = len(found) == 1 and self.words[self.position - 2] != ","
         return found[0] if alone else pack(tuple(found))
@@ -139,14 +150,17 @@ class Tokens:
         self._nesting -= 1
 
     def source(self, at: int) -> Source:
+        """Return the file and line of the token at index `at`."""
         return Source(self.file, self._rows[at] + 1)
 
     def unexpected(self, wanted: str) -> ProgramError:
+        """Build the error that says what was `wanted` in place of the next token."""
         token = self.peek()
         found = "the end of the program" if token == END else f"`{_printable(token[:40])}`"
         return self.error(f"expected {wanted}, but found {found}")
 
     def error(self, message: str, at: int | None = None) -> ProgramError:
+        """Build an error that shows a token's line with a caret under it; by default the next token's."""
         at = self.position if at is None else at
         row = self._rows[at]
         line = self._lines[row]

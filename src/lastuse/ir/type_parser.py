@@ -1,4 +1,4 @@
-"""Reading types, sizes and declarations, which written and printed programs spell alike."""
+"""The parser of types, sizes and declarations, which written and printed programs spell alike."""
 
 from __future__ import annotations
 
@@ -33,6 +33,7 @@ _CONSTANTS = {"true": True, "false": False, "none": None, "inf": math.inf, "nan"
 
 
 def is_constant(token: str) -> bool:
+    """Return whether a token is a literal: a number, a string, a boolean or `none`."""
     return token in _CONSTANTS or is_number(token) or token.startswith('"')
 
 
@@ -53,6 +54,7 @@ class TypeParser:
         self._size_start = 0
 
     def constant(self) -> object:
+        """Read a literal, which may be a negative number."""
         tokens = self.tokens
         if tokens.accept("-"):
             return -math.inf if tokens.accept("inf") else -tokens.number()
@@ -61,6 +63,7 @@ class TypeParser:
         return tokens.number() if is_number(tokens.peek()) else tokens.string()
 
     def type(self) -> Type:
+        """Read a type."""
         tokens = self.tokens
         if tokens.peek() == "Tensor" and tokens.peek(1) == "[":
             return self._tensor()
@@ -92,7 +95,7 @@ class TypeParser:
             return FunctionType(params, self.type())
 
     def _tensor(self) -> TensorType:
-        """A model repeats a few types thousands of times, so each spelling is read once."""
+        """Read a tensor type. A model repeats a few thousands of times, so each spelling is read once."""
         tokens = self.tokens
         try:
             end = tokens.words.index("]", tokens.position) + 1
@@ -131,6 +134,7 @@ class TypeParser:
         return sizes
 
     def size(self) -> Size:
+        """Read a size expression."""
         self._size_start = self.tokens.position
         return self._sum()
 
@@ -179,6 +183,7 @@ class TypeParser:
         return items[0] if head == "(" else normal((sympy.Min if head == "min" else sympy.Max)(*items))
 
     def type_parameters(self) -> tuple[str, ...]:
+        """Read a list such as `[A, B]`, if one follows."""
         at = self.tokens.position
         names = self.tokens.items(self._capitalised, "]") if self.tokens.accept("[") else []
         if len(set(names)) < len(names) or BUILT_IN.keys() & names:

@@ -1,4 +1,4 @@
-"""Types. All are immutable and compare by value."""
+"""The types of the IR. All are immutable and compare by value."""
 
 from __future__ import annotations
 
@@ -15,12 +15,13 @@ ALIGNMENT = 64
 
 @lru_cache
 def itemsize(dtype: str) -> int:
-    """Bytes an element, read from the width in the dtype's name."""
+    """Return the bytes of one element, from the width in the dtype's name."""
     digits = "".join(character if character.isdigit() else " " for character in dtype).split()
     return max(1, int(digits[0]) // 8) if digits else 1
 
 
 def aligned(count: int) -> int:
+    """Round a number of bytes up to the allocator's alignment."""
     return -(-count // ALIGNMENT) * ALIGNMENT
 
 
@@ -42,22 +43,27 @@ class TensorType:
 
     @property
     def rank(self) -> int:
+        """The number of dimensions."""
         return len(self.shape)
 
     @property
     def is_floating(self) -> bool:
+        """Whether the dtype is a real floating-point one."""
         return "float" in self.dtype
 
     @cached_property
     def is_static(self) -> bool:
+        """Whether no size is symbolic."""
         return all(isinstance(size, int) for size in self.shape)
 
     @cached_property
     def depends_on_data(self) -> bool:
+        """Whether any size is known only once the program has run."""
         return any(map(depends_on_data, self.shape))
 
     @cached_property
     def numel(self) -> Size:
+        """The number of elements, which may be symbolic."""
         return product(self.shape)
 
     @cached_property
@@ -69,17 +75,19 @@ class TensorType:
 
     @cached_property
     def is_contiguous(self) -> bool:
+        """Whether the expected strides are row-major and dense."""
         return self.has_strides(dense_strides(self.shape))
 
     def has_strides(self, strides: Sequence[Size]) -> bool:
-        """Whether `strides` reach the same elements: those of dimensions of size 1 do not matter."""
+        """Return whether `strides` reach the same elements: those of dimensions of size 1 do not matter."""
         return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, strides, strict=True))
 
     def sizes_at(self, sizes: Sizes) -> tuple[int, ...]:
+        """Return the shape for these values of the symbols."""
         return self.shape if self.is_static else self._shape_at(sizes)
 
     def bytes_at(self, sizes: Sizes) -> int:
-        """The bytes of a dense tensor of this type."""
+        """Return the bytes of a dense tensor of this type."""
         return self._static_bytes or prod(self.sizes_at(sizes)) * itemsize(self.dtype)
 
     @cached_property
@@ -102,6 +110,7 @@ _LARGE = _Large()
 
 
 def dense_strides(shape: Sequence[Size], order: Sequence[int] | None = None) -> tuple[Size, ...]:
+    """Return the strides of a dense tensor whose dimensions lie in `order`, outermost first."""
     strides: list[Size] = [1] * len(shape)
     step: Size = 1
     for dim in reversed(range(len(shape)) if order is None else order):
@@ -111,14 +120,14 @@ def dense_strides(shape: Sequence[Size], order: Sequence[int] | None = None) -> 
 
 
 def channels_last(rank: int) -> tuple[int, ...]:
-    """The order of dimensions that torch calls so."""
+    """Return the order of dimensions in torch's channels-last memory format."""
     return (0, *range(2, rank), 1)
 
 
 def tensor(
     dtype: str, shape: Sequence[Size], device: str = "cpu", order: Sequence[int] | None = None
 ) -> TensorType:
-    """A dense tensor type, contiguous unless `order` says otherwise."""
+    """Return a dense tensor type, contiguous unless `order` says otherwise."""
     return _dense_type(dtype, tuple(shape), device, None if order is None else tuple(order))
 
 
@@ -126,13 +135,13 @@ def tensor(
 def _dense_type(
     dtype: str, shape: tuple[Size, ...], device: str, order: tuple[int, ...] | None
 ) -> TensorType:
-    """Equal layers share their types, and so what has been worked out about them."""
+    """Intern a dense type, so that equal layers share its cached properties."""
     return TensorType(dtype, tuple(map(normal, shape)), dense_strides(shape, order), device)
 
 
 @dataclass(frozen=True)
 class SizeType:
-    """An integer that equals `size`."""
+    """The type of an integer that is known to equal `size`."""
 
     size: Size
 
@@ -189,6 +198,7 @@ class DataType:
     constructors: tuple[tuple[str, tuple[Type, ...]], ...]
 
     def fields(self, constructor: str, args: Sequence[Type]) -> tuple[Type, ...]:
+        """Return the types of a constructor's fields, with `args` for the type parameters."""
         mapping = dict(zip(self.params, args, strict=True))
         return tuple(substitute(item, mapping) for item in dict(self.constructors)[constructor])
 
@@ -203,7 +213,7 @@ BUILT_IN = {
 
 
 def parts(type_: Type) -> tuple[Type, ...]:
-    """The types that are written directly inside `type_`."""
+    """Return the types that are written directly inside `type_`."""
     if isinstance(type_, FunctionType):
         return (*type_.params, type_.result)
     if isinstance(type_, TupleType):
@@ -212,6 +222,7 @@ def parts(type_: Type) -> tuple[Type, ...]:
 
 
 def with_parts(type_: Type, new: Sequence[Type]) -> Type:
+    """Return `type_` with its `parts` replaced."""
     if isinstance(type_, FunctionType):
         return FunctionType(tuple(new[:-1]), new[-1])
     if isinstance(type_, TupleType):
@@ -220,10 +231,12 @@ def with_parts(type_: Type, new: Sequence[Type]) -> Type:
 
 
 def substitute(type_: Type, mapping: Mapping[str, Type]) -> Type:
+    """Replace type variables by the types that `mapping` gives for their names."""
     if isinstance(type_, TypeVariable):
         return mapping.get(type_.name, type_)
     return with_parts(type_, [substitute(part, mapping) for part in parts(type_)])
 
 
 def is_tensor(type_: Type) -> bool:
+    """Return whether a type is a tensor's, of known shape or not."""
     return isinstance(type_, TensorType) or type_ == ANY_TENSOR

@@ -54,7 +54,7 @@ class Unifier:
         self._limits: dict[str, frozenset[Type]] = {}
 
     def fresh(self, limit: frozenset[Type] | None = None) -> TypeVariable:
-        """`limit` holds the only types that the unknown may become."""
+        """Create an unknown. If `limit` is given, it may only become one of those types."""
         name = f"_{len(self._levels)}"
         self._levels[name] = self.level
         if limit is not None:
@@ -62,7 +62,7 @@ class Unifier:
         return TypeVariable(name)
 
     def head(self, type_: Type) -> Type:
-        """`type_`, or what it stands for if it is a solved unknown."""
+        """Return `type_`, or its solution if it is a solved unknown."""
         solved = []
         while isinstance(type_, TypeVariable) and type_.name in self._links:
             solved.append(type_.name)
@@ -72,14 +72,17 @@ class Unifier:
         return ANY_TENSOR if isinstance(type_, TensorType) else type_
 
     def is_unknown(self, type_: Type) -> bool:
+        """Return whether a type is an unsolved unknown."""
         head = self.head(type_)
         return isinstance(head, TypeVariable) and head.name in self._levels
 
     def limit(self, type_: Type) -> frozenset[Type] | None:
+        """Return the only types that an unknown may become, or None if it may become any."""
         head = self.head(type_)
         return self._limits.get(head.name) if isinstance(head, TypeVariable) else None
 
     def unify(self, first: Type, second: Type) -> None:
+        """Make two types equal by solving unknowns, or raise `Mismatch`."""
         first, second = self.head(first), self.head(second)
         if first is second or (isinstance(first, TypeVariable) and first == second):
             return
@@ -114,6 +117,7 @@ class Unifier:
         self._lower(self.variables(type_), 0)
 
     def variables(self, type_: Type) -> list[str]:
+        """List the unsolved variables in a type. One that is too large raises `Mismatch`."""
         found = []
         pending = [(type_, 0)]
         for _ in range(MAX_TYPE_PARTS):
@@ -134,13 +138,14 @@ class Unifier:
         return Scheme(self.resolve(type_), (*declared, *local))
 
     def instantiate(self, scheme: Scheme) -> Type:
+        """Return a scheme's type with a fresh unknown for each quantified variable."""
         if not scheme.quantified:
             return scheme.type
         fresh = {name: self.fresh(self._limits.get(name)) for name in scheme.quantified}
         return substitute(self.resolve(scheme.type), fresh)
 
     def resolve(self, type_: Type) -> Type:
-        """`type_` with all that is known put in."""
+        """Return `type_` with every solved unknown replaced by its solution."""
         self.variables(type_)
         return self._resolve(type_)
 
@@ -149,11 +154,12 @@ class Unifier:
         return with_parts(head, [self._resolve(part) for part in parts(head)])
 
     def final(self, type_: Type) -> Type:
-        """The type for the IR, in which an unknown that can only be a number says so."""
+        """Resolve a type for the IR, where an unknown that can only be a number becomes `NUMBER`."""
         numbers = {name: NUMBER for name in self.variables(type_) if name in self._limits}
         return substitute(self._resolve(type_), numbers)
 
     def text(self, type_: Type) -> str:
+        """Print a type for an error message, showing an unknown as `_` or as its choices."""
         shown: dict[str, Type] = {}
         for name in self.variables(type_):
             choices = sorted(map(type_text, self._limits.get(name, ())), reverse=True)
