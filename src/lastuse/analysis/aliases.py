@@ -25,7 +25,7 @@ class Aliases:
         self._outer = outer
         self._roots: dict[Var, tuple[Var, ...]] = {}
         self._partial: set[Var] = set()
-        self._pinned: set[Var] = set()
+        self._escaped: set[Var] = set()
         self.facts: list[Facts] = [op.facts or facts_of(op, operators) for op in block.ops]
         self.writers: dict[Var, list[int]] = {}
         self.reads: list[tuple[Var, ...]] = []  # for each operation, the roots of all that it uses
@@ -34,19 +34,19 @@ class Aliases:
             self._add(position, op, facts)
 
     def _add(self, position: int, op: Op, facts: Facts) -> None:
-        if facts.writes or facts.pins:
+        if facts.writes or facts.escapes:
             for root in self.roots_of(facts.writes):
                 self.writers.setdefault(root, []).append(position)
-            self._pinned.update(self.roots_of(facts.pins))
+            self._escaped.update(self.roots_of(facts.escapes))
         if facts.allocates:
             for var in op.results:
                 if type(var.type) is TensorType or is_tensor(var.type):
                     self._roots[var] = (var,)
             if facts.views or facts.opaque:
-                self._pinned.update(op.results, self.roots_of(facts.views))
+                self._escaped.update(op.results, self.roots_of(facts.views))
             return
         if not facts.views:  # the caller lends these, as it does the inputs
-            self._pinned.update(op.results)
+            self._escaped.update(op.results)
             return
         roots = self.roots_of(facts.views)
         whole = facts.whole and all(map(self.is_whole, facts.views))
@@ -79,13 +79,13 @@ class Aliases:
             return var not in self._partial
         return self._outer.is_whole(var)
 
-    def is_pinned(self, root: Var) -> bool:
+    def has_escaped(self, root: Var) -> bool:
         """Return whether code outside the analysis may hold this storage or see its layout."""
-        return root in self._pinned or (self._outer is not None and self._outer.is_pinned(root))
+        return root in self._escaped or (self._outer is not None and self._outer.has_escaped(root))
 
     def is_plain(self, var: Var) -> bool:
         """Return whether a copy could replace `var`: its storage is never written and has not escaped."""
-        return not any(root in self.writers or self.is_pinned(root) for root in self.roots(var))
+        return not any(root in self.writers or self.has_escaped(root) for root in self.roots(var))
 
 
 @lru_cache(maxsize=2)
@@ -107,13 +107,13 @@ def facts_of(op: Op, operators: Operators) -> Facts:
 def _structural_facts(op: Op, operators: Operators) -> Facts:
     outside = [var for var in op.uses if is_tensor(var.type)]
     if op.name not in ("for", "while", "if"):
-        return Facts(writes=tuple(outside), ordered=True, pins=tuple(outside), opaque=True)
+        return Facts(writes=tuple(outside), ordered=True, escapes=tuple(outside), opaque=True)
     inner = [(block, Aliases(block, operators)) for block in op.blocks]
     returned = {root for block, aliases in inner for root in aliases.roots_of(block.returned)}
     return Facts(
         views=tuple(var for var in outside if var in returned),
         writes=tuple(var for var in outside if any(var in aliases.writers for _, aliases in inner)),
         ordered=any(facts.ordered for _, aliases in inner for facts in aliases.facts),
-        pins=tuple(var for var in outside if any(aliases.is_pinned(var) for _, aliases in inner)),
+        escapes=tuple(var for var in outside if any(aliases.has_escaped(var) for _, aliases in inner)),
         opaque=op.name == "if",  # an arm may give one tensor for two results
     )

@@ -35,7 +35,7 @@ class Dependence:
         # What each operation must follow for the sake of effects, apart from the producers of its operands.
         self.follows: list[list[int]] = []
         histories: dict[Var | str, _History] = defaultdict(_History)
-        pinned_written = any(map(aliases.is_pinned, aliases.writers))
+        escaped_written = any(map(aliases.has_escaped, aliases.writers))
         has_checks = any(facts.checks for facts in aliases.facts)
         for position, (op, facts) in enumerate(zip(block.ops, aliases.facts, strict=True)):
             for var in op.uses:
@@ -49,12 +49,12 @@ class Dependence:
             if aliases.writers and not facts.is_view:
                 for root in aliases.reads[position]:
                     kind = "read" if root not in written else "add" if facts.accumulates else "write"
-                    shared = pinned_written and aliases.is_pinned(root) and not _is_total(root, aliases)
+                    shared = escaped_written and aliases.has_escaped(root) and not _is_total(root, aliases)
                     if root in aliases.writers or shared:
-                        place = "pinned" if shared else root
+                        place = "escaped" if shared else root
                         accesses[place] = kind if accesses.get(place, kind) == kind else "write"
-            if facts.opaque and facts.ordered and pinned_written:
-                accesses["pinned"] = "write"
+            if facts.opaque and facts.ordered and escaped_written:
+                accesses["escaped"] = "write"
             self.follows.append(
                 [
                     other

@@ -71,7 +71,7 @@ class Liveness:
             and roots[0] in self.dies
             and roots[0] not in self._params
             and self.aliases.is_whole(var)
-            and not self.aliases.is_pinned(roots[0])
+            and not self.aliases.has_escaped(roots[0])
             and not (self.born[roots[0]] >= 0 and self.aliases.facts[self.born[roots[0]]].read_only)
         )
 
@@ -82,7 +82,7 @@ class Liveness:
         """
         roots = self.aliases.roots
         for operand in self.operators.overwritable(op):
-            if self.may_overwrite(operand) and not self.aliases.is_pinned(op.result):
+            if self.may_overwrite(operand) and not self.aliases.has_escaped(op.result):
                 (root,) = roots(operand)
                 alone = all(var is operand or root not in roots(var) for var in op.operands)
                 if alone and self.dies[root] == position:

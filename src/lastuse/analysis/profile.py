@@ -23,7 +23,7 @@ def bytes_of(var: Var, sizes: Sizes) -> int:
 
 
 @dataclass(frozen=True)
-class Profile:
+class MemoryProfile:
     """A block's modelled memory over time, in bytes beyond those alive on entry.
 
     `before` has an entry for each operation and one for the end. `during` adds each one's results and
@@ -80,7 +80,7 @@ class Estimator:
             self._nested[block] = self.liveness(block)
         return self._nested[block]
 
-    def profile(self, liveness: Liveness, sizes: Sizes) -> Profile:
+    def profile(self, liveness: Liveness, sizes: Sizes) -> MemoryProfile:
         """Compute the bytes alive before and during each operation of a block."""
         ops = liveness.block.ops
         self.work += len(ops)
@@ -97,7 +97,7 @@ class Estimator:
             before[at] if views[at] else before[at] + self._inside(op, sizes, made[at])
             for at, op in enumerate(ops)
         ]
-        return Profile(liveness, before, during)
+        return MemoryProfile(liveness, before, during)
 
     def peak(self, block: Block, sizes: Sizes) -> int:
         """Return the peak of a nested block."""

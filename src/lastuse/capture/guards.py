@@ -82,7 +82,7 @@ class ArgumentGuard:
         self._names = [var.name for var in block.params]
         questions = capture.questions
         tensors = {var: leaf for var, leaf in arguments.items() if not isinstance(var.type, SizeType)}
-        seen = [leaf for var, leaf in tensors.items() if questions.offsets or aliases.is_pinned(var)]
+        seen = [leaf for var, leaf in tensors.items() if questions.offsets or aliases.has_escaped(var)]
         self.offsets = {leaf: leaves[leaf].storage_offset() for leaf in seen}
         self.absent = [(capture.passed[at], name) for at, name in questions.attributes]
         sees_strides = seen or questions.strides or any("as_strided" in op.name for op in block.walk())

@@ -44,7 +44,7 @@ def is_linear(backward: Block, aliases: Aliases, operators: Operators) -> bool:
             linear.update(op.results, aliases.roots_of(facts.writes))
         elif any(map(follows, op.uses)):
             floats = [follows(var) for var in op.operands if _is_floating(var)]
-            keeps = op.is_kernel and ((facts.is_view and not facts.pins) or _keeps_linear(op, floats))
+            keeps = op.is_kernel and ((facts.is_view and not facts.escapes) or _keeps_linear(op, floats))
             if not (keeps and all(_is_floating(var) for var in op.results if is_tensor(var.type))):
                 return False
             linear.update(op.results, aliases.roots_of(facts.writes))

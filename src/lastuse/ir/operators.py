@@ -45,7 +45,7 @@ class HeapReason(StrEnum):
     TOO_LARGE = "trying its kernel would take more than the budget"
     NO_ARENA = "there is no arena for its device"
     KEPT_BY_KERNEL = "its kernel keeps it"
-    PINNED = "may keep it"  # follows the name of the operator that may
+    ESCAPED = "may keep it"  # follows the name of the operator that may
 
 
 @dataclass(slots=True)
@@ -58,7 +58,7 @@ class Facts:
     writes: tuple[Var, ...] = ()
     accumulates: bool = False  # it only adds to what it writes, so such calls commute
     ordered: bool = False  # it has effects: never dropped, repeated, or moved past another that has
-    pins: tuple[Var, ...] = ()  # operands that it may keep, or whose layout in memory it can see
+    escapes: tuple[Var, ...] = ()  # operands that it may keep, or whose layout in memory it can see
     read_only: bool = False  # nothing may be written over its results
     opaque: bool = False  # it runs code that planning must not run
     checks: bool = False  # it is one of the model's assertions, which `ir/checks.py` describes

@@ -79,7 +79,7 @@ def _streamable_positions(capture: Capture) -> Iterator[int]:
     needed.update(block.params[donation.param] for donation in capture.donations)
     for op, facts in zip(block.ops, aliases.facts, strict=True):
         if not (op.is_kernel and facts.opaque):
-            needed.update(aliases.roots_of(facts.pins))
+            needed.update(aliases.roots_of(facts.escapes))
     for position, var in enumerate(block.params):
         type_ = var.type
         if var in needed or not isinstance(type_, TensorType) or not type_.is_static or 0 in type_.strides:

@@ -106,7 +106,7 @@ def facts(op: Op) -> Facts:
     if _is_foreign(op):
         unread = shape_only(op)
         read = tuple(var for at, var in enumerate(op.operands) if at not in unread and is_tensor(var.type))
-        return Facts(views, not views, writes=writes, ordered=True, pins=read, opaque=True)
+        return Facts(views, not views, writes=writes, ordered=True, escapes=read, opaque=True)
     if name in _UPDATES_STATISTICS and given.get("training", given.get("use_input_stats", True)):
         writes += tuple(variables(given.get(item) for item in _STATISTICS))
     is_product = name == "einsum" and len(tensors) > 1
@@ -116,7 +116,7 @@ def facts(op: Op) -> Facts:
         whole=bool(views) and (name in _WHOLE_VIEWS or views == writes) and len(op.results) == 1,
         writes=writes,
         ordered=schema.checks or draws(op),
-        pins=tensors if _sees_layout(op) else (),
+        escapes=tensors if _sees_layout(op) else (),
     )
 
 

@@ -82,7 +82,7 @@ def _tile(op: Op, sizes: Sizes, ratio: float, least_extent: float) -> Miniature 
 def _axes(op: Op) -> Sequence[Axis]:
     """The axes of the call, or of its plain form if it works in place."""
     known = facts(op)
-    if known.ordered or known.pins or not op.results:
+    if known.ordered or known.escapes or not op.results:
         return ()
     name = variant(op.name) if known.writes else op.name
     return rules.axes(replace(op, name=name)) if name else ()

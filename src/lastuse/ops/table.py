@@ -116,7 +116,7 @@ class TorchOperators:
         if (found := self._axes.get(kind := kind_of(op))) is None:
             known = self.facts(op)
             is_tileable = known.is_pure or known.accumulates or op.name == "lastuse.draw_bits"
-            found = self._axes[kind] = rules.axes(op) if is_tileable and not known.pins else ()
+            found = self._axes[kind] = rules.axes(op) if is_tileable and not known.escapes else ()
         return found
 
     def overwritable(self, op: Op) -> Sequence[Var]:

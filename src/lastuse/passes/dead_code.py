@@ -15,7 +15,7 @@ def remove_dead_code(block: Block, operators: Operators) -> Block:
     kept: list[Op] = []
     for op, facts, reads in zip(block.ops[::-1], aliases.facts[::-1], aliases.reads[::-1], strict=True):
         seen = facts.writes and any(
-            root in read or root not in local or aliases.is_pinned(root)
+            root in read or root not in local or aliases.has_escaped(root)
             for root in aliases.roots_of(facts.writes)
         )
         if facts.ordered or seen or not needed.isdisjoint(op.results):

@@ -82,7 +82,7 @@ class _Fetcher:
     def _must_copy(self, var: Var, facts: Facts | None = None) -> bool:
         """A window would show a later update. Its alignment is not eager's, which can change bits."""
         is_written = any(root in self._aliases.writers for root in self._aliases.roots(var))
-        may_escape = facts is not None and bool(facts.pins or (facts.views and facts.allocates))
+        may_escape = facts is not None and bool(facts.escapes or (facts.views and facts.allocates))
         return is_written or may_escape or self._context.exact or not self._handles[var].is_mappable
 
     def _fetched(self, var: Var, builder: Builder, copies: bool) -> Var:

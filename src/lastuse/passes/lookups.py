@@ -140,7 +140,7 @@ class _Hoister:
         roots = aliases.roots_of((*op.operands, *op.results))
         writers = (at for root in roots for at in aliases.writers.get(root, ()))
         is_changed = any(position < at < self._position for at in writers)
-        return not is_changed and not any(map(aliases.is_pinned, roots))
+        return not is_changed and not any(map(aliases.has_escaped, roots))
 
     def _rows(self, var: Var, dim: int, rows: Var, depth: int) -> Var:
         made = self._made_anew(var, dim, rows, depth + 1) if len(self._readers[var]) == 1 else None

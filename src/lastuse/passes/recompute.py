@@ -72,7 +72,7 @@ class Recomputer:
                 for root in aliases.roots_of(op.results):
                     found.pop(root, None)
             elif not facts.views and not any(
-                map(aliases.is_pinned, read := aliases.roots_of(again.operands))
+                map(aliases.has_escaped, read := aliases.roots_of(again.operands))
             ):
                 writers = (at for root in read for at in aliases.writers.get(root, ()) if at > position)
                 made = [var for var in again.results if var in self._size and aliases.is_plain(var)]
@@ -143,8 +143,8 @@ class Recomputer:
 
     def _written_between(self, root: Var, first: int, last: int) -> bool:
         writers = self._aliases.writers.get(root, [])
-        pinned = self._aliases.is_pinned(root)
-        return pinned or bisect_left(writers, first) != bisect_right(writers, last)
+        escaped = self._aliases.has_escaped(root)
+        return escaped or bisect_left(writers, first) != bisect_right(writers, last)
 
     def seconds(self, recipe: Iterable[int]) -> float:
         """The time that it takes to make these calls again."""

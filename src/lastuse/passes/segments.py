@@ -78,7 +78,7 @@ def segment_buffers(block: Block, operators: Operators) -> Block:
 
 def _is_buffer(op: Op, aliases: Aliases) -> bool:
     """Whether it makes a tensor that is written again and again, and could as well make it later."""
-    if len(aliases.writers.get(op.result, ())) < _LEAST_WINDOWS or aliases.is_pinned(op.result):
+    if len(aliases.writers.get(op.result, ())) < _LEAST_WINDOWS or aliases.has_escaped(op.result):
         return False
     return (
         op.result.tensor.is_static and op.result.tensor.rank > 0 and all(map(aliases.is_plain, op.operands))
@@ -148,7 +148,7 @@ class _Segmenter:
                 self._cut(op)
             elif self._segmented.keys().isdisjoint(op.uses):
                 self._keep(op, is_view=facts.is_view)
-            elif not op.is_kernel or facts.pins or facts.ordered or (facts.views and facts.allocates):
+            elif not op.is_kernel or facts.escapes or facts.ordered or (facts.views and facts.allocates):
                 raise _NotPossible
             elif facts.is_view:
                 self._view(op)

@@ -29,7 +29,7 @@ def replace_shape_only(block: Block, operators: Operators) -> Block:
         builder = Builder(op.source, ops)
         operands = list(op.operands)
         for place in (
-            unread[position] if not aliases.facts[position].pins or aliases.facts[position].opaque else ()
+            unread[position] if not aliases.facts[position].escapes or aliases.facts[position].opaque else ()
         ):
             var = operands[place]
             # While a later call is about to read the tensor anyway, a whole stand-in would only add to it.

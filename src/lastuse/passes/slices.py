@@ -142,7 +142,7 @@ def detach_small_results(block: Block, operators: Operators, sizes: Sizes) -> Bl
     ops, copies = list(block.ops), {}
     for var in dict.fromkeys(block.returned):
         root, *others = aliases.roots(var) or (var,)
-        alone = not others and root in sources and sharers[root] == 1 and not aliases.is_pinned(root)
+        alone = not others and root in sources and sharers[root] == 1 and not aliases.has_escaped(root)
         if alone and 0 < 2 * bytes_of(var, sizes) <= bytes_of(root, sizes) and 0 not in var.tensor.strides:
             copies[var] = Builder(sources[var], ops).call("aten.clone.default", dense(var.tensor), var)
     return Block(block.params, tuple(ops), Block((), (), block.results).substitute(copies).results)

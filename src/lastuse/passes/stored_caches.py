@@ -55,7 +55,7 @@ def keep_in_store(block: Block, arguments: Collection[Var], context: PassContext
             stored.add(op.result)
         elif op.name == HAND_OVER:
             ops.append(op.substitute(copies))
-        elif not used or not op.is_kernel or facts.pins:
+        elif not used or not op.is_kernel or facts.escapes:
             ops.append(op)
         elif facts.writes or (facts.is_view and _must_stay(op, aliases, returned)):
             ops.append(op)
@@ -83,7 +83,7 @@ def _leaving(block: Block, aliases: Aliases, context: PassContext) -> dict[int, 
         type_, roots = var.type, aliases.roots(var)
         if not isinstance(type_, TensorType) or type_.depends_on_data or 0 in type_.strides:
             continue
-        is_own = all(root in made and sharers[root] == 1 and not aliases.is_pinned(root) for root in roots)
+        is_own = all(root in made and sharers[root] == 1 and not aliases.has_escaped(root) for root in roots)
         if is_own and var in made and type_.bytes_at(context.sizes) >= LEAST_BYTES:
             final = max([made[var], *(at for root in roots for at in aliases.writers.get(root, ()))])
             if final < handed_over.get(var, len(block.ops)):

@@ -1,7 +1,7 @@
 """Bring views and copies into a few forms that hold for any strides and any tile size.
 
 Every view that keeps the order of elements becomes `reshape`, and every exchange of dimensions `permute`.
-Chains of them collapse. `reshape` may copy, so views of storage that is written or pinned stay as they are.
+Chains of them collapse. `reshape` may copy, so views of storage that is written or has escaped are kept.
 """
 
 from __future__ import annotations

@@ -55,7 +55,7 @@ def _work_buffers(block: Block, aliases: Aliases) -> set[Var]:
     products = (op for op in block.ops if op.name in _PRODUCTS)
     written = set(aliases.roots_of([op.kwargs["out"] for op in products]))
     made = {var for op in block.ops for var in op.results}
-    found = {root for root in written & made if not aliases.is_pinned(root)}
+    found = {root for root in written & made if not aliases.has_escaped(root)}
     found -= set(aliases.roots_of(block.returned))
     slices = set(found)  # each a buffer or a part of one, in which no element comes twice
     current: dict[Var, set[Var]] = {root: set() for root in found}  # the last target and later views of it

@@ -12,7 +12,7 @@ from typing import TypeVar
 import sympy
 
 from lastuse.analysis.dependence import Dependence
-from lastuse.analysis.profile import Estimator, Profile
+from lastuse.analysis.profile import Estimator, MemoryProfile
 from lastuse.analysis.splits import Cut
 from lastuse.ir.cut import find_cut
 from lastuse.ir.fetching import FETCH
@@ -50,7 +50,7 @@ class ProfiledBlock:
         if self.cut_beside_arena is not None:
             self.profile = self._beside_arena(self.cut_beside_arena)
 
-    def _beside_arena(self, cut: int) -> Profile:
+    def _beside_arena(self, cut: int) -> MemoryProfile:
         """The profile where temporaries lie in an arena, and results, windows and saved values beside it.
 
         The arena cannot use what those have freed, so they count at their peak throughout.
@@ -68,7 +68,7 @@ class ProfiledBlock:
             level + most - max(held, after)
             for level, held, after in zip(self.profile.during, on_heap, on_heap[1:], strict=False)
         ]
-        return Profile(self.liveness, before, during)
+        return MemoryProfile(self.liveness, before, during)
 
     def changed(self, block: Block) -> ProfiledBlock:
         """The profile of a rewrite of this block, without the code that it has left dead."""

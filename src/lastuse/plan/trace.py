@@ -35,14 +35,14 @@ class Allocation:
     end: tuple[int, int] = (0, 0)  # the instruction that frees it, and its allocations by then
     lower: int = 0
     upper: int = 0
-    pinned_by: str = ""  # the operator, where the reason is `PINNED`
+    escaped_to: str = ""  # the operator, where the reason is `ESCAPED`
     space: str = HOST_SPACE
 
     @property
     def why_outside(self) -> str:
         """The sentence for a report; empty if it can be in the arena."""
-        if self.outside is HeapReason.PINNED:
-            return f"{self.pinned_by} {self.outside}"
+        if self.outside is HeapReason.ESCAPED:
+            return f"{self.escaped_to} {self.outside}"
         return self.outside.value if self.outside else ""
 
 
@@ -167,9 +167,9 @@ class _Tracer:
                 allocation.var = allocation.var or var
         facts = self._operators.facts(op)
         if facts.opaque:
-            for allocation in self._storage(facts.pins):
+            for allocation in self._storage(facts.escapes):
                 if allocation.outside is None:
-                    allocation.outside, allocation.pinned_by = HeapReason.PINNED, op.name
+                    allocation.outside, allocation.escaped_to = HeapReason.ESCAPED, op.name
 
     def _allocate(self, number: int, footprint: Footprint) -> list[Allocation]:
         made: list[Allocation] = []
