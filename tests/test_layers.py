@@ -4,11 +4,13 @@ import ast
 import re
 import subprocess
 import sys
+from functools import cache
 from graphlib import CycleError, TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
+import torch
 
 import lastuse
 
@@ -23,6 +25,10 @@ ORDER = [*WITHOUT_TORCH, *WITH_TORCH, *ENTRANCES]
 # Methods in the public interface whose work lies in a later layer. They import it when they are called.
 UPWARD = {"plan/plan.py": "report", "compiled/module.py": "saved"}
 WITHOUT_CIRCLES = ["jit", "memory", "ops"]
+# Private names of Python, NumPy and Hugging Face. Any other that lastuse does not define counts as torch's.
+OTHERS_PRIVATE_NAMES = """_asdict _check_running _current_frames _fields _getframe _name _rand _replace
+    _run_module_as_main
+    _fix_state_dict_keys_on_load _from_config _keep_in_fp32_modules _model_mapping""".split()
 
 
 def modules(layer):
@@ -124,6 +130,69 @@ def test_planning_and_the_command_line_import_no_torch():
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "False\n"
 
 
+def is_private(name):
+    return re.fullmatch(r"_[A-Za-z]\w*", name) is not None
+
+
+@cache
+def own_private_names():
+    """The attributes and methods that lastuse's classes define."""
+    names = set()
+    for path in ROOT.rglob("*.py"):
+        for cls in (node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ClassDef)):
+            names |= {node.name for node in cls.body if isinstance(node, ast.FunctionDef)}
+            names |= {ast.unparse(node.target) for node in cls.body if isinstance(node, ast.AnnAssign)}
+            names |= {node.attr for node in ast.walk(cls) if is_set_on_self(node)}
+    return names
+
+
+def is_set_on_self(node):
+    is_set = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+    return is_set and ast.unparse(node.value) == "self"
+
+
+@cache
+def torchs_private_names():
+    """Those of the kinds of object that lastuse handles."""
+    layer = torch.nn.Linear(1, 1)
+    tensor, optimizer = layer(torch.ones(1)), torch.optim.SGD(layer.parameters())
+    samples = layer, tensor, tensor.grad_fn, tensor.untyped_storage(), optimizer, torch.ops.aten.add.Tensor
+    names = {name for sample in samples for name in dir(sample) if is_private(name)}
+    return names - {"_name", "_is_all_true", "_is_any_true"}  # one of ctypes' too, and two operators
+
+
+def private_uses(source):
+    """The private names in a module that are not lastuse's own: imported, as attributes, or in strings."""
+    found = [name for name in imported_names(source, "lastuse") if re.match(r"torch\b.*\._[A-Za-z]", name)]
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Constant) and node.value in torchs_private_names():
+            found.append(node.value)
+        elif isinstance(node, ast.Attribute) and is_private(node.attr):
+            if ast.unparse(node.value) in ("self", "cls", "_aten", "aten", "torch.ops.aten"):
+                continue  # an operator's name is data, which saved files hold too
+            is_own = node.attr in own_private_names() or node.attr.startswith("_lastuse")
+            if node.attr in torchs_private_names() or not (is_own or node.attr in OTHERS_PRIVATE_NAMES):
+                found.append(node.attr)
+    return found
+
+
 def test_private_names_of_torch_are_met_in_one_module():
-    private = re.compile(r"(?<!\")\btorch(?!\.ops)(\.[a-z_]+)*\._[A-Za-z]")
-    assert [path.name for path in ROOT.rglob("*.py") if private.search(path.read_text())] == ["internals.py"]
+    uses = {path.relative_to(ROOT).as_posix(): private_uses(path.read_text()) for path in ROOT.rglob("*.py")}
+    assert uses.pop("internals.py")
+    assert {path: names for path, names in uses.items() if names} == {}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "from torch._C import DispatchKey",
+        "from torch.utils import _pytree",
+        "torch._C.DispatchKey",
+        "tensor._version",
+        "operator(name)._op(tensor)",
+        "node._forward_cls",
+        "vars(module)['_modules']",
+    ],
+)
+def test_no_form_of_private_name_goes_unseen(source):
+    assert private_uses(source)

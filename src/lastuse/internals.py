@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
+from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -21,6 +22,7 @@ from torch._library.custom_ops import OPDEFS
 from torch._ops import HigherOrderOperator, OperatorBase, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental import _config as symbolic_config
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree as pytree
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -73,7 +75,49 @@ push_dispatch_mode, pop_dispatch_mode = _C._push_on_torch_dispatch_stack, _C._po
 takes_numbers_as_tensors: Callable[[str], bool] = _C._should_allow_numbers_as_tensors
 is_profiling: Callable[[], bool] = torch.autograd._profiler_enabled
 
+# Private attributes. An `attrgetter` reads one without a Python frame, so it suits hot paths.
+schema_of: Callable[[OpOverload], Any] = attrgetter("_schema")
+kernel_of: Callable[[Any], Callable[..., Any]] = attrgetter("_op")  # the operator without its Python wrapper
+short_name_of: Callable[[OpOverload], str] = attrgetter("_opname")  # `add` for `aten.add.Tensor`
+overload_name_of: Callable[[OpOverload], str] = attrgetter("_overloadname")  # `Tensor` for the same
+qualified_name_of: Callable[[OpOverloadPacket], str] = attrgetter("_qualified_op_name")  # `aten::add`
+body_address: Callable[[Any], int] = attrgetter("_cdata")  # of the C++ object behind a storage or a tensor
+base_of: Callable[[torch.Tensor], Any] = attrgetter("_base")  # None unless it is a view
+has_python_dispatch: Callable[[torch.Tensor], bool] = attrgetter("_python_dispatch")
+gradient_hook_table: Callable[[torch.Tensor], Any] = attrgetter("_backward_hooks")  # None before any hook
+tensor_holders: Callable[[torch.Tensor], int] = methodcaller("_use_count")
+sequence_number_of: Callable[[Any], int] = methodcaller("_sequence_nr")  # of an autograd node
+function_class_of: Callable[[Any], Any] = attrgetter("_forward_cls")  # of a custom function's node
+
+# A module's tables, by their keys in its `__dict__`.
+REGISTRIES = PARAMETERS, BUFFERS, SUBMODULES = "_parameters", "_buffers", "_modules"
+UNSAVED_BUFFERS = "_non_persistent_buffers_set"
+parameters_of: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter(PARAMETERS)
+buffers_of: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter(BUFFERS)
+submodules_of: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter(SUBMODULES)
+unsaved_buffers_of: Callable[[torch.nn.Module], set[str]] = attrgetter(UNSAVED_BUFFERS)
+MODULE_CONVERT = "_apply"  # the method behind `to`, `float` and the like
+MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__  # runs a module's hooks and its forward
+
+# The tables of the hooks that every module, and every optimizer, runs.
+GLOBAL_HOOKS = tuple(
+    getattr(torch.nn.modules.module, f"_global_{kind}_hooks")
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+)
+GLOBAL_STEP_HOOKS = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
+
+# Other names that are looked up or compared.
+IS_PARAMETER = "_is_param"  # the attribute that makes a tensor subclass count as a `Parameter`
+COO_PARTS = ("_indices", "_values")  # the methods that give a sparse tensor's parts, coalesced or not
+TYPED_STORAGE, TO_DLPACK = "_typed_storage", "_to_dlpack"  # two ways to a tensor's memory
+SAVED_PREFIX = "_raw_saved_"  # starts the attributes in which an autograd node shows what it saved
+CHECKPOINT_INPUTS_NODE = "_NoopSaveInputsBackward"  # torch 2.11's, whose tensors other nodes' backward reads
+CUSTOM_OP_OVERLOAD = "_opoverload"  # the operator of a `torch.library.custom_op`
+WRAPPED_BY_SCHEDULER = "_wrapped_by_lr_sched"  # marks the `step` that a scheduler puts on an optimizer
+DDP_IGNORED = "_ddp_params_and_buffers_to_ignore"
+
 # Tensor subclasses.
+make_wrapper_subclass: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 is_functional: Callable[[torch.Tensor], bool] = torch._is_functional_tensor
 storage_holders: Callable[[int], int] = _C._storage_Use_Count  # by a `storage_id`
 share_storage = torch._functionalize_unsafe_set  # the first tensor keeps its sizes
@@ -150,6 +194,11 @@ def gradient_hooks(tensor: torch.Tensor) -> dict[int, Callable[..., Any]]:
     return tensor._backward_hooks or {}
 
 
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    """Whether a hook waits for the tensor's gradient, before it is accumulated or after."""
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
 def step_hooks(optimizer: Any) -> tuple[OrderedDict[int, Any], OrderedDict[int, Any]]:
     """An optimizer's own hooks before its step and after it, in the order in which they run."""
     return optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
@@ -192,7 +241,7 @@ def watching_gpu_blocks() -> Iterator[list[int]]:
 
 def is_only_holder(tensor: Any) -> bool:
     """Whether nothing in C++ has the tensor's body, or hooks into it."""
-    return tensor._use_count() == 1 and not (tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+    return tensor._use_count() == 1 and not has_gradient_hooks(tensor)
 
 
 def swap_bodies(first: torch.Tensor, second: torch.Tensor) -> None:
@@ -401,8 +450,13 @@ NATIVE_FILE_WRITERS = (
 )
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """A tensor's version counter, which each write in place raises. It is 0 for an inference tensor."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def set_version(tensor: torch.Tensor, version: int) -> None:
-    """Set its count of changes."""
+    """Set a tensor's version counter."""
     _C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
 

@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 from torch import nn
 
 from lastuse.capture.containers import assigned, namespace_of
-from lastuse.capture.survey import REGISTRIES
+from lastuse.internals import REGISTRIES
 
 Key: TypeAlias = tuple[int, str]  # the `id` of an object or of its namespace, and a name
 _ABSENT = object()

@@ -29,10 +29,10 @@ from lastuse.capture.containers import (
 from lastuse.capture.escapes import is_module, is_placeholder, leaves_in
 from lastuse.capture.listening import Listener
 from lastuse.capture.stand_ins import StandIn
-from lastuse.capture.survey import REGISTRIES, Survey
+from lastuse.capture.survey import Survey
 from lastuse.capture.symbols import SYMBOLIC, FillsCache
 from lastuse.errors import CaptureError
-from lastuse.internals import pytree
+from lastuse.internals import REGISTRIES, pytree
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,11 @@ from lastuse.capture.overrides import overridden
 from lastuse.errors import CaptureError
 from lastuse.internals import (
     DETECT_CAUSAL_MASK,
+    SUBMODULES,
     UPDATE_RECURRENT_WEIGHTS,
     is_caching_parametrizations,
     list_recurrent_weights,
+    submodules_of,
 )
 
 
@@ -47,7 +49,7 @@ def _encode(
     if src_key_padding_mask is None:
         return forward(encoder, src, mask, None, is_causal)
     layers = copy.copy(encoder)
-    vars(layers).update(use_nested_tensor=False, _modules={**encoder._modules, "norm": None})
+    vars(layers).update({"use_nested_tensor": False, SUBMODULES: {**submodules_of(encoder), "norm": None}})
     vars(layers).pop("norm", None)
     if mask is not None or not _leaves_padding_out(encoder, src):
         result = forward(layers, src, mask, src_key_padding_mask, is_causal)

@@ -25,7 +25,7 @@ from lastuse.capture.stand_ins import StandIn
 from lastuse.capture.symbols import SYMBOLIC, FillsCache
 from lastuse.capture.tracing import Tracer
 from lastuse.errors import CaptureError
-from lastuse.internals import TorchDispatchMode, pytree
+from lastuse.internals import TorchDispatchMode, pytree, schema_of
 from lastuse.ir.nodes import Op
 from lastuse.ops.facts import draws, facts
 from lastuse.support.user_code import Origin
@@ -95,7 +95,7 @@ class Fills:
             state = recorder.stand_ins.get(id(leaf))
             if is_placeholder(leaf) or (state is not None and state.root in recorder.written):
                 self._refuse(cache, "from a tensor of the same call")
-        if op._schema.is_mutable and args and id(args[0]) in recorder.stand_ins:
+        if schema_of(op).is_mutable and args and id(args[0]) in recorder.stand_ins:
             self._refuse(cache, "by a function that changes the model")
         if torch.Tag.nondeterministic_seeded in op.tags and kwargs.get("generator") is None:
             if any(map(_may_draw, recorder.ops)):

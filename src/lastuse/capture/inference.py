@@ -23,6 +23,7 @@ from lastuse.internals import (
     fake_like,
     is_composite,
     pytree,
+    schema_of,
     storage_id,
 )
 from lastuse.ir.nodes import Var
@@ -76,9 +77,9 @@ _KNOWN_WHOLE = (_aten.size.default, _aten.stride.default, _aten.storage_offset.d
 
 def _combines_with_scalar(op: OpOverload, args: Sequence[Any]) -> bool:
     """Whether the call is like `x / 2`, for which the real kernel keeps all of the strides of `x`."""
-    if torch.Tag.pointwise not in op.tags or op._schema.is_mutable or len(args) < 2:
+    if torch.Tag.pointwise not in op.tags or schema_of(op).is_mutable or len(args) < 2:
         return False
-    is_declared = isinstance(op._schema.arguments[1].type, torch.TensorType)
+    is_declared = isinstance(schema_of(op).arguments[1].type, torch.TensorType)
     return is_declared and isinstance(args[0], torch.Tensor) and getattr(args[1], "ndim", 0) == 0
 
 
@@ -166,7 +167,7 @@ class Inference:
             with enable_python_dispatcher() if self._environment.var_to_range else nullcontext():
                 result = op(*fake_args, **fake_kwargs)
         finally:
-            if op._schema.is_mutable:
+            if schema_of(op).is_mutable:
                 self.forget_data()
         tensors = [item for item in pytree.tree_leaves(result) if isinstance(item, torch.Tensor)]
         first = fake_args[0] if fake_args else None

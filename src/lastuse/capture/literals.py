@@ -11,7 +11,7 @@ import torch
 
 from lastuse.capture.stand_ins import StandIn
 from lastuse.capture.symbols import SYMBOLIC
-from lastuse.internals import OpOverload, no_modes, pytree
+from lastuse.internals import OpOverload, no_modes, pytree, schema_of
 from lastuse.ir.nodes import Var
 
 _MOST_ELEMENTS = 256
@@ -42,7 +42,7 @@ class Literals:
             bool(self._values and operands)
             and all(item.variable in self._values.get(item.root, ()) for item in operands)
             and op.namespace == "aten"
-            and not op._schema.is_mutable
+            and not schema_of(op).is_mutable
             and torch.Tag.nondeterministic_seeded not in op.tags
             and "empty" not in op.__name__
         )

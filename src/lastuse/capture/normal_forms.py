@@ -20,7 +20,16 @@ from lastuse.capture.literals import UNKNOWN
 from lastuse.capture.stand_ins import ABSENT, Form, StandIn
 from lastuse.capture.symbols import SYMBOLIC, FixesSizes
 from lastuse.errors import CaptureError
-from lastuse.internals import OpOverload, call_composite, check, is_composite, pushed, pytree
+from lastuse.internals import (
+    OpOverload,
+    call_composite,
+    check,
+    is_composite,
+    overload_name_of,
+    pushed,
+    pytree,
+    schema_of,
+)
 from lastuse.ir.sizes import depends_on_data, is_symbolic
 from lastuse.ops.rules import rule_for
 
@@ -48,7 +57,7 @@ class _Call:
 
     def given(self) -> dict[str, Any]:
         return (
-            dict(zip((item.name for item in self.op._schema.arguments), self.args, strict=False))
+            dict(zip((item.name for item in schema_of(self.op).arguments), self.args, strict=False))
             | self.kwargs
         )
 
@@ -68,7 +77,7 @@ def record_call(recorder: Recorder, op: OpOverload, args: Any, kwargs: dict[str,
     )
     if not recorder.literals.covers(op, operands):
         return _recording_of(op)(call)
-    if not any("Tensor" in str(item.type) for item in op._schema.returns):
+    if not any("Tensor" in str(item.type) for item in schema_of(op).returns):
         value = recorder.literals.evaluate(op, call.args, call.kwargs)
         return _recording_of(op)(call) if value is UNKNOWN else value
     result = _recording_of(op)(call)
@@ -83,19 +92,19 @@ def _defaults(op: Any) -> list[Any]:
         [item.default_value] * item.N
         if item.N and isinstance(item.default_value, int)
         else item.default_value
-        for item in op._schema.arguments
+        for item in schema_of(op).arguments
         if not item.kwarg_only
     ]
 
 
 @cache
 def _recording_of(op: OpOverload) -> Callable[[_Call], Any]:
-    name = op._schema.name.removeprefix("aten::")
-    if found := _BY_NAME.get(f"{name}.{op._overloadname or 'default'}") or _BY_NAME.get(name):
+    name = schema_of(op).name.removeprefix("aten::")
+    if found := _BY_NAME.get(f"{name}.{overload_name_of(op) or 'default'}") or _BY_NAME.get(name):
         return found
     if torch.Tag.inplace_view in op.tags:
         return _reshaped_in_place
-    if op._schema.is_mutable:
+    if schema_of(op).is_mutable:
         return _in_place
     is_whole = rule_for(str(op)) or "linalg" in name or torch.Tag.nondeterministic_seeded in op.tags
     return _decomposed if op.namespace == "aten" and is_composite(op) and not is_whole else _plain
@@ -146,7 +155,7 @@ def _fixed_sizes(call: _Call) -> Any:
 def _in_place(call: _Call) -> Any:
     """A call that returns the arguments it writes is recorded without results."""
     recorder, inferred, given = call.recorder, call.infer(), call.given()
-    schema = call.op._schema
+    schema = schema_of(call.op)
     written = {
         frozenset(item.alias_info.before_set): given.get(item.name)
         for item in schema.arguments
@@ -211,7 +220,7 @@ def _reshaped_in_place(call: _Call) -> StandIn:
 
 
 def _parameters(op: OpOverload) -> list[tuple[str, str]]:
-    return [(item.name, str(item.type)) for item in op._schema.arguments]
+    return [(item.name, str(item.type)) for item in schema_of(op).arguments]
 
 
 def _changes_shape(call: _Call) -> CaptureError:
@@ -233,7 +242,7 @@ def _detached(call: _Call) -> Any:
 def _dropout(call: _Call) -> Any:
     if not call.args[2] or call.args[1] == 0:
         return call.args[0]
-    return _in_place(call) if call.op._schema.is_mutable else call.emit()
+    return _in_place(call) if schema_of(call.op).is_mutable else call.emit()
 
 
 def _batch_norm(call: _Call) -> Any:

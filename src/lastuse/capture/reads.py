@@ -38,8 +38,8 @@ from lastuse.capture.containers import (
 from lastuse.capture.links import ATOMS, cells_of, holds_state, is_carrier, mentions, parts_of, wrapped_model
 from lastuse.capture.lru_caches import LruCache, LruCaches
 from lastuse.capture.natives import Watch, is_native, is_opaque, watch
-from lastuse.capture.survey import GLOBAL_HOOKS, REGISTRIES
 from lastuse.capture.writes import Writes, native_write
+from lastuse.internals import GLOBAL_HOOKS, REGISTRIES
 from lastuse.support.user_code import Origin, namespace_origin, origin_of
 
 _CODE = (

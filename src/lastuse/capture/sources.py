@@ -9,7 +9,12 @@ from collections.abc import Iterable, Mapping
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from lastuse.internals import next_sequence_number, running_autograd_node
+from lastuse.internals import (
+    MODULE_CALL_CODE,
+    next_sequence_number,
+    running_autograd_node,
+    sequence_number_of,
+)
 from lastuse.ir.nodes import Source
 from lastuse.support.user_code import Origin, calling_line, origin_of
 
@@ -34,7 +39,7 @@ class Sources:
     def current(self) -> Source:
         running = running_autograd_node()
         if running is not None:
-            return self._forward.get(running._sequence_nr()) or self._locate()
+            return self._forward.get(sequence_number_of(running)) or self._locate()
         source = self._locate()
         self._forward.setdefault(next_sequence_number() - 1, source)
         return source
@@ -64,7 +69,7 @@ class Sources:
                 self._is_models[code] = is_models(frame)
             if place is None and self._is_models[code]:
                 place = code.co_filename, frame.f_lineno
-            elif module is None and code.co_name == "_call_impl":
+            elif module is None and code is MODULE_CALL_CODE:
                 module = self._module_paths.get(id(frame.f_locals.get("self")))
             frame = frame.f_back
         key = *(place or (self._caller.file, self._caller.line)), module or ""

@@ -12,7 +12,7 @@ import torch
 
 from lastuse.capture.sources import is_models
 from lastuse.errors import CaptureError
-from lastuse.internals import NO_TORCH_FUNCTION, FakeTensor, TensorBase, fake_like, no_dispatch
+from lastuse.internals import IS_PARAMETER, NO_TORCH_FUNCTION, FakeTensor, TensorBase, fake_like, no_dispatch
 from lastuse.ir.nodes import Op, Var
 from lastuse.ir.types import UNIT, TensorType
 from lastuse.memory.tensor import StoredTensor
@@ -128,7 +128,7 @@ class StandIn(FakeTensor):
         """The class of the tensor for which it stands."""
         if self.original is not None:
             return type(self.original)
-        return torch.nn.Parameter if vars(self).get("_is_param") else torch.Tensor
+        return torch.nn.Parameter if vars(self).get(IS_PARAMETER) else torch.Tensor
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

@@ -27,14 +27,10 @@ from lastuse.capture.containers import (
 )
 from lastuse.capture.links import ATOMS, cells_of, holds_state, is_carrier, mentions, parts_of, wrapped_model
 from lastuse.capture.trees import is_value
+from lastuse.internals import GLOBAL_HOOKS, REGISTRIES
 from lastuse.memory.tensor import StoredTensor
 from lastuse.support.user_code import Origin, origin_of
 
-REGISTRIES = ("_parameters", "_buffers", "_modules")
-GLOBAL_HOOKS = tuple(
-    getattr(nn.modules.module, f"_global_{kind}_hooks")
-    for kind in ("forward", "forward_pre", "backward", "backward_pre")
-)
 _DEEPEST = 5  # objects that are not modules, one inside another
 _LONGEST = 20_000
 _ASIDE = (torch.Tensor, types.ModuleType, logging.Logger, torch.optim.Optimizer)

@@ -28,6 +28,7 @@ from lastuse.capture.substitution import Substitution
 from lastuse.capture.symbols import NotSymbolic, Symbols
 from lastuse.errors import CaptureError
 from lastuse.internals import (
+    IS_PARAMETER,
     DisableTorchFunction,
     enable_python_dispatcher,
     gradient_hooks,
@@ -186,7 +187,7 @@ class Tracer:
         self._params.append(Var(item.name, form.type))
         made = recorder.param(form, self._params[-1])
         made.requires_grad_(example.requires_grad)
-        made.number, made._is_param = -1 - at, isinstance(example, torch.nn.Parameter)
+        made.number, vars(made)[IS_PARAMETER] = -1 - at, isinstance(example, torch.nn.Parameter)
         if item.is_state:
             self.functions.swap(example, made)
         else:

@@ -23,7 +23,18 @@ from lastuse.checkpoints.choosing import state_dict_for
 from lastuse.checkpoints.pretrained import built_from, listed
 from lastuse.checkpoints.reading import read_checkpoint
 from lastuse.errors import FormatError, UsageError
-from lastuse.internals import is_only_holder, set_version, storage_holders, storage_id, swap_bodies
+from lastuse.internals import (
+    IS_PARAMETER,
+    buffers_of,
+    is_only_holder,
+    parameters_of,
+    set_version,
+    storage_holders,
+    storage_id,
+    swap_bodies,
+    unsaved_buffers_of,
+    version_of,
+)
 from lastuse.memory.recipes import Geometry
 from lastuse.memory.tensor import StoredTensor
 from lastuse.support.files import as_path
@@ -54,7 +65,7 @@ def give_weights(model: nn.Module, saved: Mapping[str, Any], path: str) -> None:
     """Load a state_dict of stored tensors, and read none. A refusal leaves the model as it was."""
     with torch.inference_mode(False), torch.no_grad(), ExitStack() as undo:
         for module in model.modules():
-            for holder in (module._parameters, module._buffers, vars(module)):
+            for holder in (parameters_of(module), buffers_of(module), vars(module)):
                 if isinstance(holder, dict):
                     undo.callback(_restore, holder, dict(holder))
         _load(model, saved, _Filling(model, undo), path)
@@ -73,10 +84,10 @@ def _tensors(model: nn.Module) -> dict[str, _Held]:
 def _named_tensors(model: nn.Module) -> Iterator[tuple[str, _Held]]:
     for path, module in model.named_modules(remove_duplicate=False):
         attributes = vars(module)
-        for holder in (module._parameters, module._buffers, attributes):
+        for holder in (parameters_of(module), buffers_of(module), attributes):
             for key, tensor in holder.items():
                 if isinstance(tensor, Tensor):
-                    is_saved = holder is not attributes and key not in module._non_persistent_buffers_set
+                    is_saved = holder is not attributes and key not in unsaved_buffers_of(module)
                     yield f"{path}.{key}".lstrip("."), _Held(tensor, is_saved)
 
 
@@ -189,14 +200,14 @@ def _like(old: Tensor, value: Tensor) -> Tensor:
     if not old.is_meta and old.is_leaf:
         new.grad = old.grad
     if not old.is_inference():
-        set_version(new, old._version + 1)
+        set_version(new, version_of(old) + 1)
     return new
 
 
 def _swap(first: Tensor, second: Tensor) -> None:
     """Each keeps its attributes, but for those that belong to a stored tensor's body."""
     taken: list[dict[str, Any]] = [
-        {name: vars(tensor).pop(name) for name in ("_source", "_is_param") if name in vars(tensor)}
+        {name: vars(tensor).pop(name) for name in ("_source", IS_PARAMETER) if name in vars(tensor)}
         for tensor in (first, second)
     ]
     swap_bodies(first, second)

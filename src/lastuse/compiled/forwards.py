@@ -28,7 +28,7 @@ from lastuse.compiled.parts import EagerParts, Failures, NotCaptured, refuse_com
 from lastuse.differentiable.call import call_with_gradients, prepare_with_gradients
 from lastuse.differentiable.rerun import is_rerunning
 from lastuse.errors import CheckFailed, UsageError
-from lastuse.internals import is_observed
+from lastuse.internals import SUBMODULES, is_observed, submodules_of
 from lastuse.jit.dispatcher import Dispatcher
 from lastuse.jit.dropped import Trainable
 from lastuse.jit.executable import StatsRecorder
@@ -478,7 +478,7 @@ def _keep_out_of_shallow_copies() -> None:
         set_state(module, state)
         found = state.get("forward")
         owner = vars(found).get("model", module) if type(found) in (PlannedForward, _PlannedPart) else module
-        if owner is not module and vars(owner).get("_modules") is module._modules:
+        if owner is not module and vars(owner).get(SUBMODULES) is submodules_of(module):
             del vars(module)["forward"]
             if (original := state["forward"].original) is not None:
                 vars(module)["forward"] = original

@@ -15,6 +15,7 @@ from torch import nn
 from lastuse.compiled.forwards import Forwards, Group, PlannedCall, is_exported
 from lastuse.devices.cpu import arena as arenas
 from lastuse.errors import UsageError
+from lastuse.internals import MODULE_CONVERT, REGISTRIES, UNSAVED_BUFFERS
 from lastuse.ir.nodes import Program
 from lastuse.jit.dispatcher import Dispatcher
 from lastuse.jit.settings import Settings, example_call
@@ -24,7 +25,7 @@ from lastuse.plan.plan import Plan
 if TYPE_CHECKING:
     from lastuse.jit.profile import Profile
 
-_SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+_SHARED = (*REGISTRIES, UNSAVED_BUFFERS)
 
 
 def compile(
@@ -189,7 +190,7 @@ class Compiled(nn.Module):
         return self
 
     def _apply(self, *args: Any, **kwargs: Any) -> Compiled:
-        self._delegate("_apply", *args, **kwargs)
+        self._delegate(MODULE_CONVERT, *args, **kwargs)
         return self
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:

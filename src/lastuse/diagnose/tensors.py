@@ -10,15 +10,14 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd.function import BackwardCFunction
 
-from lastuse.internals import is_functional
+from lastuse.internals import COO_PARTS, SAVED_PREFIX, has_python_dispatch, is_functional
 
 Node = Any  # autograd's node types share no base class
 
-_PREFIX = "_raw_saved_"
 _COMPRESSED_ROWS = ("crow_indices", "col_indices", "values")
 _COMPRESSED_COLUMNS = ("ccol_indices", "row_indices", "values")
 _SPARSE_PARTS = {
-    torch.sparse_coo: ("_indices", "_values"),
+    torch.sparse_coo: COO_PARTS,
     torch.sparse_csr: _COMPRESSED_ROWS,
     torch.sparse_bsr: _COMPRESSED_ROWS,
     torch.sparse_csc: _COMPRESSED_COLUMNS,
@@ -52,7 +51,7 @@ def tensors_in(value: Any, depth: int = 3) -> Iterator[Tensor]:
 
 def is_wrapper(tensor: Any) -> bool:
     """Whether Python code stands behind the tensor's operators, as it does for a fake tensor."""
-    return bool(tensor._python_dispatch)
+    return bool(has_python_dispatch(tensor))
 
 
 def storage_of(tensor: Tensor) -> UntypedStorage | None:
@@ -111,7 +110,7 @@ def saved_by(node: Node) -> Iterator[Saved]:
             slots = getattr(node, attribute)
         except RuntimeError:  # released by a backward pass
             continue
-        name = "saved" if is_function(node) else attribute.removeprefix(_PREFIX)
+        name = "saved" if is_function(node) else attribute.removeprefix(SAVED_PREFIX)
         named = (
             [(f"{name}_{i}", slot) for i, slot in enumerate(slots)]
             if type(slots) is tuple
@@ -124,4 +123,4 @@ def saved_by(node: Node) -> Iterator[Saved]:
 
 @cache
 def _saved_attributes(kind: type) -> tuple[str, ...]:
-    return tuple(name for name in dir(kind) if name.startswith(_PREFIX))
+    return tuple(name for name in dir(kind) if name.startswith(SAVED_PREFIX))

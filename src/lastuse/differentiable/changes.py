@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from lastuse.capture.stand_ins import dispatches_itself
+from lastuse.internals import version_of
 from lastuse.memory.access import is_in_scratch, is_in_use, ordinary, read, recipe_of
 from lastuse.memory.gradients import in_memory_order
 from lastuse.memory.recipes import Geometry
@@ -138,8 +139,3 @@ class Lent:
 
     def is_unchanged(self) -> bool:
         return version_of(self.tensor) == self._version and self._fingerprint.matches(self.tensor)
-
-
-def version_of(tensor: Tensor) -> int:
-    """How often it has been changed in place. A tensor from inference mode does not count."""
-    return 0 if tensor.is_inference() else tensor._version

@@ -21,7 +21,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from lastuse.differentiable.changes import Lent
 from lastuse.differentiable.recipes import Recipe
 from lastuse.errors import UsageError
-from lastuse.internals import NO_TORCH_FUNCTION, no_autocast, pytree
+from lastuse.internals import NO_TORCH_FUNCTION, make_wrapper_subclass, no_autocast, pytree
 from lastuse.ir.operators import View
 from lastuse.ir.sizes import Sizes
 from lastuse.memory.access import snapshot
@@ -104,7 +104,7 @@ class DeferredTensor(Tensor):
     @staticmethod
     def __new__(cls, cell: _Cell, like: View | Tensor, dtype: torch.dtype) -> DeferredTensor:
         strides = like.strides if isinstance(like, View) else like.stride()
-        made: DeferredTensor = Tensor._make_wrapper_subclass(
+        made: DeferredTensor = make_wrapper_subclass(
             cls, like.shape, strides, dtype=dtype, device=torch.device(like.device)
         )
         made._cell = cell

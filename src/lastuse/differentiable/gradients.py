@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from lastuse.internals import gradient_hooks, will_execute
+from lastuse.internals import gradient_hooks, has_gradient_hooks, will_execute
 from lastuse.memory.gradients import zeros_for
 
 
@@ -80,7 +80,7 @@ def unwrapped_hook(hook: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _only_accumulates(tensor: Tensor, node: Node) -> bool:
-    if not tensor.is_leaf or gradient_hooks(tensor) or tensor._post_accumulate_grad_hooks:
+    if not tensor.is_leaf or has_gradient_hooks(tensor):
         return False
     if not tensor.requires_grad or tensor.grad_dtype != tensor.dtype:
         return False

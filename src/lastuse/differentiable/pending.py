@@ -21,7 +21,7 @@ from torch import Tensor
 
 from lastuse.analysis.aliases import Aliases
 from lastuse.devices.cpu import arena
-from lastuse.differentiable.changes import Fingerprint, mismatches, version_of
+from lastuse.differentiable.changes import Fingerprint, mismatches
 from lastuse.differentiable.choice import Chooser
 from lastuse.differentiable.deferred import DeferredTensor, Ingredients
 from lastuse.differentiable.gradients import Totals
@@ -30,7 +30,7 @@ from lastuse.differentiable.outline import Outline, positions_read
 from lastuse.differentiable.program import Joint, Order
 from lastuse.differentiable.rerun import Original, Rerun
 from lastuse.errors import BudgetError, UsageError
-from lastuse.internals import after_backward, is_batched, running_backward_id
+from lastuse.internals import after_backward, is_batched, running_backward_id, version_of
 from lastuse.ir.nodes import Var
 from lastuse.ir.operators import View
 from lastuse.jit.call import BoundCall

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from lastuse.internals import schema_of
 from lastuse.ir.nodes import Op, Var
 from lastuse.ir.types import is_tensor
 from lastuse.ops.resolve import kernel, overload
@@ -37,4 +38,4 @@ def program_kernel(op: Op) -> Callable[..., Any]:
     ):
         return _BINDINGS[op.name]
     known = overload(op.name)
-    return tracked(kernel(op.name)) if known is not None and known._schema.is_mutable else kernel(op.name)
+    return tracked(kernel(op.name)) if known is not None and schema_of(known).is_mutable else kernel(op.name)

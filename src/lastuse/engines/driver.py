@@ -19,7 +19,7 @@ import torch
 
 from lastuse.devices.cpu.extensions import Extension
 from lastuse.devices.cpu.linking import Interface, against_torch
-from lastuse.internals import OpOverload, has_kernel
+from lastuse.internals import OpOverload, body_address, has_kernel, schema_of
 from lastuse.ir.caches import APPEND
 from lastuse.ir.checker import size_bindings
 from lastuse.ir.nodes import Argument, Block, Function, Name, Op, Var
@@ -74,7 +74,7 @@ def driver_library() -> ModuleType:
     module = ModuleType("driver")
     sample = torch.Tensor()
     if library.lastuse_add_functions(
-        *map(ctypes.py_object, (module, sample)), ctypes.c_void_p(sample._cdata)
+        *map(ctypes.py_object, (module, sample)), ctypes.c_void_p(body_address(sample))
     ):
         raise BuildError(f"the driver does not know the tensors of torch {torch.__version__}")
     return module
@@ -167,7 +167,7 @@ class _Describer:
     def _kernel(
         self, found: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], results: list[int], number: int
     ) -> _Instruction:
-        name = found._schema.name, found._schema.overload_name
+        name = schema_of(found).name, schema_of(found).overload_name
         return _Instruction("kernel", self._arguments(found, args, kwargs), results, name, number)
 
     def _arguments(
@@ -231,7 +231,7 @@ def _dispatched(op: Op) -> tuple[OpOverload, tuple[Argument, ...], dict[str, Any
     found = overload(op.name)
     if found is None or found.namespace != "aten" or not has_kernel(found):
         raise _Unsupported
-    returns = [str(item.type) for item in found._schema.returns]
+    returns = [str(item.type) for item in schema_of(found).returns]
     if any(item.startswith("List[") for item in returns) and (len(returns) > 1 or not op.unpack):
         raise _Unsupported
     return found, op.args, dict(op.kwargs)
@@ -239,7 +239,7 @@ def _dispatched(op: Op) -> tuple[OpOverload, tuple[Argument, ...], dict[str, Any
 
 @cache
 def _parameters(found: OpOverload) -> list[tuple[str, str, int | None, Any]]:
-    arguments: Any = found._schema.arguments
+    arguments: Any = schema_of(found).arguments
     return [
         (item.name, str(item.real_type).replace("SymInt", "int"), item.N, item.default_value)
         for item in arguments

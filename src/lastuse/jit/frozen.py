@@ -19,7 +19,7 @@ from torch import Tensor
 from lastuse.capture.state import describe
 from lastuse.devices.cpu.writes import MemoryWatch
 from lastuse.engines import build_runner
-from lastuse.internals import no_autocast
+from lastuse.internals import no_autocast, version_of
 from lastuse.ir.nodes import Block, Function, Program, Var, map_variables
 from lastuse.ops.table import TorchOperators
 from lastuse.passes.dead_code import remove_dead_code
@@ -153,4 +153,4 @@ def _copied_params(recipe: Block) -> set[Var]:
 
 
 def _state(weight: Tensor) -> tuple[int, int]:
-    return weight.data_ptr(), 0 if weight.is_inference() else weight._version
+    return weight.data_ptr(), version_of(weight)

@@ -42,7 +42,7 @@ class Shortcut:
         if folded:
             state += folded.values
         containers, contents, names = capture.state.snapshot
-        names += ((vars(registry), "_version", registry.version()),)
+        names += ((vars(registry), "_revision", registry.version()),)
         watch, arena = folded.watch.addresses if folded else (), executable.arena.addresses
         remembered = library.remember(args, tuple(state), watch, arena, entry.masks, executable.for_ones)
         self._repeat = partial(

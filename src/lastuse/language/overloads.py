@@ -10,7 +10,14 @@ from typing import Any, TypeAlias
 import torch
 
 from lastuse.errors import ProgramError
-from lastuse.internals import OpOverload, OpOverloadPacket, has_kernel, takes_numbers_as_tensors
+from lastuse.internals import (
+    OpOverload,
+    OpOverloadPacket,
+    has_kernel,
+    overload_name_of,
+    schema_of,
+    takes_numbers_as_tensors,
+)
 from lastuse.ir.nodes import Name
 from lastuse.ir.printer import Printer
 from lastuse.ir.types import ANY_TENSOR, BOOL, FLOAT, INT, SEQUENCE, NamedType, TupleType, Type
@@ -69,14 +76,14 @@ def choices(name: str, args: Sequence[Given], kwargs: Mapping[str, Given], unifi
     found = []
     for overload in overloads(name):
         fit = _Fit(unifier, takes_numbers_as_tensors(name.split(".")[1]))
-        results = [_result_type(item.real_type) for item in overload._schema.returns]
-        if None not in results and fit.call(overload._schema, args, kwargs):
+        results = [_result_type(item.real_type) for item in schema_of(overload).returns]
+        if None not in results and fit.call(schema_of(overload), args, kwargs):
             is_kernel = has_kernel(overload)
             choice = Choice(str(overload), tuple(filter(None, results)), tuple(fit.assumed))
             found.append((fit.cost + _NOT_A_KERNEL * (not is_kernel), choice))
     if not found:
         given = arguments_text(args, kwargs, unifier)
-        schemas = [str(item._schema) for item in overloads(name) if "out" not in item._overloadname]
+        schemas = [str(schema_of(item)) for item in overloads(name) if "out" not in overload_name_of(item)]
         raise ProgramError(f"{name} cannot take ({given}); it has " + "; ".join(schemas[:3]))
     return [choice for _, choice in sorted(found, key=lambda pair: pair[0])]
 

@@ -14,7 +14,7 @@ from lastuse.capture.capture import Target
 from lastuse.engines import load
 from lastuse.engines.linker import Linker
 from lastuse.errors import CaptureError
-from lastuse.internals import has_kernel
+from lastuse.internals import has_kernel, schema_of
 from lastuse.ir.nodes import Argument, Function, Op, Program
 from lastuse.ir.sizes import is_symbolic
 from lastuse.jit.dispatcher import Dispatcher
@@ -29,7 +29,7 @@ _LEAST_BYTES = 64 << 10
 def can_plan(op: Op) -> bool:
     """Whether an operation can be part of a stretch, which it can if it goes through torch's dispatcher."""
     known = overload(op.name)
-    if known is None or known._schema.is_mutable or not has_kernel(known):
+    if known is None or schema_of(known).is_mutable or not has_kernel(known):
         return False
     return not _has_symbols((*op.args, *op.kwargs.values()))
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lastuse.devices.cpu.kernels import kernel_library
+from lastuse.internals import kernel_of
 from lastuse.ir.fetching import ENCODED_ROW_STEP
 from lastuse.memory.mappings import outside_arena
 
@@ -54,7 +55,7 @@ class Encoding:
         """Fill a dense vector of any dtype from the bytes of as many elements."""
         assert self.decode is not None
         if self.is_native and target.dtype in DECODED_TO and (library := kernel_library()):
-            library.operators.decode_.default._op(target, blocks, self.name)
+            kernel_of(library.operators.decode_.default)(target, blocks, self.name)
             return
         step = max(_DECODED_AT_ONCE // self.block_elements, 1)
         places, matrix = target.view(-1, self.block_elements), blocks.view(-1, self.block_bytes)

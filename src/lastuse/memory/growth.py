@@ -14,7 +14,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from lastuse.internals import storage_holders
+from lastuse.internals import body_address, storage_holders
 from lastuse.memory import access, scratch
 from lastuse.memory.ledger import HOST_LEDGER
 
@@ -36,7 +36,7 @@ def has_room(cache: Tensor, dim: int, length: int, in_store: bool) -> bool:
     storage, strides = cache.untyped_storage(), cache.stride()
     return (
         storage in _roomy
-        and storage_holders(storage._cdata) == 2  # the tensor and `storage` itself
+        and storage_holders(body_address(storage)) == 2  # the tensor and `storage` itself
         and strides == growing_strides(cache.shape, dim)
         and (cache.storage_offset() + length * strides[dim]) * cache.itemsize <= storage.nbytes()
         and cache.is_inference() == torch.is_inference_mode_enabled()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lastuse.internals import is_only_holder, swap_bodies
+from lastuse.internals import IS_PARAMETER, is_only_holder, swap_bodies
 from lastuse.memory.offloaded import OffloadedSource
 from lastuse.memory.recipes import Geometry
 from lastuse.memory.source import view_of
@@ -67,7 +67,7 @@ def move(tensors: Sequence[Tensor]) -> None:
         gradient = tensor.grad
         with torch.inference_mode(tensor.is_inference()):
             new = StoredTensor(source, Geometry.of(tensor)).requires_grad_(tensor.requires_grad)
-        vars(tensor).update(vars(new), _is_param=isinstance(tensor, nn.Parameter))
+        vars(tensor).update(vars(new) | {IS_PARAMETER: isinstance(tensor, nn.Parameter)})
         swap_bodies(tensor, new)
         if gradient is not None:
             tensor.grad = (

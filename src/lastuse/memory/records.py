@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from lastuse.devices.cpu.kernels import kernel_library
+from lastuse.internals import kernel_of
 from lastuse.memory.direct import Span
 from lastuse.memory.encodings import Encoding
 from lastuse.memory.mappings import bytes_of, outside_arena
@@ -98,7 +99,7 @@ class Record:
 
     def _offer(self, pages: Tensor) -> None:
         if library := kernel_library.loaded:
-            set_pin = library.operators.set_pin.default._op
+            set_pin = kernel_of(library.operators.set_pin.default)
             set_pin(pages, self.serial, self.encoding.name)
             self._withdraw = weakref.finalize(
                 self, set_pin, outside_arena((0,), torch.uint8), self.serial, ""

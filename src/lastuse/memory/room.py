@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from torch import Tensor, nn, optim
 
 from lastuse.devices.table import gpus
+from lastuse.internals import SUBMODULES
 from lastuse.memory import access, net, scratch, spilling
 from lastuse.memory.ledger import HOST_LEDGER, Ledger, ledger_for
 from lastuse.memory.limits import ModelLimit, spread_net
@@ -172,7 +173,7 @@ def _all_owners() -> Iterator[object]:
     """Every model and optimizer of the process, such as a moving average that was made before the limit."""
     for item in gc.get_objects() if _is_only_thread() else ():
         is_owner = issubclass(type(item), nn.Module | optim.Optimizer)
-        if is_owner and ("_modules" in vars(item) or "param_groups" in vars(item)):  # and so is made
+        if is_owner and (SUBMODULES in vars(item) or "param_groups" in vars(item)):  # and so is made
             yield item
 
 

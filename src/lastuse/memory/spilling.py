@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lastuse.internals import storage_holders, version_getter
+from lastuse.internals import storage_holders, storage_id, version_getter
 from lastuse.memory import net, offloading, pages, scratch
 from lastuse.memory.recipes import Geometry
 from lastuse.memory.tensor import StoredTensor
@@ -26,7 +26,7 @@ def movable(tensors: Iterable[Tensor]) -> list[Shared]:
     """Any other storage that a further tensor or array has too must stay, or the two would part."""
     groups: dict[int, dict[int, Tensor]] = {}
     for tensor in _in_memory(tensors):
-        groups.setdefault(tensor.untyped_storage()._cdata, {})[id(tensor)] = tensor
+        groups.setdefault(storage_id(tensor), {})[id(tensor)] = tensor
     found = []
     for address, group in groups.items():
         first, *_ = members = list(group.values())

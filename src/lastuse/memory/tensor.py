@@ -16,7 +16,17 @@ import torch
 from torch import Tensor
 
 from lastuse.errors import FormatError
-from lastuse.internals import NO_TORCH_FUNCTION, TensorBase, pytree, share_storage, watch_data_assignments
+from lastuse.internals import (
+    NO_TORCH_FUNCTION,
+    TYPED_STORAGE,
+    TensorBase,
+    make_wrapper_subclass,
+    pytree,
+    schema_of,
+    share_storage,
+    short_name_of,
+    watch_data_assignments,
+)
 from lastuse.memory import scratch
 from lastuse.memory.encodings import Encoding
 from lastuse.memory.files import File
@@ -46,7 +56,7 @@ class StoredTensor(Tensor):
 
     @staticmethod
     def __new__(cls, source: Source, view: Geometry) -> StoredTensor:
-        made: StoredTensor = Tensor._make_wrapper_subclass(
+        made: StoredTensor = make_wrapper_subclass(
             cls, view.shape, view.strides, view.offset, dtype=source.dtype, device=source.device
         )
         made._source = source
@@ -80,7 +90,7 @@ class StoredTensor(Tensor):
         return self._source.read(Geometry.of(self))
 
     data_ptr, __dlpack__ = _on_loaded("data_ptr"), _on_loaded("__dlpack__")
-    _typed_storage, numpy = _on_loaded("_typed_storage"), _on_loaded("numpy")
+    _typed_storage, numpy = _on_loaded(TYPED_STORAGE), _on_loaded("numpy")
 
     def untyped_storage(self) -> torch.UntypedStorage:
         return self._for_saving().untyped_storage()
@@ -141,9 +151,9 @@ class StoredTensor(Tensor):
         cls, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if (op.is_view or op._opname in _UNDECLARED_VIEWS) and isinstance(args[0], StoredTensor):
+        if (op.is_view or short_name_of(op) in _UNDECLARED_VIEWS) and isinstance(args[0], StoredTensor):
             return _viewed(op, args, kwargs)
-        if op._opname.startswith("new_") or op._opname.endswith("_like"):
+        if short_name_of(op).startswith("new_") or short_name_of(op).endswith("_like"):
             return op(
                 *pytree.tree_map_only(StoredTensor, _as_meta, args),
                 **{**kwargs, "device": kwargs.get("device") or args[0].device},
@@ -286,10 +296,10 @@ def _copied_by_rows(target: Tensor, tensor: StoredTensor) -> Tensor:
 
 def _computed(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Whatever the call writes is loaded first, so that its other operands see the same storage."""
-    given = dict(zip((item.name for item in op._schema.arguments), args, strict=False)) | kwargs
+    given = dict(zip((item.name for item in schema_of(op).arguments), args, strict=False)) | kwargs
     written = [
         tensor
-        for item in op._schema.arguments
+        for item in schema_of(op).arguments
         if (item.alias_info and item.alias_info.is_write) or item.name in _UNDECLARED_WRITES
         for tensor in pytree.tree_leaves(given.get(item.name))
         if isinstance(tensor, StoredTensor)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lastuse.internals import kernel_of
 from lastuse.ir.caches import APPEND, APPEND_IN_STORE, BLOCKWISE_ATTENTION, DROP_PAGES, PUT_IN_STORE
 from lastuse.ir.nodes import Op
 from lastuse.ir.sizes import Sizes
@@ -88,7 +89,7 @@ def _attend_natively(
     query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: Any
 ) -> tuple[Tensor, Tensor]:
     totals = query.new_empty(query.shape[:3], dtype=torch.float32)
-    attend = native.operator("lastuse.attend_totalling")._op
+    attend = kernel_of(native.operator("lastuse.attend_totalling"))
     return attend(totals, query, key, value, mask, None, scale, (0, 1, 2, 3)), totals
 
 

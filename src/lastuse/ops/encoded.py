@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lastuse.internals import kernel_of
 from lastuse.ir.fetching import ENCODED_ROW_STEP
 from lastuse.memory.encodings import Encoding, Reordered
 from lastuse.memory.mappings import outside_arena
@@ -59,7 +60,11 @@ def can_multiply(input: Tensor, parts: list[Part]) -> bool:
 
 def multiply_part(made: Tensor, input: Tensor, bias: Tensor | None, part: Part) -> None:
     """Fill a part's columns of `made`, which is contiguous."""
-    record, store, multiply = part.record, part.record.store, native.operator("lastuse.stored_product_")._op
+    record, store, multiply = (
+        part.record,
+        part.record.store,
+        kernel_of(native.operator("lastuse.stored_product_")),
+    )
     if isinstance(encoding := record.encoding, Reordered):  # the input's columns are sorted as the weight's
         order, encoding = encoding.order.expand_as(input), encoding.inner
         input = torch.gather(input, -1, order, out=outside_arena(input.shape, input.dtype))

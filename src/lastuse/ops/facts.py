@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from lastuse.internals import DispatchKey
+from lastuse.internals import DispatchKey, schema_of
 from lastuse.ir.attention import FUSED, FUSED_BACKWARD, is_drawing
 from lastuse.ir.caches import APPEND_IN_STORE, DROP_PAGES, HAND_OVER, PUT_IN_STORE
 from lastuse.ir.checks import AFTER_CHECKS, CHECK
@@ -69,9 +69,9 @@ class _Schema:
 def _schema(name: str) -> _Schema:
     op = overload(name)
     assert op is not None
-    annotated = [item for item in op._schema.arguments if item.alias_info is not None]
+    annotated = [item for item in schema_of(op).arguments if item.alias_info is not None]
     writes = tuple(item.name for item in annotated if item.alias_info and item.alias_info.is_write)
-    aliased = any(item.alias_info is not None for item in op._schema.returns)
+    aliased = any(item.alias_info is not None for item in schema_of(op).returns)
     views = tuple(item.name for item in annotated) if aliased else ()
     composite = op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd)
     return _Schema(
@@ -79,7 +79,7 @@ def _schema(name: str) -> _Schema:
         writes,
         may_return_operand=composite and not is_known(name),
         random=torch.Tag.nondeterministic_seeded in op.tags,
-        checks=not op._schema.returns and not writes,
+        checks=not schema_of(op).returns and not writes,
     )
 
 

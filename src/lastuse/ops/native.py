@@ -17,6 +17,7 @@ from torch import Tensor
 
 from lastuse.devices.cpu.kernels import kernel_library
 from lastuse.errors import ProgramError
+from lastuse.internals import kernel_of
 from lastuse.ir.nodes import Op, Var
 from lastuse.ir.sizes import Sizes
 from lastuse.passes.native.formulas import FUSED, read_in_step
@@ -57,13 +58,13 @@ def operator(name: str) -> Any:
 
 
 def fused(operands: Any, shape: Any, order: Any, formula: str) -> Any:
-    return operator(FUSED)._op(operands, shape, order, formula)
+    return kernel_of(operator(FUSED))(operands, shape, order, formula)
 
 
 def product(
     input: Tensor, weight: Tensor, bias: Tensor | None, addend: Tensor | None, activation: str
 ) -> Any:
-    return operator(PRODUCT)._op(input, weight, bias, addend, activation)
+    return kernel_of(operator(PRODUCT))(input, weight, bias, addend, activation)
 
 
 def convolve(
@@ -77,19 +78,21 @@ def convolve(
     padding: Any,
     dilation: Any,
 ) -> Any:
-    return operator(CONVOLVE)._op(input, weight, bias, addend, activation, kernel, stride, padding, dilation)
+    return kernel_of(operator(CONVOLVE))(
+        input, weight, bias, addend, activation, kernel, stride, padding, dilation
+    )
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Any, offset: Any, scale: Any, order: Any) -> Any:
-    return operator(ATTEND)._op(query, key, value, mask, offset, scale, order)
+    return kernel_of(operator(ATTEND))(query, key, value, mask, offset, scale, order)
 
 
 def max_pool(input: Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any) -> Any:
-    return operator(MAX_POOL)._op(input, kernel, stride, padding, dilation)
+    return kernel_of(operator(MAX_POOL))(input, kernel, stride, padding, dilation)
 
 
 def _overwriting(name: str) -> Callable[..., Any]:
-    return lambda self, *arguments: operator(name)._op(self, *arguments)
+    return lambda self, *arguments: kernel_of(operator(name))(self, *arguments)
 
 
 def panels(

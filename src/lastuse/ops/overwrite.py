@@ -8,6 +8,7 @@ from functools import cache
 import torch
 
 from lastuse.devices.table import device_named
+from lastuse.internals import schema_of
 from lastuse.ir.devices import Feature
 from lastuse.ir.in_place import COMMUTATIVE, PLANNED_IN_PLACE
 from lastuse.ir.nodes import Op, Var
@@ -36,9 +37,9 @@ def variant(name: str) -> str | None:
     packet = getattr(torch.ops.aten, twin, None) if name.startswith("aten.") else None
     if known is None or packet is None:
         return None
-    wanted = [(item.name, str(item.type)) for item in known._schema.arguments]
+    wanted = [(item.name, str(item.type)) for item in schema_of(known).arguments]
     for candidate in (getattr(packet, item) for item in packet.overloads()):
-        if [(item.name, str(item.type)) for item in candidate._schema.arguments] == wanted:
+        if [(item.name, str(item.type)) for item in schema_of(candidate).arguments] == wanted:
             return str(candidate)
     return None
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from lastuse.errors import UsageError
-from lastuse.internals import OpOverload, OpOverloadPacket
+from lastuse.internals import CUSTOM_OP_OVERLOAD, OpOverload, OpOverloadPacket, schema_of
 from lastuse.ops.equation import Equation, parse_equation
 
 
@@ -22,7 +22,7 @@ class Declaration:
 
 
 _declarations: dict[OpOverload, Declaration] = {}
-_version = 0
+_revision = 0
 
 
 def register_op(
@@ -37,16 +37,18 @@ def register_op(
     summed over, `*` is a dimension that must stay whole, and `...` stands for leading dimensions that
     pass through. Giving one also declares that the operator has no effects.
     """
-    global _version
+    global _revision
     overload = _overload(op)
-    tensors = [argument.name for argument in overload._schema.arguments if "Tensor" in str(argument.type)]
+    tensors = [argument.name for argument in schema_of(overload).arguments if "Tensor" in str(argument.type)]
     items = [shape_only] if isinstance(shape_only, str | int) else shape_only
     names = frozenset(_input_name(overload, item, tensors) for item in items)
-    if tiling is not None and overload._schema.is_mutable:
+    if tiling is not None and schema_of(overload).is_mutable:
         raise UsageError(f"{overload} changes its inputs, so it cannot be tiled")
-    equation = None if tiling is None else parse_equation(tiling, len(tensors), len(overload._schema.returns))
+    equation = (
+        None if tiling is None else parse_equation(tiling, len(tensors), len(schema_of(overload).returns))
+    )
     _declarations[overload] = Declaration(names, equation)
-    _version += 1
+    _revision += 1
 
 
 def declared(op: OpOverload) -> Declaration:
@@ -66,7 +68,7 @@ def declarations_text() -> str:
 
 def version() -> int:
     """Changes with every declaration, so that plans made before it are not reused."""
-    return _version
+    return _revision
 
 
 def _overload(op: Any) -> OpOverload:
@@ -75,7 +77,7 @@ def _overload(op: Any) -> OpOverload:
         name, _, overload = rest.partition(".")
         found = getattr(getattr(torch.ops, namespace), name, None) if name else None
         op = (getattr(found, overload, None) if overload else found) or op
-    op = getattr(op, "_opoverload", op)
+    op = getattr(op, CUSTOM_OP_OVERLOAD, op)
     if isinstance(op, OpOverloadPacket):
         overloads = op.overloads()
         if len(overloads) != 1:
@@ -87,7 +89,7 @@ def _overload(op: Any) -> OpOverload:
 
 
 def _input_name(op: OpOverload, item: str | int, tensors: list[str]) -> str:
-    arguments = op._schema.arguments
+    arguments = schema_of(op).arguments
     name = arguments[item].name if isinstance(item, int) and 0 <= item < len(arguments) else item
     if name not in tensors:
         raise UsageError(f"{op} has no tensor input {item!r}; its tensor inputs are {', '.join(tensors)}")

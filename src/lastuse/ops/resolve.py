@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from lastuse.errors import ProgramError
-from lastuse.internals import OpOverload
+from lastuse.internals import OpOverload, kernel_of, schema_of
 from lastuse.ir.cut import CUT
 from lastuse.ir.nodes import Argument, Name, Op
 from lastuse.ops.kernels import KERNELS
@@ -50,7 +50,7 @@ def overload(name: str) -> OpOverload | None:
 def kernel(name: str) -> Callable[..., Any]:
     """The function that runs the operator."""
     found = overload(name)
-    return found._op if found is not None else KERNELS.get(name) or SCALAR_FUNCTIONS[name]
+    return kernel_of(found) if found is not None else KERNELS.get(name) or SCALAR_FUNCTIONS[name]
 
 
 @cache
@@ -68,7 +68,7 @@ def arguments(op: Op) -> dict[str, Argument]:
 def argument_names(name: str) -> tuple[str, ...]:
     found = overload(name)
     if found is not None:
-        return tuple(argument.name for argument in found._schema.arguments)
+        return tuple(argument.name for argument in schema_of(found).arguments)
     return (
         () if name in SCALAR_FUNCTIONS or name == CUT else tuple(inspect.signature(kernel(name)).parameters)
     )
@@ -79,7 +79,7 @@ def defaults(name: str) -> dict[str, Any]:
     """Those of an operator's keyword arguments, which a call may leave out."""
     found = overload(name)
     return (
-        {item.name: item.default_value for item in found._schema.arguments if item.kwarg_only}
+        {item.name: item.default_value for item in schema_of(found).arguments if item.kwarg_only}
         if found
         else {}
     )

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from lastuse.internals import OpOverload
+from lastuse.internals import OpOverload, overload_name_of, schema_of
 from lastuse.ops.registry import declared
 
 # Other backends may differ: some find a pooling window's maximum again instead of using the indices.
@@ -35,9 +35,9 @@ def rule_for(op: OpOverload) -> Rule | None:
     """The table's rule for one overload. Overloads that write to an argument have none."""
     if op.namespace != "aten":
         return None
-    name = op._schema.name.removeprefix("aten::")
-    rule = RULES.get(f"{name}.{op._overloadname}") or RULES.get(name)
-    return None if rule is None or op._schema.is_mutable else rule
+    name = schema_of(op).name.removeprefix("aten::")
+    rule = RULES.get(f"{name}.{overload_name_of(op)}") or RULES.get(name)
+    return None if rule is None or schema_of(op).is_mutable else rule
 
 
 def _always(name: str, operators: str) -> dict[str, Rule]:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lastuse.internals import grouped_mm
+from lastuse.internals import grouped_mm, kernel_of
 from lastuse.memory import access, ahead, offloading
 from lastuse.memory.experts import expert_at
 from lastuse.memory.ledger import HOST_LEDGER
@@ -157,7 +157,9 @@ class _Product:
     def _multiply(self, made: Tensor, input: Tensor, block: Tensor, bias: Tensor | None, adds: bool) -> None:
         """`made` is contiguous."""
         if self._natively:
-            native.operator(f"{native.PRODUCT}_")._op(made, input, block, bias, made if adds else None, "")
+            kernel_of(native.operator(f"{native.PRODUCT}_"))(
+                made, input, block, bias, made if adds else None, ""
+            )
         elif made.numel():
             rows = made.view(-1, made.size(-1))
             rows.addmm_(input.reshape(len(rows), -1), block.t(), beta=int(adds))

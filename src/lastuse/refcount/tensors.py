@@ -10,7 +10,15 @@ import torch
 from torch import Tensor
 
 from lastuse.errors import ProgramError
-from lastuse.internals import DispatchKey, DispatchKeySet, excluded_keys, excluding, storage_holders
+from lastuse.internals import (
+    DispatchKey,
+    DispatchKeySet,
+    body_address,
+    excluded_keys,
+    excluding,
+    storage_holders,
+    tensor_holders,
+)
 from lastuse.ops.resolve import name_of
 
 # Below this many elements, proving that a tensor is unique takes longer than allocating another.
@@ -61,8 +69,8 @@ def _references(args: list[Any]) -> tuple[int, int, int]:
     storage = args[0].untyped_storage()
     return (
         in_python,
-        args[0]._use_count(),
-        storage_holders(storage._cdata) + sys.getrefcount(storage),
+        tensor_holders(args[0]),
+        storage_holders(body_address(storage)) + sys.getrefcount(storage),
     )
 
 

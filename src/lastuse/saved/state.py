@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from lastuse.capture.survey import is_ordinary
 from lastuse.checkpoints.reading import DTYPES
 from lastuse.errors import CaptureError, UsageError
+from lastuse.internals import buffers_of, parameters_of, storage_id, submodules_of, unsaved_buffers_of
 from lastuse.ir.nodes import Name
 from lastuse.memory import offloading
 from lastuse.memory.access import is_encoded, ordinary, read
@@ -46,7 +47,7 @@ def encode_tensors(tensors: Sequence[Tensor], model: Any) -> tuple[list[Any], di
         if not is_ordinary(tensor := given.resolve_conj().resolve_neg()):
             raise UsageError(f"the model holds a {type(tensor).__name__}; only ordinary tensors can be saved")
         plain, known_as = ordinary(tensor), names.get(id(tensor)) or {f"{_UNNAMED}{position}": False}
-        storage = plain._source if isinstance(plain, StoredTensor) else plain.untyped_storage()._cdata
+        storage: Hashable = plain._source if isinstance(plain, StoredTensor) else storage_id(plain)
         sharing.setdefault(storage, []).append(plain)
         keys.setdefault(storage, next(iter(known_as)))
         described.append(
@@ -91,9 +92,9 @@ def _names_in(model: Any) -> dict[int, dict[str, bool]]:
     """For each tensor, by `id`, its names and whether `state_dict` has each."""
     found: dict[int, dict[str, bool]] = {}
     for path, module in model.named_modules(remove_duplicate=False) if isinstance(model, nn.Module) else ():
-        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+        for name, tensor in (*parameters_of(module).items(), *buffers_of(module).items()):
             if not name.startswith(_UNNAMED):
-                persistent = name not in module._non_persistent_buffers_set
+                persistent = name not in unsaved_buffers_of(module)
                 found.setdefault(id(tensor), {})[f"{path}.{name}".lstrip(".")] = persistent
     return found
 
@@ -135,7 +136,7 @@ def _view(flat: Tensor, dtype: torch.dtype, view: Geometry) -> Tensor:
 
 def _submodule(model: nn.Module, path: str) -> nn.Module:
     for name in path.split(".") if path else ():
-        if name not in model._modules:
+        if name not in submodules_of(model):
             model.add_module(name, Restored())
         model = model.get_submodule(name)
     return model

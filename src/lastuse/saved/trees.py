@@ -15,11 +15,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree
 
 from lastuse.capture.specs import Array, Instance, Leaf, Node, Number, Pairs, Same, Slice, Spec, Tuple, Value
 from lastuse.capture.trees import Flattened, Rebuilt, is_plain_class
 from lastuse.errors import UsageError
+from lastuse.internals import pytree
 from lastuse.ir.nodes import Name
 from lastuse.ops.resolve import constant, name_of
 
@@ -169,7 +169,7 @@ def _decode_class(data: Any, is_tuple: bool) -> type:
     module, name, base, fields = data
     if is_tuple != (base == "tuple"):
         raise ValueError(f"{name} is not a {base}")
-    for cls in (*_BUILT_IN, *_pytree.SUPPORTED_NODES):
+    for cls in (*_BUILT_IN, *pytree.SUPPORTED_NODES):
         if (
             isinstance(cls, type)
             and cls.__qualname__ == name

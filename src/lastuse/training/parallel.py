@@ -10,6 +10,7 @@ import torch.distributed as distributed
 from torch import Tensor, nn
 
 from lastuse.errors import UsageError
+from lastuse.internals import DDP_IGNORED
 from lastuse.memory.gradients import in_memory_order
 
 MOST_BUCKET_BYTES = 25 << 20
@@ -64,7 +65,7 @@ class Replicas:
                 item.copy_(part.view(item.shape))
 
     def _common(self, tensors: Iterable[Tensor]) -> list[Tensor]:
-        model, names = self._model, set(getattr(self._model, "_ddp_params_and_buffers_to_ignore", ()))
+        model, names = self._model, set(getattr(self._model, DDP_IGNORED, ()))
         named = (
             *model.named_parameters(remove_duplicate=False),
             *model.named_buffers(remove_duplicate=False),

@@ -20,7 +20,7 @@ from lastuse.compiled.module import unwrapped
 from lastuse.compiled.parts import Failures, NotCaptured, refuse_communication
 from lastuse.devices.cpu import arena
 from lastuse.errors import BudgetError, CaptureError, CheckFailed, LossError, UnsupportedCall, UsageError
-from lastuse.internals import no_autocast
+from lastuse.internals import has_gradient_hooks, no_autocast
 from lastuse.jit.call import BoundCall
 from lastuse.jit.dispatcher import Dispatcher
 from lastuse.jit.dropped import check_step
@@ -283,7 +283,7 @@ def _check_trainable(tensor: Tensor, name: str) -> None:
         raise UnsupportedCall(
             f"{name} is the result of other operations, into which a planned step cannot go back; detach it"
         )
-    if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+    if has_gradient_hooks(tensor):
         raise CaptureError(f"{name} has a gradient hook, which a planned step would skip; remove it")
     if tensor.grad is not None and tensor.grad.layout != torch.strided:
         raise UnsupportedCall(f"{name} has a sparse gradient, which a planned step cannot add to")

@@ -13,11 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, optim
-from torch.optim import optimizer as base
 
 from lastuse.devices.table import device_named
 from lastuse.differentiable.deferred import before_step
-from lastuse.internals import step_hooks
+from lastuse.internals import GLOBAL_STEP_HOOKS, WRAPPED_BY_SCHEDULER, step_hooks
 from lastuse.ir.devices import is_host
 from lastuse.jit.context import tensor_bytes
 from lastuse.memory import link, offloading, scratch, spilling, staging
@@ -72,17 +71,13 @@ class Updater:
     @property
     def is_separable(self) -> bool:
         """Whether its step is torch's own, which works on each parameter by itself."""
-        patched = "step" in vars(self.optimizer) and not hasattr(self.optimizer.step, "_wrapped_by_lr_sched")
+        patched = "step" in vars(self.optimizer) and not hasattr(self.optimizer.step, WRAPPED_BY_SCHEDULER)
         return self._kind in _BY_PARAMETER and not patched
 
     @property
     def is_hooked(self) -> bool:
         """The user's hooks may look at all gradients together, so no update may come before the step."""
-        hooks = (
-            *step_hooks(self.optimizer),
-            base._global_optimizer_pre_hooks,
-            base._global_optimizer_post_hooks,
-        )
+        hooks = (*step_hooks(self.optimizer), *GLOBAL_STEP_HOOKS)
         modules = [getattr(hook, "__module__", None) or "" for group in hooks for hook in group.values()]
         return not all(name.startswith("lastuse.") for name in modules)
 

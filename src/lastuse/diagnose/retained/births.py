@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from torch import UntypedStorage
 
 from lastuse.diagnose.retained.references import every_storage
+from lastuse.internals import body_address
 from lastuse.support.user_code import UNKNOWN_LINE, user_line
 
 
@@ -65,10 +66,10 @@ class Births:
         self._trends: defaultdict[str, Trend] = defaultdict(Trend)
         self._counts: Counter[str] = Counter()
         self._sizes: Counter[str] = Counter()
-        self._old = {storage._cdata: weakref.ref(storage) for storage in every_storage()}
+        self._old = {body_address(storage): weakref.ref(storage) for storage in every_storage()}
 
     def add(self, storage: UntypedStorage, source: str | None = None) -> None:
-        key = storage._cdata
+        key = body_address(storage)
         if key in self.alive or (key in self._old and self._old[key]() is storage):
             return
         watcher = weakref.ref(storage, lambda _: self._remove(key))

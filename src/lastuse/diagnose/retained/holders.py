@@ -24,6 +24,7 @@ from lastuse.diagnose.retained.references import (
     viewed_bytes,
 )
 from lastuse.diagnose.tensors import is_tensor, tensors_in
+from lastuse.internals import BUFFERS, PARAMETERS
 from lastuse.support.user_code import Origin, namespace_origin, origin_of
 
 
@@ -107,7 +108,7 @@ class Heap:
                 if self._is_named(value):
                     state += tensors_in(vars(value).get("param_groups"))
             elif self._is_named(value):
-                state += tensors_in([vars(value).get("_parameters"), vars(value).get("_buffers")])
+                state += tensors_in([vars(value).get(PARAMETERS), vars(value).get(BUFFERS)])
         return set(storage_keys(state))
 
     def _is_named(self, value: Any) -> bool:

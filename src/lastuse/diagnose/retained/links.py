@@ -9,10 +9,10 @@ from types import CellType, FrameType, FunctionType, GeneratorType, MemberDescri
 from typing import Any
 
 from lastuse.diagnose.retained.references import native_links, variables_of
+from lastuse.internals import REGISTRIES
 
 ANY_ITEM = "[*]"
 
-_MODULE_TABLES = frozenset({"_modules", "_parameters", "_buffers"})
 _BUILT_IN_ATTRIBUTES = frozenset(
     {"__traceback__", "__context__", "__cause__", "args", "tb_frame", "tb_next", "f_back", "base"}
     | {"__defaults__", "__kwdefaults__", "__self__", "__func__", "__class__"}
@@ -58,9 +58,9 @@ def _is_namespace(table: Any, owner: Any) -> bool:
     if issubclass(type(owner), type):
         return "__module__" in table or "__doc__" in table
     if type(owner) is dict:
-        return any(owner.get(name) is table for name in _MODULE_TABLES)
+        return any(owner.get(name) is table for name in REGISTRIES)
     attributes = _attributes(owner)
-    return table is attributes or any(attributes.get(name) is table for name in _MODULE_TABLES)
+    return table is attributes or any(attributes.get(name) is table for name in REGISTRIES)
 
 
 def _attributes(owner: Any) -> dict[str, Any]:
@@ -72,7 +72,7 @@ def _attributes(owner: Any) -> dict[str, Any]:
 
 
 def _attribute(name: object) -> str:
-    return "" if name in _MODULE_TABLES else f".{name}"
+    return "" if name in REGISTRIES else f".{name}"
 
 
 def _key_of(items: Iterable[tuple[Any, Any]], target: Any) -> Any:

@@ -13,6 +13,7 @@ import numpy
 from torch import Tensor, UntypedStorage, strided
 
 from lastuse.diagnose.tensors import is_node_type, is_tensor, next_nodes, node_of, saved_by, storages_of
+from lastuse.internals import base_of, body_address, gradient_hook_table
 
 ATOMS = frozenset({str, bytes, int, float, complex, bool, type(None), CodeType})
 HOOK_LINK = "<packed by a saved-tensor hook>"
@@ -33,8 +34,8 @@ def python_referents(value: Any) -> list[Any]:
 def native_links(value: Any) -> Iterator[tuple[str, Any]]:
     """What a tensor or a node refers to from C++, each with the text of the link."""
     if is_tensor(value):
-        links = [(".grad_fn", node_of(value)), ("._base", value._base), (".grad", gradient_of(value))]
-        links.append(("._backward_hooks", value._backward_hooks))
+        links = [(".grad_fn", node_of(value)), ("._base", base_of(value)), (".grad", gradient_of(value))]
+        links.append(("._backward_hooks", gradient_hook_table(value)))
         yield from (link for link in links if link[1] is not None)
     elif is_node_type(type(value)):
         for saved in saved_by(value):
@@ -95,7 +96,7 @@ def with_graphs(starts: Iterable[Any]) -> dict[int, Any]:
 
 def storage_keys(values: Iterable[Any]) -> list[int]:
     """The key of each storage among the values, once, in the order met."""
-    return list({storage._cdata: None for value in values for storage in own_storages(value)})
+    return list({body_address(storage): None for value in values for storage in own_storages(value)})
 
 
 def viewed_bytes(values: Iterable[Any]) -> dict[int, int]:
@@ -105,7 +106,7 @@ def viewed_bytes(values: Iterable[Any]) -> dict[int, int]:
         for storage in own_storages(value):
             is_strided = is_tensor(value) and value.layout == strided
             size = value.numel() * value.element_size() if is_strided else storage.nbytes()
-            viewed[storage._cdata] = viewed.get(storage._cdata, 0) + size
+            viewed[body_address(storage)] = viewed.get(body_address(storage), 0) + size
     return viewed
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
+from torch.autograd.function import BackwardCFunction
 
 from lastuse.diagnose.observer import Patch
 from lastuse.diagnose.unread.recorder import GENERATED_PREFIX, METADATA_KEY, Recorder
@@ -33,7 +33,7 @@ def _by_parameter(function: Any, args: Sequence[Any]) -> dict[str, object]:
         parameters = list(inspect.signature(function.forward).parameters.values())
     except (TypeError, ValueError):
         parameters = []
-    takes_ctx = function.setup_context is _SingleLevelFunction.setup_context
+    takes_ctx = function.setup_context is torch.autograd.Function.setup_context
     names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD][takes_ctx:]
     names += [f"input_{index}" for index in range(len(names), len(args))]
     return dict(zip(names, args, strict=False))

@@ -17,6 +17,7 @@ from torch.nn import Parameter
 
 from lastuse.diagnose.tensors import node_of
 from lastuse.diagnose.unread.evidence import Evidence, Fault, Owner, Site, Use
+from lastuse.internals import base_of
 
 _MOST_SPANS = 20_000
 
@@ -32,7 +33,7 @@ class Role(IntEnum):
 
 def role_of(tensor: Tensor, otherwise: Role) -> Role:
     """Say whether a tensor is a weight, and else give it the role `otherwise`."""
-    base = tensor if tensor._base is None else tensor._base
+    base = tensor if base_of(tensor) is None else base_of(tensor)
     if node_of(base) is not None:
         return Role.ACTIVATION
     return Role.WEIGHT if base.requires_grad or isinstance(base, Parameter) else otherwise

@@ -15,7 +15,7 @@ from lastuse.diagnose.tensors import Node, storage_of
 from lastuse.diagnose.unread.evidence import Site, Use
 from lastuse.diagnose.unread.ledger import Ledger, Role, Save
 from lastuse.diagnose.unread.reads import OperatorRunner, ReadTracker
-from lastuse.internals import is_tracing, keeps_graph, never_compiled
+from lastuse.internals import body_address, is_tracing, keeps_graph, never_compiled
 
 
 class NodeRecord:
@@ -37,7 +37,7 @@ class NodeRecord:
     def add(self, site: Site, tensor: Tensor, role: Role, freed_by_backward: bool) -> None:
         storage = storage_of(tensor)
         if storage is not None:
-            save = Save(site, storage._cdata, weakref.ref(self), self._ledger.clock, freed_by_backward)
+            save = Save(site, body_address(storage), weakref.ref(self), self._ledger.clock, freed_by_backward)
             self._saves.append(save)
             self._ledger.add(storage, role, save)
 

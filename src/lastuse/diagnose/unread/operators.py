@@ -10,7 +10,7 @@ from lastuse.diagnose.unread.evidence import Evidence, Fault, Owner, Site, Use
 from lastuse.diagnose.unread.layers import for_native_kernel, for_python_kernel
 from lastuse.diagnose.unread.ledger import Role, role_of
 from lastuse.diagnose.unread.reads import ReadTracker, by_name, storage_keys
-from lastuse.internals import DisableTorchFunction, DispatchKeySet, OpOverload, python_backend
+from lastuse.internals import DisableTorchFunction, DispatchKeySet, OpOverload, body_address, python_backend
 from lastuse.ops.registry import declared
 from lastuse.support.user_code import user_line
 
@@ -74,4 +74,6 @@ class OperatorAudit:
 
 def _bytes_beside_weights(value: object) -> int:
     storages = [storage_of(t) for t in tensors_in(value) if role_of(t, Role.INPUT) is not Role.WEIGHT]
-    return sum({storage._cdata: storage.nbytes() for storage in storages if storage is not None}.values())
+    return sum(
+        {body_address(storage): storage.nbytes() for storage in storages if storage is not None}.values()
+    )

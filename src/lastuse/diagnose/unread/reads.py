@@ -21,16 +21,21 @@ from lastuse.diagnose.tensors import is_wrapper, storage_of, tensors_in
 from lastuse.diagnose.unread.evidence import Use
 from lastuse.diagnose.unread.layers import for_native_kernel
 from lastuse.internals import (
+    TO_DLPACK,
+    TYPED_STORAGE,
     DisableTorchFunction,
     OpOverload,
     OpOverloadPacket,
     TorchDispatchMode,
+    body_address,
     dispatch_modes,
     never_compiled,
     pop_dispatch_mode,
     pop_function_mode,
     push_dispatch_mode,
     push_function_mode,
+    qualified_name_of,
+    schema_of,
 )
 from lastuse.ops.shape_only import DEVICES, shape_only_inputs
 from lastuse.support.user_code import Origin, origin_of
@@ -42,7 +47,7 @@ _TORCH_NAMESPACES = frozenset({"aten", "prim", "prims", "profiler", "mkldnn", "q
 
 # Functions that reach data without an operator, or with none but a view.
 _RAW_READERS = frozenset(
-    {"numpy", "tolist", "data_ptr", "const_data_ptr", "untyped_storage", "storage", "_typed_storage"}
+    {"numpy", "tolist", "data_ptr", "const_data_ptr", "untyped_storage", "storage", TYPED_STORAGE}
     | {"tensor", "as_tensor", "asarray", "apply_", "map_", "map2_"}
     | {"__array__", "__dlpack__", "__reduce_ex__", "__deepcopy__", "__repr__", "__format__", "__set__"}
 )
@@ -58,7 +63,7 @@ _FACT_READERS = frozenset(
 def is_custom(function: object) -> bool:
     """Whether a function is an operator from outside torch."""
     if isinstance(function, OpOverloadPacket):
-        return function._qualified_op_name.partition("::")[0] not in _TORCH_NAMESPACES
+        return qualified_name_of(function).partition("::")[0] not in _TORCH_NAMESPACES
     return isinstance(function, OpOverload) and function.namespace not in _TORCH_NAMESPACES
 
 
@@ -69,12 +74,17 @@ def is_watching() -> bool:
 
 def by_name(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments of a call by their names in the operator's schema."""
-    return {**dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)), **kwargs}
+    return {
+        **dict(zip((argument.name for argument in schema_of(op).arguments), args, strict=False)),
+        **kwargs,
+    }
 
 
 def storage_keys(value: object) -> list[int]:
     """The key of the storage of each tensor in a value."""
-    return [storage._cdata for tensor in tensors_in(value) if (storage := storage_of(tensor)) is not None]
+    return [
+        body_address(storage) for tensor in tensors_in(value) if (storage := storage_of(tensor)) is not None
+    ]
 
 
 class ReadTracker:
@@ -103,7 +113,7 @@ class ReadTracker:
         shape_only = shape_only_inputs(op, arguments)
         for name, value in arguments.items():
             known = name in shape_only and all(t.device.type in DEVICES for t in tensors_in(value))
-            viewed = op.is_view and op.namespace == "aten" and name == op._schema.arguments[0].name
+            viewed = op.is_view and op.namespace == "aten" and name == schema_of(op).arguments[0].name
             self.note(storage_keys(value), Use.SHAPE if known or viewed else Use.DATA)
 
     def note_result(self, result: object) -> None:
@@ -213,6 +223,6 @@ class _NativeCalls:
         if issubclass(type(function.__self__), torch.Tensor | dict | list | tuple | set | str | type):
             return
         is_known = origin_of(module) is Origin.MACHINERY or module.startswith("numpy")
-        if function.__name__ == "_to_dlpack" or not is_known:
+        if function.__name__ == TO_DLPACK or not is_known:
             for watch in self._watches:
                 watch.blind_spot = f"the native function {module}.{function.__name__}"

@@ -28,11 +28,16 @@ from lastuse.diagnose.unread.nodes import NodeRecord
 from lastuse.diagnose.unread.operators import OperatorAudit
 from lastuse.diagnose.unread.reads import ReadTracker, by_name, is_custom, is_watching, storage_keys
 from lastuse.internals import (
+    CHECKPOINT_INPUTS_NODE,
     DisableTorchFunction,
     OpOverloadPacket,
+    base_of,
+    body_address,
+    function_class_of,
     function_modes,
     next_sequence_number,
     running_backward_id,
+    sequence_number_of,
 )
 from lastuse.support.user_code import user_line
 
@@ -47,7 +52,6 @@ _UNWATCHED_NODES = frozenset(
     | {"MaxBackward1", "MinBackward1", "MedianBackward0", "NanmedianBackward0"}
 )
 # These nodes do not show what they save.
-_CHECKPOINT_INPUTS = "_NoopSaveInputsBackward"  # torch 2.11's, whose tensors other nodes' backward reads
 _OPAQUE_NODES = frozenset({"CopySlices", "CppFunction"})
 
 
@@ -96,13 +100,13 @@ class Recorder(Observer):
         while stack:
             node = stack.pop()
             following = [] if node is None else next_nodes(node)
-            if following and node._sequence_nr() >= first and METADATA_KEY not in node.metadata:
+            if following and sequence_number_of(node) >= first and METADATA_KEY not in node.metadata:
                 yield node
                 stack += following
 
     def _record_node(self, node: Node, call: _ForwardCall) -> NodeRecord | None:
         saved = list(saved_by(node))
-        if type(node).__name__ == _CHECKPOINT_INPUTS or not self._can_see(node, saved):
+        if type(node).__name__ == CHECKPOINT_INPUTS_NODE or not self._can_see(node, saved):
             return None
         name, owner, scope = _identify(node, call.source)
         watched = owner is Owner.FUNCTION or not (is_function(node) or name in _UNWATCHED_NODES)
@@ -159,7 +163,7 @@ def _identity(tensor: Tensor) -> object:
     return (
         id(tensor)
         if storage is None or tensor.is_nested
-        else (storage._cdata, tensor.storage_offset(), tensor.shape)
+        else (body_address(storage), tensor.storage_offset(), tensor.shape)
     )
 
 
@@ -170,7 +174,7 @@ def _identify(node: Node, source: str) -> tuple[str, Owner, str]:
         # A frozen convolution reads less than a trained one, even on the same line.
         needed = [following is not None for following in next_nodes(node)]
         return name, Owner.TORCH, f"{name} {source} {needed}"
-    function = node._forward_cls
+    function = function_class_of(node)
     is_torchs = function.__module__.startswith("torch.") and not function.__name__.startswith(
         GENERATED_PREFIX
     )
@@ -188,7 +192,9 @@ def _kept_tensors(node: Node, saved: list[Saved], call: _ForwardCall) -> Iterato
         for tensor in tensors_in(item.value):
             if is_function(node):
                 yield call.name_of(tensor) or item.name, tensor, True
-            elif tensor.dim() and not isinstance(tensor if tensor._base is None else tensor._base, Parameter):
+            elif tensor.dim() and not isinstance(
+                tensor if base_of(tensor) is None else base_of(tensor), Parameter
+            ):
                 yield item.name, tensor, True
     if is_function(node):
         for attribute, value in vars(node).items():

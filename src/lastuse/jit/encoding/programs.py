@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lastuse.errors import ProgramError
-from lastuse.internals import OpOverload, defining_module, has_kernel
+from lastuse.internals import OpOverload, defining_module, has_kernel, short_name_of
 from lastuse.ir.nodes import Block, Function, Op, Source, Var, map_variables
 from lastuse.ir.parser import parse_function
 from lastuse.ir.printer import function_text, type_text
@@ -93,7 +93,7 @@ def _is_harmless(op: OpOverload) -> bool:
     namespaces have operators that load files and talk to other processes.
     """
     if op.namespace == "aten":
-        return has_kernel(op) and op._opname not in _REACHING
+        return has_kernel(op) and short_name_of(op) not in _REACHING
     if op.namespace == "prims" or registry.is_declared(op):
         return True
     return (defining_module(op) or "torch").split(".")[0] != "torch"

@@ -7,6 +7,7 @@ from functools import cache
 
 import torch
 
+from lastuse.internals import schema_of
 from lastuse.ir.nodes import Op
 from lastuse.ir.operators import SUM, Axis
 from lastuse.ir.types import TensorType
@@ -38,7 +39,7 @@ _SOMETIMES_COPY = frozenset({"einsum", "positive", "conj_physical"})
 @cache
 def rule_for(name: str) -> Rule | None:
     found = overload(name)
-    if found is not None and found._schema.is_mutable:
+    if found is not None and schema_of(found).is_mutable:
         return None
     listed = RULES.get(name.removeprefix("aten.")) or RULES.get(base_name(name))
     listed = listed or RULES.get(base_name(name).removesuffix("_copy"))  # a view's copy is cut as the view is
@@ -56,7 +57,7 @@ def lacks_rule(op: Op) -> bool:
     found = overload(op.name)
     if found is None or found.is_view or "_unsafe_view" in op.name or declared(found).tiling is not None:
         return False
-    plain = variant(op.name) if found._schema.is_mutable else op.name
+    plain = variant(op.name) if schema_of(found).is_mutable else op.name
     return base_name(op.name) not in RULES and (plain is None or rule_for(plain) is None)
 
 
@@ -91,7 +92,7 @@ def _known_arguments(chosen: Rule) -> set[str]:
 def _declared_axes(call: KernelCall, equation: Equation) -> Iterator[Axis]:
     found = overload(call.op.name)
     assert found is not None
-    names = [item.name for item in found._schema.arguments if "Tensor" in str(item.type)]
+    names = [item.name for item in schema_of(found).arguments if "Tensor" in str(item.type)]
     given = {name: term for name, term in zip(names, equation.inputs, strict=True) if call[name] is not None}
     types = [getattr(item, "type", None) for item in (*map(call.given.get, given), *call.op.results)]
     tensors = [item for item in types if isinstance(item, TensorType)]
