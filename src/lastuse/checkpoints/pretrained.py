@@ -35,7 +35,7 @@ _SHOWN = 3
 def from_pretrained(name_or_folder: str | os.PathLike[str], cls: Any = None, **options: Any) -> Any:
     """A model of transformers, peft or diffusers, or a pipeline, whose weights are still in their files.
 
-    See `docs/memory.md`.
+    See `docs/checkpoints.md`.
     """
     name = os.fspath(name_or_folder)
     for option in _READ_EVERYTHING:

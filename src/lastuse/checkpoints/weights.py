@@ -50,7 +50,7 @@ class _Held(NamedTuple):
 
 
 def map_weights(model: Model, path: str | os.PathLike[str], key: str | None = None) -> Model:
-    """Give `model` the weights of a checkpoint, which stay in their files. See `docs/memory.md`."""
+    """Give `model` the weights of a checkpoint, which stay in their files. See `docs/checkpoints.md`."""
     if not isinstance(model, nn.Module):
         raise UsageError(f"map_weights needs an nn.Module, not a {type(model).__name__}")
     if not isinstance(key, str | None):

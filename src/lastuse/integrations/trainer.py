@@ -33,7 +33,7 @@ _FIXED = ("accelerator",)
 
 
 class Trainer(transformers.Trainer):
-    """`transformers.Trainer`, with the options of `lastuse.train_step`. See `docs/integrations.md`."""
+    """`transformers.Trainer`, with the options of `lastuse.train_step`. See `docs/training.md`."""
 
     def __init__(
         self,
