@@ -1,4 +1,4 @@
-"""Ways to run a program whose releases have been placed.
+"""The engines, each of which runs a program whose releases have been placed.
 
 An engine turns a program into a runner, as `ir.runner` defines one.
 All engines work on the objects of `refcount.objects`, and call each other's functions through `Code`.
@@ -24,6 +24,7 @@ ENGINES = ("auto", "interp", "vm", "aot")
 
 
 def check_engine(engine: object) -> None:
+    """Raise `UsageError` unless this is the name of an engine."""
     if engine not in ENGINES:
         raise UsageError(f"there is no engine {engine!r}; choose from {', '.join(ENGINES)}")
 
@@ -37,7 +38,10 @@ def load(linker: Linker, engine: str) -> Code:
 
 
 def listing(program: Program, engine: str) -> str:
-    """What `vm` or `aot` makes of a program, for reading. Externs need not be supplied."""
+    """Return a program's bytecode (`vm`) or Python source (`aot`), for reading.
+
+    Externs need not be supplied.
+    """
     from lastuse.engines import aot, bytecode
     from lastuse.engines.linker import Linker
 
@@ -47,7 +51,10 @@ def listing(program: Program, engine: str) -> str:
 
 
 def build_runner(program: Program, engine: str) -> Runner:
-    """An error in a flat program passes as the kernel raised it. In any other it is a `ProgramError`."""
+    """Load a program into an engine, and return its runner.
+
+    An error in a flat program passes as the kernel raised it. In any other it is a `ProgramError`.
+    """
     from lastuse.engines.linker import Linker
     from lastuse.refcount.calls import enter, forget_frames
     from lastuse.refcount.turns import TURN

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lastuse.engines.linker import Linker, Path
-from lastuse.engines.python_source import Line, compile_lines
+from lastuse.engines.python_source import SourceLine, compile_lines
 from lastuse.ir.checker import size_bindings
 from lastuse.ir.nodes import Argument, Block, Function, Op, Var
 from lastuse.ir.ownership import CALLS, Counting, counting, handed_on, is_owned, tail_operations
@@ -28,6 +28,7 @@ _OPERATORS = {f"py.{name}": sign for name, sign in zip(*[iter(_SIGNS.split())] *
 
 
 def load(linker: Linker) -> None:
+    """Generate and compile Python for each function, and make that its entry point."""
     for name, function in linker.program.functions.items():
         writer = _Writer(function, linker)
         exec(compile_lines(writer.lines), writer.namespace)
@@ -35,7 +36,7 @@ def load(linker: Linker) -> None:
 
 
 def source_text(linker: Linker) -> str:
-    """The generated code, for reading."""
+    """Return the generated code, for reading."""
     parts = []
     for name, function in linker.program.functions.items():
         lines = _Writer(function, linker).lines
@@ -52,7 +53,7 @@ class _Writer:
     def __init__(self, function: Function, linker: Linker) -> None:
         self.function, self.linker = function, linker
         self.namespace: dict[str, Any] = dict(_RUNTIME)
-        self.lines: list[Line] = []
+        self.lines: list[SourceLine] = []
         self._names: dict[Var, str] = {}
         self._constants: dict[int, str] = {}
         self._numbers = {op: number for number, op in enumerate(function.body.walk())}
@@ -78,7 +79,7 @@ class _Writer:
         self.namespace["_unwind"] = _Unwinder(owned, [line.op for line in self.lines])
 
     def _write(self, indent: int, *statements: str) -> None:
-        self.lines.append(Line(indent, "; ".join(filter(None, statements)) or "pass", self._op_now))
+        self.lines.append(SourceLine(indent, "; ".join(filter(None, statements)) or "pass", self._op_now))
 
     def _ops(self, block: Block, indent: int) -> None:
         for name, (var, dim) in size_bindings(block.params).items():
@@ -145,7 +146,7 @@ class _Writer:
         self._branch(op, [f"if {self._text(op.args[0])}:", "else:"], indent, indent + 1)
 
     def _write_match(self, op: Op, indent: int) -> None:
-        """With Python's `match`, whose cases do not nest as a chain of `elif` does."""
+        """Emit Python's `match`, whose cases do not nest as a chain of `elif` does."""
         value = self._text(op.args[0])
         guards = [
             " and ".join(

@@ -1,4 +1,4 @@
-"""The quickest way to start each kernel of a program, whose kernels are often small."""
+"""The Python callables with the least overhead for the kernels of a text program, which are often small."""
 
 from __future__ import annotations
 
@@ -31,7 +31,11 @@ _BINDINGS: dict[str, Callable[..., Any]] = {
 
 
 def program_kernel(op: Op) -> Callable[..., Any]:
-    """A binding wants a tensor, or a list of them, as its first argument, and by position."""
+    """Return the quickest callable for a kernel.
+
+    A method or function of torch is used only if the first argument is a tensor or a list, passed by
+    position.
+    """
     first = op.args[0] if op.args else None
     if op.name in _BINDINGS and (
         isinstance(first, tuple) or (isinstance(first, Var) and is_tensor(first.type))

@@ -60,10 +60,12 @@ class Bytecode:
 
 
 def assemble(function: Function, linker: Linker) -> Bytecode:
+    """Translate a function into bytecode."""
     return _Assembler(function, linker).bytecode()
 
 
 def disassemble(linker: Linker) -> str:
+    """Print the bytecode of each function of the linker's program."""
     lines = []
     for name, function in linker.program.functions.items():
         assembler = _Assembler(function, linker)
@@ -169,7 +171,7 @@ class _Assembler:
         return tuple([self._source(argument) for argument in arguments])
 
     def _source(self, argument: Argument) -> int:
-        if isinstance(argument, Var | _Slot):
+        if isinstance(argument, Var | _Temporary):
             return self._register(argument)
         if is_symbolic(argument):
             return self._size(argument)
@@ -194,15 +196,15 @@ class _Assembler:
         names = sorted(symbols_of(size))
         helper = _Helper(str(size), lambda values: evaluate(size, dict(zip(names, values, strict=True))))
         target = self._register(object())
-        self._emit(Opcode.PRIMITIVE, target, map(_Slot, names), detail=helper)
+        self._emit(Opcode.PRIMITIVE, target, map(_Temporary, names), detail=helper)
         return target
 
     def _ops(self, block: Block) -> None:
         for name, (var, dim) in size_bindings(block.params).items():
             if dim is None:
-                self._emit(Opcode.MOVE, self._register(_Slot(name)), [var])
+                self._emit(Opcode.MOVE, self._register(_Temporary(name)), [var])
             else:
-                self._emit(Opcode.PRIMITIVE, self._register(_Slot(name)), [var, dim], detail=_DIMENSION)
+                self._emit(Opcode.PRIMITIVE, self._register(_Temporary(name)), [var, dim], detail=_DIMENSION)
         for op in block.ops:
             self._op_now = op
             self._op(op)
@@ -248,7 +250,7 @@ class _Assembler:
 
     def _for(self, op: Op) -> None:
         index, count = op.blocks[0].params
-        more = _Slot(op)
+        more = _Temporary(op)
         self._emit(Opcode.MOVE, self._register(index), [0])
         start = len(self._code.instructions)
         self._emit(Opcode.PRIMITIVE, self._register(more), [index, op.args[0]], detail=_BELOW)
@@ -295,7 +297,7 @@ class _Assembler:
 
 
 @dataclass(frozen=True)
-class _Slot:
+class _Temporary:
     """The name of a register that is no variable's: a symbol's, or a loop's own."""
 
     key: object

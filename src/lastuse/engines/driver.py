@@ -1,4 +1,4 @@
-"""Describe a flat program to the driver in `cpp/program.h`, which then runs it without Python.
+"""The translation of a flat program for the native driver in `cpp/program.h`, which runs it without Python.
 
 Each variable and each size gets a register. Kernels are called through torch's dispatcher, just as the
 other engines call them, so results and allocations are the same. The few that are written in Python are
@@ -49,6 +49,8 @@ _LISTS = ("int", "float", "bool", "Tensor", "Optional[Tensor]")
 
 
 class _Instruction(NamedTuple):
+    """One instruction for the driver. `target` is an operator's name, a callback or nested instructions."""
+
     code: str
     arguments: Sequence[Described]
     results: Sequence[int]
@@ -57,18 +59,20 @@ class _Instruction(NamedTuple):
 
 
 class _Description(NamedTuple):
+    """A whole program for the driver."""
+
     instructions: list[_Instruction]
     results: list[Described]
     registers: int
 
 
 class _Unsupported(Exception):
-    """The driver has no form for an argument or an operation."""
+    """The signal that the driver has no form for an argument or an operation."""
 
 
 @Extension
 def driver_library() -> ModuleType:
-    """The functions of `cpp/driver.cpp`."""
+    """Build and load `cpp/driver.cpp`, and return its functions as a module."""
     file = Path(__file__).parent / "cpp" / "driver.cpp"
     library = ctypes.PyDLL(against_torch(file, Interface.PYTHON, _FLAGS, 512 << 20).load()._name)
     module = ModuleType("driver")
@@ -81,7 +85,9 @@ def driver_library() -> ModuleType:
 
 
 def link(function: Function, pinned: Mapping[Op, Sequence[int]] | None = None) -> object | None:
-    """What the library's `run` takes. None if there is no driver, or the program branches.
+    """Load a function into the driver, for `native_runner`.
+
+    None if there is no driver, or the program branches.
 
     A product that `pinned` has parts for is called back only while some of those are not pinned.
     """
@@ -93,13 +99,15 @@ def link(function: Function, pinned: Mapping[Op, Sequence[int]] | None = None) -
 
 
 def native_runner(linked: object) -> Runner:
-    """Its cursor must be an arena's counters."""
+    """Return the runner of a linked function. The cursor that it is given must be an arena's counters."""
     library = driver_library()
     assert library is not None
     return partial(library.run, linked)
 
 
 class _Describer:
+    """The translator of one function into the driver's instructions."""
+
     def __init__(self, function: Function, pinned: Mapping[Op, Sequence[int]]) -> None:
         self._body, self._pinned = function.body, pinned
         self._numbers = {op: number for number, op in enumerate(function.body.walk())}
@@ -152,7 +160,7 @@ class _Describer:
         return _Instruction("if none", (), results, [callback])
 
     def _append(self, op: Op, results: list[int], number: int) -> _Instruction:
-        """As `ops.caches.append`."""
+        """Spell out `ops.caches.append` in ATen calls, so that it needs no callback."""
         (cache, new, dim), grown, aten = op.args, op.result.tensor, torch.ops.aten
         room, ends = Var("room", new.type), (cache.tensor.shape[dim], new.tensor.shape[dim])
         self._code.append(
@@ -279,7 +287,7 @@ def _variable_parts(argument: Argument) -> Iterator[Argument]:
 
 
 def _callback(op: Op) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """Takes the values of the call's variable parts, and gives those of its results."""
+    """Wrap a Python kernel as a function from the values of the call's variables to those of its results."""
     function, varying = (
         kernel(op.name),
         {at: item for at, item in enumerate(op.args) if [*_variable_parts(item)]},

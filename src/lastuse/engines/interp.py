@@ -1,4 +1,4 @@
-"""The reference engine: walks the IR and does what each operation says."""
+"""The reference engine, which interprets the IR directly."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ MAX_DEPTH = 1 << 17
 
 
 def load(linker: Linker) -> None:
+    """Make the interpreter the entry point of each function."""
     for name, function in linker.program.functions.items():
         linker.codes[name].entry = _Linked(function, linker).enter
 

@@ -1,4 +1,4 @@
-"""What each name and operation of a program stands for at run time. All engines ask here."""
+"""The linker, which resolves each name and operation of a program to what runs it, for all engines."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ Tests: TypeAlias = tuple[tuple[Path, Constructor], ...]
 
 
 def fits(value: Any, tests: Tests) -> bool:
+    """Return whether a value matches the pattern that these tests stand for."""
     for path, kind in tests:
         part = value
         for into_cell, position in path:
@@ -102,13 +103,16 @@ class Linker:
 
     @cached_property
     def nesting(self) -> int:
+        """The depth of the program's most deeply nested block."""
         return max(_nesting(function.body) for function in self.program.functions.values())
 
     @cached_property
     def boundary(self) -> Boundary:
+        """The converter between Python's values and the program's."""
         return Boundary(self.program.types)
 
     def constant(self, argument: Argument) -> Any:
+        """Return the run-time value of a constant argument, such as a function's code or a dtype."""
         if isinstance(argument, Global):
             return self.codes[argument.name]
         if isinstance(argument, Pattern):
@@ -116,10 +120,11 @@ class Linker:
         return constant(argument) if isinstance(argument, Name) else argument
 
     def constructor(self, name: str) -> Constructor:
+        """Return the run-time constructor with this name."""
         return constructor(self.boundary.owners[name], name)
 
     def arms(self, match: Op) -> list[tuple[Tests, Block]]:
-        """A match is exhaustive, so its last arm needs no test."""
+        """Return each arm of a match with its tests. A match is exhaustive, so the last has none."""
         tests = [tuple(self._tests(pattern, ())) for pattern in match.args[1:-1]]
         return list(zip([*tests, ()], match.blocks, strict=True))
 
@@ -130,13 +135,18 @@ class Linker:
             yield from self._tests(item, (*path, (bool(pattern.name), position)))
 
     def given_up(self, op: Op, function: Function) -> list[Var]:
+        """Return the variables that `op` consumes, which the engine must clear."""
         return given_up(op, function, self.program.functions)
 
     def kernel(self, op: Op) -> Callable[..., Any]:
+        """Return the callable that runs a kernel call."""
         return self._watched(kernel(op.name) if self.is_flat else program_kernel(op))
 
     def primitive(self, op: Op, function: Function) -> tuple[Primitive, tuple[Argument, ...]]:
-        """What to call, and on what, for any operation but a kernel, a call, a drop or one with blocks."""
+        """Return the function and the arguments that run a structural operation.
+
+        Calls, drops and operations with blocks are not covered: each engine runs those itself.
+        """
         if op.name == "construct":
             kind = self.constructor(op.args[0].name)
             arguments = (op.kwargs.get("reuse"), *op.args[1:])

@@ -1,4 +1,4 @@
-"""The streamed products that the driver can make without Python, while their weights are pinned."""
+"""The streamed products that the native driver can run without Python while their weights are pinned."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ from lastuse.passes.fetch import is_handle_view
 
 
 class PinnedProducts:
-    """The parts of the weight of each such product, as the kernel takes them, for one call's inputs."""
+    """The location in its records of each streamed product's weight, for one call's inputs.
+
+    `parts` has it for each product, as the numbers that the kernel takes.
+    """
 
     def __init__(self, body: Block, inputs: Sequence[Any]) -> None:
         self.parts: dict[Op, tuple[int, ...]] = {}
@@ -32,7 +35,10 @@ class PinnedProducts:
                 self.parts[op] = numbers
 
     def holds_for(self, inputs: Sequence[Any]) -> bool:
-        """Whether another call's weights lie in the same places. Its guards have checked their shapes."""
+        """Return whether another call's weights lie in the same places.
+
+        Its guards have checked their shapes.
+        """
         for position, (recipe, geometry) in self._used.items():
             weight = inputs[position]
             if access.recipe_of(weight) is not recipe or weight.storage_offset() != geometry.offset:

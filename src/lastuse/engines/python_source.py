@@ -1,4 +1,4 @@
-"""Lines of generated Python, and compiling them however deeply they are indented."""
+"""Lines of generated Python, and a compiler of them that accepts any depth of indentation."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _MAX_INDENT = 90  # Python reads at most 100 levels from text
 
 
 @dataclass(slots=True)
-class Line:
+class SourceLine:
     """A line of generated Python, with the operation that it came from."""
 
     indent: int
@@ -21,17 +21,17 @@ class Line:
     op: Op | None
 
 
-def compile_lines(lines: list[Line]) -> CodeType:
-    """Line `n` of the code is `lines[n - 1]`."""
+def compile_lines(lines: list[SourceLine]) -> CodeType:
+    """Compile generated Python, so that line `n` of the code is `lines[n - 1]`."""
     code: CodeType = compile(_readable(lines), "<lastuse program>", "exec")
     return code
 
 
-def _readable(lines: list[Line], skipped: int = 0) -> Any:
+def _readable(lines: list[SourceLine], skipped: int = 0) -> Any:
     """Source text if Python can read it. Otherwise a tree, into which deep suites are grafted one by one."""
     base = lines[0].indent
     texts = [" " * (line.indent - base) + line.text for line in lines]
-    suites: dict[int, list[Line]] = {}
+    suites: dict[int, list[SourceLine]] = {}
     start = None
     for position, line in enumerate(lines):
         start = None if line.indent - base < _MAX_INDENT else position if start is None else start

@@ -18,6 +18,7 @@ KERNEL, PRIMITIVE, FORGET, DROP, MOVE, UNPACK, JUMP, UNLESS, UNLESS_FITS, CALL, 
 
 
 def load(linker: Linker) -> None:
+    """Assemble each function, and make the virtual machine its entry point."""
     for name, function in linker.program.functions.items():
         code = linker.codes[name]
         code.bytecode = assemble(function, linker)
@@ -36,7 +37,10 @@ def _frame(bytecode: Bytecode, args: list[Any]) -> list[Any]:
 
 
 def _run(bytecode: Bytecode, values: list[Any], cursor: Cursor, depth: int) -> Any:
-    """`values` is replaced by every instruction, so it keeps nothing alive past the next drop."""
+    """Run bytecode on the arguments in `values`.
+
+    Every instruction replaces that list, so it keeps nothing alive past the next drop.
+    """
     stack: list[tuple[Bytecode, list[Any], int, int]] = []
     registers, instructions, address = _frame(bytecode, values), bytecode.instructions, 0
     try:

@@ -1,4 +1,4 @@
-"""Will it fit? The answer, without running a kernel or allocating the model's memory."""
+"""Estimates of whether a model will fit, made without running a kernel or allocating the model's memory."""
 
 from lastuse.estimating.question import estimate
 

@@ -1,4 +1,4 @@
-"""The largest batch that fits in a number of bytes."""
+"""The search for the largest batch that fits in a number of bytes."""
 
 from __future__ import annotations
 
@@ -15,9 +15,10 @@ _LONGEST_STRIDE = 64  # the most by which one trial multiplies the batch
 
 
 def with_batch(arguments: Any, batch: int) -> Any:
-    """The batch is the first dimension of the first tensor, and of each other that has the same size there.
+    """Return the arguments with another batch size.
 
-    Those tensors are replaced by ones on the meta device. So a mask among them counts as all ones.
+    The batch is the first dimension of the first tensor, and of each other that has the same size there.
+    Those tensors are replaced by ones on the meta device, so a mask among them counts as all ones.
     """
     flat = Flattened(arguments)
     old = batch_of(arguments)
@@ -26,6 +27,7 @@ def with_batch(arguments: Any, batch: int) -> Any:
 
 
 def batch_of(arguments: Any) -> int:
+    """Return the first size of the first tensor among the arguments that has a dimension."""
     for leaf in Flattened(arguments).leaves:
         if leaf.dim():
             return len(leaf)
@@ -40,7 +42,7 @@ def _resized(tensor: torch.Tensor, batch: int) -> torch.Tensor:
 
 
 def largest_batch(needs: Callable[[int], int], limit: int, start: int, slack: float = 0.0) -> int:
-    """A batch for which `needs` is at most `limit`, while one larger by 1 or by the share `slack` needs more.
+    """Find a batch that `needs` at most `limit`, while one larger by 1 or by the share `slack` needs more.
 
     It is 0 if not even 1 fits. A trial costs a capture or a plan, and needs grow nearly in a line, so the
     next is where the line through the last two meets the limit. If that gains little, the range is halved.
@@ -64,6 +66,6 @@ def largest_batch(needs: Callable[[int], int], limit: int, start: int, slack: fl
 
 
 def _crossing(trials: list[tuple[int, int]], limit: int) -> int | None:
-    """With one trial, the line goes through the origin."""
+    """Extrapolate the last two trials to the limit. With one trial, the line goes through the origin."""
     (first, low), (second, high) = sorted([(0, 0), *trials][-2:])
     return first + (limit - low) * (second - first) // (high - low) if high > low else None

@@ -1,4 +1,4 @@
-"""Which weights a quantized checkpoint encodes, and in how many bytes, from its configuration alone."""
+"""The sizes of a quantized checkpoint's weights, predicted from its configuration alone."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ class Encoded(NamedTuple):
 
 
 def encoded_weights(model: Any, settings: Mapping[str, Any] | None) -> Encoded:
-    """The matrices of linear layers and of experts, but for the head and those that `settings` leave out."""
+    """Predict which weights the quantization `settings` encode, and their bytes an element.
+
+    Those are the matrices of linear layers and of experts, except the head and the modules that are skipped.
+    """
     if settings is None:
         return Encoded()
     method = settings["quant_method"]

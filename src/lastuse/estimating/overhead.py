@@ -1,4 +1,4 @@
-"""What a process holds besides the tensors that an estimate counts."""
+"""Measurements of what this process holds besides the tensors that an estimate counts."""
 
 from __future__ import annotations
 
@@ -17,18 +17,18 @@ KERNEL_BYTES = 30 << 20  # the code and the buffers that the maths libraries bri
 
 
 def overhead_bytes(tensors: Sequence[Tensor]) -> int:
-    """What this process holds besides `tensors`. Those mapped from a file may not be resident yet."""
+    """Return what this process holds besides `tensors`. Those mapped from a file may not be resident yet."""
     present = spilling.storage_bytes(tensors) - spilling.absent_bytes(tensors) + HOST_LEDGER.pins.bytes
     return max(_status_bytes("VmRSS") - present, _TORCH_BYTES)
 
 
 def loading_bytes(weight_bytes: int, overhead: int) -> int:
-    """This process's peak so far, as far as loading can explain it: the weights beside their file."""
+    """Return this process's peak so far, capped at what loading explains: the weights and their file."""
     return min(_status_bytes("VmHWM"), overhead + 2 * weight_bytes)
 
 
 def _status_bytes(field: str) -> int:
-    """Where the system tells only the most so far, that; where not even that, 0."""
+    """Read a field of the process's status. Without `/proc` it is the peak resident set, or else 0."""
     with suppress(OSError):
         return status_bytes(field)
     with suppress(ImportError):

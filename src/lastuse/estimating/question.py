@@ -1,4 +1,4 @@
-"""`lastuse.estimate`."""
+"""`lastuse.estimate`, which captures a call on the meta device and plans it without running it."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def estimate(
     budget: int | str | None = None,
     memory: int | str | None = None,
 ) -> Estimate:
-    """The plan that `compile`, or with `train` `train_step`, would make. See `docs/estimate.md`.
+    """Return the plan that `compile`, or with `train` `train_step`, would make. See `docs/estimate.md`.
 
     The model and its inputs may be on the meta device, and are then taken to be on the CPU.
     """
@@ -70,7 +70,7 @@ def estimate(
 
 @dataclass(frozen=True)
 class Question:
-    """One call of a model. It is captured once, whichever answers are asked for.
+    """One call of a model to be estimated. It is captured once, whichever answers are asked for.
 
     With a `file_dtype`, the weights are taken to come from a checkpoint that has them in that dtype,
     but for those that are `encoded`.
@@ -114,6 +114,7 @@ class Question:
 
     @cached_property
     def plan(self) -> Estimate:
+        """The plan for the call, with the memory of the whole process."""
         tensors = self._tensors()
         before = overhead_bytes(tensors)
         with _off_the_meta_device():
@@ -156,7 +157,7 @@ class Question:
         return None if self.memory is None else bytes_on(HOST_LEDGER, self.memory)
 
     def _planned(self) -> tuple[Problem, Plan]:
-        """As under a real limit: with the weights where they are, and failing that in scratch files."""
+        """Plan as under a real limit: with the weights where they are, or failing that in scratch files."""
         call = self._call
         trained, fetched = set(call.capture.trained), fetched_inputs(call)
         state = [position for position in streamable(call.capture) if position >= len(call.capture.passed)]
@@ -198,7 +199,7 @@ class Question:
         return Problem(call, key, call.sizes, ones, self._settings)
 
     def _tensors(self) -> list[torch.Tensor]:
-        """Those that the estimate counts by itself."""
+        """List the tensors that the estimate counts itself, and that are therefore not overhead."""
         tensors = Flattened((self.args, self.kwargs)).leaves
         if isinstance(self.model, torch.nn.Module):
             tensors += [*self.model.parameters(), *self.model.buffers()]
@@ -208,7 +209,7 @@ class Question:
         return tensors
 
     def _loading_bytes(self, weight_bytes: int, overhead: int) -> int:
-        """transformers holds all of a file while it converts that to another dtype."""
+        """Estimate the peak of loading. transformers holds all of a file while converting its dtype."""
         if self.file_dtype is None:
             return loading_bytes(weight_bytes, overhead)
         converted = [

@@ -15,7 +15,10 @@ _SLACK = 0.03  # a plan takes seconds, so lastuse's largest batch is found to wi
 
 
 def totals(plans: Sequence[Estimate], calls: int = 1) -> dict[str, Any]:
-    """Of a job of so many `calls`: the first has the first plan, and the others at most the last."""
+    """Summarise the estimates of a job as JSON data.
+
+    The first of its `calls` has the first plan, and the others are counted at the last plan.
+    """
     eager = max(plans, key=lambda plan: sum(plan.eager_breakdown.values()))
     plan = max(plans, key=lambda plan: plan.resident_bytes + plan.peak_bytes)
     resident = dict(plan.context.resident)
@@ -50,7 +53,10 @@ def totals(plans: Sequence[Estimate], calls: int = 1) -> dict[str, Any]:
 
 
 def largest_batches(question: Question, limit: int) -> dict[str, int]:
-    """For the whole process to fit in `limit`. Lastuse's is for `budget="min"`."""
+    """Find the largest batch with which the whole process fits in `limit`, in eager and in lastuse.
+
+    Lastuse's is for `budget="min"`.
+    """
     plan, arguments = question.plan, (question.args, question.kwargs)
     fixed = plan.resident_bytes - plan.context.resident["inputs"]
 

@@ -3,6 +3,22 @@
 `add_to(total, a + b)` becomes two additions, a view of the term becomes the opposite view of the total,
 and a matrix product or an embedding's gradient is added by its own kernel. The scheduler then moves each
 up to its term. Totals of reduced precision are left alone, since each addition would round them.
+
+For example,
+
+    def @main(%grad: Tensor[(8, 8), float32], %a: Tensor[(8, 4), float32], %b: Tensor[(4, 8), float32],
+        %c: Tensor[(8, 8), float32]) {
+      let %product: Tensor[(8, 8), float32] = aten.mm.default(%a, %b);
+      let %sum: Tensor[(8, 8), float32] = aten.add.Tensor(%product, %c);
+      lastuse.add_to(%grad, %sum);
+      ()
+    }
+
+becomes
+
+      lastuse.add_product(%grad, %a, %b);
+      lastuse.add_to(%grad, %c);
+      ()
 """
 
 from __future__ import annotations
@@ -19,7 +35,10 @@ from lastuse.passes.views import PERMUTE, RESHAPE
 
 
 def distribute_sums(block: Block, operators: Operators) -> Block:
-    """Assumes that nothing reads a total between its definition and the additions to it."""
+    """Split each `add_to` of a sum into additions of its terms.
+
+    Assumes that nothing reads a total between its definition and the additions to it.
+    """
     aliases = aliases_in(block, operators)
     uses = Counter(
         [*(var for op in block.ops for var in (op.operands if op.is_kernel else op.uses)), *block.returned]
@@ -30,9 +49,8 @@ def distribute_sums(block: Block, operators: Operators) -> Block:
     for position, op in enumerate(block.ops):
         if op.name != ADD_TO or op.args[0].tensor.dtype not in WIDE:
             continue
-        pending = [
-            (op.args[0], op.args[1], list[Op]())
-        ]  # a total, its term, and the views that make the total
+        # Each entry has a total, its term, and the views that make the total.
+        pending = [(op.args[0], op.args[1], list[Op]())]
         while pending:
             total, term, views = pending.pop()
             source = block.ops[positions[term]] if term in positions else None
@@ -51,7 +69,10 @@ def distribute_sums(block: Block, operators: Operators) -> Block:
 
 
 def _terms(total: Var, source: Op, builder: Builder) -> list[tuple[Var, Var]]:
-    """The additions that adding the result of `source` comes to."""
+    """Split the addition of `source`'s result into pairs of a total and a term.
+
+    The list may be empty.
+    """
     type_ = total.tensor
     operands = [arg for arg in source.args if isinstance(arg, Var) and isinstance(arg.type, TensorType)]
     if source.name == "aten.add.Tensor" and source.kwargs.get("alpha", 1) == 1:
@@ -74,7 +95,7 @@ def _terms(total: Var, source: Op, builder: Builder) -> list[tuple[Var, Var]]:
 
 
 def _only_adds_ones(first: TensorType, second: TensorType) -> bool:
-    """Such a view exists whatever the strides are."""
+    """Return whether a reshape only adds or removes dimensions of size 1, and so is always a view."""
     return [size for size in first.shape if size != 1] == [size for size in second.shape if size != 1]
 
 

@@ -1,13 +1,20 @@
-"""Let a cache grow in place: `cat` onto a donated input becomes a write behind it.
+"""Grow a cache in place: a `cat` onto a donated input becomes a write into the room behind it.
 
-    let %keys: [1, 8, n + 1, 64] = aten.cat.default([%old, %new], 2);        // copies all of %old
-    lastuse.store(%host, 0, %keys);
+The dimension that grows is put outermost, so the cache has other strides than in eager. That is done only
+where no reader could pass those strides on.
 
-becomes
+For example,
 
-    let %keys: [1, 8, n + 1, 64] = lastuse.append(%old, %new, 2);            // positions are outermost
+    def @main(%host: _Host, %old: Tensor[(8, 99, 64), float32], %new: Tensor[(8, 1, 64), float32]) {
+      let %keys: Tensor[(8, 100, 64), float32] = aten.cat.default([%old, %new], 1);
+      lastuse.store(%host, 0, %keys);
+      %keys
+    }
 
-So the cache lies otherwise in memory than in eager. That is done only where no reader could pass it on.
+becomes, if `%old` is donated,
+
+      let %keys: Tensor[(8, 100, 64), float32, strides=(64, 512, 1)] = lastuse.append(%old, %new, 1);
+      %keys
 """
 
 from __future__ import annotations
@@ -30,7 +37,7 @@ _HIDE_LAYOUT = (PLAIN, "aten.matmul.default", "aten.bmm.default", HAND_OVER)
 
 
 def extended_inputs(block: Block) -> dict[Var, Op]:
-    """The inputs whose only use is a `cat` that adds to their end. Their strides make no difference."""
+    """Map each input whose only use is a `cat` onto its end to that `cat`. Its strides do not matter."""
     readers = _readers(block)
     cats = {
         var: readers[var][0] for var in block.params if len(readers[var]) == 1 and var not in block.returned
@@ -39,6 +46,7 @@ def extended_inputs(block: Block) -> dict[Var, Op]:
 
 
 def grow_in_place(block: Block, donated: Collection[Var], context: PassContext) -> Block:
+    """Replace the `cat` onto each `donated` cache by an `append`, where that cannot be observed."""
     aliases, readers = aliases_in(block, context.operators), _readers(block)
     renamed: dict[Var, Var] = {}
     replaced: dict[Op, Op | None] = {}

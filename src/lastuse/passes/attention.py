@@ -1,8 +1,24 @@
-"""Call attention as eager calls it.
+"""Restore the attention call that the model makes in eager, which needs less memory than the captured one.
 
 While it is being captured, a model cannot look at its mask, so it builds a full one and repeats its keys
 and values for every query head. Here a mask that is provably causal becomes the kernel's flag, one that
 hides nothing goes, one whose rows are all the same keeps a single row, and repeated heads are shared.
+
+For example,
+
+    def @main(%x: Tensor[(1, 2, 8, 4), float32]) {
+      let %ones: Tensor[(8, 8), bool] = aten.ones.default([8, 8], dtype=bool);
+      let %mask: Tensor[(8, 8), bool] = aten.tril.default(%ones, 0);
+      let %y: Tensor[(1, 2, 8, 4), float32] =
+          aten.scaled_dot_product_attention.default(%x, %x, %x, %mask, 0.0, false);
+      %y
+    }
+
+becomes
+
+      let %y: Tensor[(1, 2, 8, 4), float32] =
+          aten.scaled_dot_product_attention.default(%x, %x, %x, none, 0.0, true);
+      %y
 """
 
 from __future__ import annotations
@@ -29,7 +45,7 @@ _ROW, _COLUMN = (
 
 
 def restore_attention(block: Block, operators: Operators, ones: Iterable[Var] = ()) -> Block:
-    """`ones` are inputs that are known to hold nothing but ones."""
+    """Simplify each attention's mask and share its heads. `ones` are inputs known to be all ones."""
     if not any(op.name in PLACES for op in block.ops):
         return block
     elements = Elements(block, aliases_in(block, operators), ones)
@@ -42,7 +58,7 @@ def restore_attention(block: Block, operators: Operators, ones: Iterable[Var] = 
 
 
 def padding_masks(block: Block, operators: Operators) -> list[Var]:
-    """The inputs that, when they are all ones, leave an attention causal that otherwise needs its mask."""
+    """Find the inputs that make some attention provably causal if they are all ones."""
     masked = [op for op in block.ops if op.name in PLACES and mask_of(op) is not None]
     if not masked:
         return []
@@ -55,7 +71,7 @@ def padding_masks(block: Block, operators: Operators) -> list[Var]:
 
 
 def capture_artefacts(captured: Block, restored: Block, operators: Operators) -> set[Var]:
-    """The values that eager never makes: masks that have gone, and heads repeated for such a mask's sake."""
+    """Find the values that eager never makes: removed masks, and heads repeated for their sake."""
     aliases = Aliases(captured, operators)
     producers = {var: op for op in captured.ops for var in op.results}
     survivors = {var: op for op in restored.ops for var in op.results}
@@ -83,7 +99,10 @@ def _unmasked(op: Op, elements: Elements, builder: Builder) -> Op:
 
 
 def _rechosen(op: Op, captured: Op, operators: Operators) -> Op:
-    """The fastest kernel takes no mask. It serves any lengths, so one plan can still serve all sizes."""
+    """Switch to the flash kernel if only the mask ruled it out.
+
+    It serves any lengths, so plans stay general.
+    """
     place = PLACES[op.name].kernel
     if place is None or mask_of(op) is not None or mask_of(captured) is None:
         return op
@@ -93,7 +112,7 @@ def _rechosen(op: Op, captured: Op, operators: Operators) -> Op:
 
 
 def _kind(op: Op, elements: Elements) -> str:
-    """`open`, `causal`, `columns` if the mask does not depend on the query, or `other`."""
+    """Classify a mask as `open`, `causal`, `columns` (it does not depend on the query) or `other`."""
     mask, first = mask_of(op), PLACES[op.name].query
     if mask is None or mask.tensor.rank < 2 or mask.tensor.depends_on_data:
         return "other"
@@ -111,7 +130,7 @@ def _kind(op: Op, elements: Elements) -> str:
 
 
 def _allowed(bias: Formula) -> Formula | None:
-    """Where a mask that is added to the scores is zero, if it is as good as minus infinity elsewhere."""
+    """Return where an additive mask is zero, if it is as good as minus infinity elsewhere."""
     allowed, reached = sympy.false, sympy.true
     for value, condition in bias.args if isinstance(bias, sympy.Piecewise) else [(bias, sympy.true)]:
         if not value.is_Number or not (value.is_zero or value <= HALF_LOWEST):

@@ -1,7 +1,25 @@
-"""Keep the sizes that depend on data from holding large tensors whole.
+"""Read each data-dependent size early, so that it does not force a large tensor to be held whole.
 
 Such a size is read from the first tensor that has it, and not from a later one that a loop could make in
 tiles. A mean over such a size becomes a sum and a division, which is right even if a loop makes no trip.
+
+For example,
+
+    def @main(%x: Tensor[(64,), float32], %mask: Tensor[(64,), bool]) {
+      let %kept: Tensor[(u0,), float32] = aten.masked_select.default(%x, %mask);
+      let %mean: Tensor[(), float32] = aten.mean.default(%kept);
+      %mean
+    }
+
+becomes
+
+      let %kept: Tensor[(u0,), float32] = aten.masked_select.default(%x, %mask);
+      let %sym_size: Int = aten.sym_size.int(%kept, 0);
+      let %mul: Int = py.mul(1, %sym_size);
+      let %sum: Tensor[(1,), float32] = aten.sum.dim_IntList(%kept, [0], true);
+      let %div: Tensor[(1,), float32] = aten.div.Scalar(%sum, %mul);
+      let %mean: Tensor[(), float32] = aten.reshape.default(%div, []);
+      %mean
 """
 
 from __future__ import annotations
@@ -23,6 +41,7 @@ _LOSSES["binary_cross_entropy_with_logits"] = 4
 
 
 def spell_out_counts(block: Block) -> Block:
+    """Read each data-dependent size once, and rewrite the sizes and means that use it."""
     if not any(has_count(var) for op in block.ops for var in op.results):
         return block
     ops: list[Op] = []
@@ -47,7 +66,7 @@ def _product(math: Arithmetic, sizes: Iterable[Size], known: dict[Size, Var]) ->
 
 
 def has_count(var: Var) -> bool:
-    """Whether it is a tensor with a size that depends on data."""
+    """Return whether it is a tensor with a size that depends on data."""
     return isinstance(var.type, TensorType) and var.type.depends_on_data
 
 

@@ -1,4 +1,19 @@
-"""Remove operations that have no effect and whose results nothing reads."""
+"""Remove dead code: operations whose results nothing reads, and whose writes nothing can see.
+
+For example,
+
+    def @main(%x: Tensor[(8,), float32]) {
+      let %unread: Tensor[(8,), float32] = aten.sin.default(%x);
+      aten.relu_.default(%unread);
+      let %y: Tensor[(8,), float32] = aten.cos.default(%x);
+      %y
+    }
+
+becomes
+
+      let %y: Tensor[(8,), float32] = aten.cos.default(%x);
+      %y
+"""
 
 from __future__ import annotations
 
@@ -8,6 +23,7 @@ from lastuse.ir.operators import Operators
 
 
 def remove_dead_code(block: Block, operators: Operators) -> Block:
+    """Return the block without its dead operations. Nested blocks are left as they are."""
     aliases = aliases_in(block, operators)
     local = {var for op in block.ops for var in op.results if var in aliases.writers}
     needed: set[Var] = set(block.returned)

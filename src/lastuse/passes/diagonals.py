@@ -1,7 +1,23 @@
-"""Move the selection of a diagonal up through elementwise calls and products, which then make nothing else.
+"""Compute a matrix's diagonal without the matrix, by hoisting it through elementwise calls and products.
 
-Where it can go no further, it becomes a look-up in each row, and its gradient a choice for each element.
-Unlike the view and its gradient, those can be tiled along the diagonal.
+Where it can go no further, it becomes a `gather` from each row, and its gradient a `where`. Unlike the view
+and its gradient, those can be tiled along the diagonal.
+
+For example,
+
+    def @main(%a: Tensor[(512, 8), float32], %b: Tensor[(8, 512), float32]) {
+      let %scores: Tensor[(512, 512), float32] = aten.mm.default(%a, %b);
+      let %diagonal: Tensor[(512,), float32] = aten.diagonal_copy.default(%scores, 0, 0, 1);
+      %diagonal
+    }
+
+becomes
+
+      let %permute: Tensor[(512, 8), float32, strides=(1, 512)] = aten.permute.default(%b, [1, 0]);
+      let %mul: Tensor[(512, 8), float32] = aten.mul.Tensor(%a, %permute);
+      let %sum: Tensor[(512, 1), float32] = aten.sum.dim_IntList(%mul, [1], true);
+      let %diagonal: Tensor[(512,), float32] = aten.reshape.default(%sum, [512]);
+      %diagonal
 """
 
 from __future__ import annotations
@@ -21,12 +37,13 @@ _PRODUCTS = ("aten.mm.default", "aten.bmm.default", "aten.matmul.default")
 
 
 def hoist_diagonals(block: Block, operators: Operators) -> Block:
+    """Rewrite each main diagonal, trace and diagonal's gradient in the block."""
     if not any(op.name in (*_DIAGONALS, _TRACE, _BACKWARD) for op in block.ops):
         return block
-    return _Hoister(block, operators).run()
+    return _DiagonalHoister(block, operators).run()
 
 
-class _Hoister:
+class _DiagonalHoister:
     """One rewrite of a block. A diagonal is kept as a column, so that operands keep their rank."""
 
     def __init__(self, block: Block, operators: Operators) -> None:

@@ -1,7 +1,23 @@
-"""Keep dropout's mask as one bit an element on the host, and otherwise as one byte.
+"""Separate dropout's random draw from its arithmetic, and keep the mask as bits (as bytes on a GPU).
 
 Torch draws the mask into a tensor like the input, scales it and multiplies. Here the draw stays where it
 is among the other draws but reads nothing, and the scaling is plain arithmetic that may be tiled or repeated.
+
+For example,
+
+    def @main(%x: Tensor[(4, 64), float32]) {
+      let %y: Tensor[(4, 64), float32] = aten.dropout.default(%x, 0.5, true);
+      %y
+    }
+
+becomes
+
+      let %draw_bits: Tensor[(4, 8), uint8] = lastuse.draw_bits([4, 8], 64, 0.5, "cpu");
+      let %unpack_bits: Tensor[(4, 64), bool] = lastuse.unpack_bits(%draw_bits);
+      ...
+      let %div: Tensor[(4, 64), float32] = aten.div.Scalar(%to_copy, 0.5);
+      let %y: Tensor[(4, 64), float32] = aten.mul.Tensor(%x, %div);
+      ...
 """
 
 from __future__ import annotations
@@ -24,6 +40,7 @@ _EMPTY = ("aten.empty_like.default", "aten.empty.memory_format")
 
 
 def split_dropout(block: Block, operators: Operators) -> Block:
+    """Replace `dropout`, and `bernoulli_` into a new tensor, by a draw of the same random numbers."""
     producers = {var: op for op in block.ops for var in op.results}
     used: set[Var] = set()
     ops: list[Op] = []
@@ -44,7 +61,7 @@ def split_dropout(block: Block, operators: Operators) -> Block:
 
 
 def split_fused_dropout(block: Block) -> Block:
-    """A GPU draws and scales in one kernel. Scaling apart from it may round the factor differently."""
+    """Split a GPU's `native_dropout` into a draw and a scaling, which may round differently."""
     ops: list[Op] = []
     for op in block.ops:
         if op.name == "aten.native_dropout.default" and _is_plain_draw(op):

@@ -1,8 +1,23 @@
-"""Read each input that lives in a file just where it is used.
+"""Fetch each input that lives in a file at the point where it is used.
 
 Assumes canonical views, and that nothing but the optimizer writes such an input or sees its layout. Views
 stay views of the handle, and every other use gets a fetch of its own, which dies with that use. Of a table
 only the rows are read. A product reads its weight itself, and takes half precision as it is.
+
+For example,
+
+    def @main(%ids: Tensor[(4,), int64], %table: Tensor[(999, 8), float32], %scale: Tensor[(8,), float32]) {
+      let %rows: Tensor[(4, 8), float32] = aten.embedding.default(%table, %ids, -1, false, false);
+      let %y: Tensor[(4, 8), float32] = aten.mul.Tensor(%rows, %scale);
+      %y
+    }
+
+becomes, if `%table` and `%scale` are stored,
+
+      let %rows: Tensor[(4, 8), float32] = lastuse.read_rows(%table, %ids, float32, false);
+      let %scale_1: Tensor[(8,), float32] = lastuse.fetch(%scale, float32);
+      let %y: Tensor[(4, 8), float32] = aten.mul.Tensor(%rows, %scale_1);
+      %y
 """
 
 from __future__ import annotations
@@ -37,12 +52,13 @@ _NAMING = ("lastuse.update", CUT)  # they name a parameter for the host or the c
 
 
 def fetch_weights(block: Block, stored: Mapping[Var, Stored], context: PassContext) -> Block:
+    """Insert a fetch for each use of a `stored` input."""
     step = Pass("fetch_weights", lambda block, context: _Fetcher(block, stored, context).run())
     return Stage("fetch", (step,)).run(block, context)
 
 
 def is_handle_view(op: Op) -> bool:
-    """Whether the call makes a handle of a handle."""
+    """Return whether the call is a view that can be taken of a stored tensor without reading it."""
     return op.name.startswith("aten.") and op.name.split(".")[1] in _HANDLE_VIEWS
 
 
@@ -80,7 +96,10 @@ class _Fetcher:
         )
 
     def _must_copy(self, var: Var, facts: Facts | None = None) -> bool:
-        """A window would show a later update. Its alignment is not eager's, which can change bits."""
+        """Return whether a weight must be copied and not mapped.
+
+        A mapped window would show a later update, and its alignment is not eager's, which can change bits.
+        """
         is_written = any(root in self._aliases.writers for root in self._aliases.roots(var))
         may_escape = facts is not None and bool(facts.escapes or (facts.views and facts.allocates))
         return is_written or may_escape or self._context.exact or not self._handles[var].is_mappable

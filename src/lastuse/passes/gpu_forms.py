@@ -1,7 +1,19 @@
-"""Bring the operators that torch emits only on a GPU into forms that the other passes know.
+"""Rewrite the operators that torch emits only on a GPU into forms that the other passes know.
 
 Assumes canonical views. A kernel with a backward is rewritten together with it, and only if nothing else
 reads what forward saves for it.
+
+For example,
+
+    def @main(%x: Tensor[(8,), float32, device="cuda:0"]) {
+      let %y: Tensor[(8,), float32] = aten._to_copy.default(%x, device="cpu", non_blocking=true);
+      %y
+    }
+
+becomes
+
+      let %y: Tensor[(8,), float32] = aten._to_copy.default(%x, device="cpu", non_blocking=false);
+      %y
 """
 
 from __future__ import annotations
@@ -41,7 +53,7 @@ _COPIES = ("aten._to_copy.default", "aten.copy_.default", "aten.copy.default")
 
 
 def unify_attention(block: Block) -> Block:
-    """The same kernels on the same data, behind the two operations of `ir.attention`."""
+    """Replace CUDA's three fused attentions by the two operators of `ir.attention`, which call them."""
     if not any(op.name in _ATTENTION for op in block.ops):
         return block
     producers = {var: op for op in block.ops for var in op.results}
@@ -57,7 +69,10 @@ def unify_attention(block: Block) -> Block:
 
 
 def plain_batch_norm(block: Block) -> Block:
-    """cuDNN's and MIOpen's take no tile with gaps. Torch's own does, and differs only in rounding."""
+    """Replace cuDNN's and MIOpen's batch norm by torch's own, which accepts tiles with gaps.
+
+    The results differ only in rounding.
+    """
     if not any(op.name in _BATCH_NORMS for op in block.ops):
         return block
     return _rewrite_pairs(block, dict.fromkeys(_BATCH_NORMS, _batch_norm))

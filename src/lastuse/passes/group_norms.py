@@ -1,8 +1,22 @@
-"""Hand group norm's kernels the layout that they take for granted.
+"""Give group norm's kernels the dense layout that they assume without checking.
 
 They read their tensors as dense, with the channels first or last according to the input's strides. Torch
 calls `contiguous` before them, but where that changed nothing a capture has no trace of it. A tile, or a
 result whose real strides are not those of its type, would then be misread.
+
+For example,
+
+    def @main(%x: Tensor[(2, 4, 8), float32]) {
+      let (%y: Tensor[(2, 4, 8), float32], %mean: Tensor[(2, 2), float32], %rstd: Tensor[(2, 2), float32]) =
+          aten.native_group_norm.default(%x, none, none, 2, 4, 8, 2, 1e-05);
+      %y
+    }
+
+becomes
+
+      let %contiguous: Tensor[(2, 4, 8), float32] = aten.contiguous.default(%x);
+      let (%y: ...) = aten.native_group_norm.default(%contiguous, none, none, 2, 4, 8, 2, 1e-05);
+      %y
 """
 
 from __future__ import annotations
@@ -17,6 +31,7 @@ _INPUTS = {"aten.native_group_norm.default": 0, "aten.native_group_norm_backward
 
 
 def lay_out_group_norms(block: Block) -> Block:
+    """Make the input and gradient of each group norm contiguous, or channels-last if they were."""
     ops: list[Op] = []
     for op in block.ops:
         if op.blocks:
@@ -36,7 +51,10 @@ def _contiguous(builder: Builder, var: Var) -> Var:
 
 
 def _channels_last(builder: Builder, var: Var) -> Var:
-    """The stride of a batch of one reaches no element, but the kernels go by it. A view sets it anew."""
+    """Copy a tensor to channels-last if need be, and view it to reset its strides.
+
+    The stride of a batch of one reaches no element, but the kernels choose their layout by it.
+    """
     order = channels_last(var.tensor.rank)
     packed = _contiguous(builder, permuted(builder, var, order))
     viewed = builder.call("aten.view_as.default", packed.type, packed, packed)

@@ -1,8 +1,23 @@
-"""Give attention its keys and values as its fused kernel wants them: with heads shared, or repeated.
+"""Give attention its keys and values as its fused kernel needs them: with heads shared, or repeated.
 
 A model that is being captured repeats them for every query head. Where the device's kernel can share heads,
 the copies go, and in training so does the sum of their gradients. Where only the quadratic method can, a
 call that shares them gets the copies instead.
+
+For example,
+
+    def @main(%q: Tensor[(1, 8, 16, 4), float32], %k: Tensor[(1, 2, 16, 4), float32]) {
+      let %copies: Tensor[(1, 8, 16, 4), float32] = aten.repeat_interleave.self_int(%k, 4, 1);
+      let %y: Tensor[(1, 8, 16, 4), float32] =
+          aten.scaled_dot_product_attention.default(%q, %copies, %copies, none, 0.0, true);
+      %y
+    }
+
+becomes
+
+      let %y: Tensor[(1, 8, 16, 4), float32] =
+          aten.scaled_dot_product_attention.default(%q, %k, %k, none, 0.0, true, enable_gqa=true);
+      %y
 """
 
 from __future__ import annotations
@@ -26,7 +41,10 @@ _CAST, _EXPAND = "aten._to_copy.default", "aten.expand.default"
 
 
 def share_heads(block: Block, operators: Operators) -> Block:
-    """Assumes canonical views, and leaves what is no longer read to the removal of dead code."""
+    """Pass attention its keys and values before they are repeated, where the kernel can share heads.
+
+    Assumes canonical views, and leaves the unused copies to dead-code removal.
+    """
     return _Sharer(block, operators).run() if any(op.name in PLACES for op in block.ops) else block
 
 
@@ -118,7 +136,10 @@ def _is_cast(op: Op) -> bool:
 
 
 def unrepeated(var: Var, producers: dict[Var, Op], aliases: Aliases) -> Var | None:
-    """The tensor whose heads `var` repeats, each several times in a row. The copies may have been cast."""
+    """Find the tensor whose heads `var` repeats, each several times in a row.
+
+    The copies may have been cast.
+    """
     steps: list[Op] = []
     source = var
     while (step := producers.get(source)) and step.name.startswith("aten.") and aliases.is_plain(source):
@@ -151,7 +172,10 @@ def _repeats_heads(steps: list[Op], repeated: Var) -> bool:
 
 
 def repeat_heads(block: Block, operators: Operators) -> Block:
-    """The fused kernel rounds differently from the quadratic method that it replaces."""
+    """Repeat shared heads where only that lets the device use a fused kernel.
+
+    The fused kernel rounds differently from the quadratic method that it replaces.
+    """
     ops: list[Op] = []
     for op in block.ops:
         if op.name == PLAIN and op.kwargs.get("enable_gqa") and _needs_repeats(op, operators):

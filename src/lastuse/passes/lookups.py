@@ -1,16 +1,24 @@
-"""Move a lookup up through the operations that made its table, so that only the rows it reads are computed.
+"""Hoist a lookup through the operations that made its table, so that only the rows it reads are computed.
 
-    table = mul(weight, 8)                becomes      rows = embedding(weight, ids)
-    found = embedding(table, ids)                      found = mul(rows, 8)
+An operation that changes some rows of a table, such as `index_copy`, runs on a short table instead. That has
+the rows which are read, and one spare row which takes the changes to all others. The same serves backward,
+where the gradient of the changed rows is a lookup in the table's gradient.
 
-An operation that changes some rows of a table is made on a short table instead. That has the rows which are
-read, and one more which takes the changes to all others:
+For example,
 
-    table = index_copy(weight, 0, new, patch)          slots = where each row of the table is among `ids`
-    found = embedding(table, ids)                      short = index_copy(weight[ids], 0, slots[new], patch)
-                                                       found = short[slots[ids]]
+    def @main(%weight: Tensor[(9999, 64), float32], %ids: Tensor[(4,), int64]) {
+      let %table: Tensor[(9999, 64), float32] = aten.mul.Tensor(%weight, 8);
+      let %found: Tensor[(4, 64), float32] = aten.embedding.default(%table, %ids, -1, false, false);
+      %found
+    }
 
-The same serves backward, where the patch's gradient is some rows of the table's.
+becomes
+
+      ...
+      let %embedding: Tensor[(4, 64), float32] =
+          aten.embedding.default(%weight, %index_select, -1, false, false);
+      let %table: Tensor[(4, 64), float32] = aten.mul.Tensor(%embedding, 8);
+      ...
 """
 
 from __future__ import annotations
@@ -44,9 +52,10 @@ class _Indexing(NamedTuple):
 
 
 def hoist_lookups(block: Block, operators: Operators, sizes: Sizes) -> Block:
+    """Rewrite each lookup that reads at most half of a large temporary table."""
     if not any(map(_lookup, block.ops)):
         return block
-    hoister, ops = _Hoister(block, operators, sizes), list[Op]()
+    hoister, ops = _LookupHoister(block, operators, sizes), list[Op]()
     for position, op in enumerate(block.ops):
         ops += hoister.rewritten(position) or [op]
     return block if len(ops) == len(block.ops) else remove_dead_code(block.with_ops(ops), operators)
@@ -78,8 +87,8 @@ def _by_one_index(op: Op) -> _Indexing | None:
     return _Indexing(op.args[1].index(indices), indices, wraps=True) if is_beside else None
 
 
-class _Hoister:
-    """The rewriter of one block's lookups. All that it makes for one stands in that one's place."""
+class _LookupHoister:
+    """The rewriter of one block's lookups. The operations that it emits for a lookup take its place."""
 
     def __init__(self, block: Block, operators: Operators, sizes: Sizes) -> None:
         self._ops, self._operators, self._sizes = block.ops, operators, sizes
@@ -91,7 +100,7 @@ class _Hoister:
                 self._readers[var].append(op)
 
     def rewritten(self, position: int) -> list[Op]:
-        """What replaces the operation there; nothing if it stays."""
+        """Return the operations that replace the one at `position`, or none if it stays."""
         op = self._ops[position]
         lookup = _lookup(op)
         if lookup is None or not op.result.tensor.is_contiguous or not self._is_mostly_unread(op.args[0]):
@@ -115,7 +124,7 @@ class _Hoister:
         return all(op.args[0] is table for op in readers) and size >= max(_LEAST_BYTES, 2 * read)
 
     def _made_anew(self, var: Var, dim: int, rows: Var, depth: int) -> Var | None:
-        """Those rows of `var`, made from rows of what it was made from; None if they cannot be."""
+        """Recompute these rows of `var` from rows of its operands, or return None if that is impossible."""
         position = self._producers.get(var)
         if position is None or depth > _DEEPEST or var in self._returned or not self._can_move(position):
             return None
@@ -154,7 +163,7 @@ class _Hoister:
         return self._builder.call("aten.index_select.default", type_, var, dim, rows)
 
     def _updated(self, op: Op, update: _Indexing, rows: Var, depth: int) -> Var:
-        """Those rows of an update's result, by way of the short table."""
+        """Compute these rows of an update's result, by way of the short table."""
         table, spare = op.result.tensor, rows.tensor.numel
         slots = self._slots(rows, table.shape[update.dim])
         short = op.result.with_type(resized(table, update.dim, spare + 1))

@@ -1,4 +1,20 @@
-"""Put losses into forms that need one table of log-probabilities, and that can be tiled."""
+"""Rewrite losses into forms that can be tiled, and that need only one table of log-probabilities.
+
+For example,
+
+    def @main(%logits: Tensor[(8, 99), float32], %labels: Tensor[(8,), int64]) {
+      let %loss: Tensor[(), float32] = aten.cross_entropy_loss.default(%logits, %labels, none, 1, -100, 0.0);
+      %loss
+    }
+
+becomes
+
+      let %log_softmax: Tensor[(8, 99), float32] = aten.log_softmax.int(%logits, 1, none);
+      let %total_weight: Tensor[(), float32] = lastuse.total_weight(%labels, none, -100, float32);
+      let %loss: Tensor[(), float32] = aten.nll_loss_nd.default(%log_softmax, %labels, none, 2, -100);
+      let %loss_1: Tensor[(), float32] = aten.div.Tensor(%loss, %total_weight);
+      %loss_1
+"""
 
 from __future__ import annotations
 
@@ -25,7 +41,10 @@ _REDUCTION_PLACES = {
 
 
 def split_cross_entropy(block: Block) -> Block:
-    """Into the two kernels that torch calls, so the first can work in place. The bits stay the same."""
+    """Split cross-entropy into `log_softmax` and `nll_loss`, so that the first can run in place.
+
+    Torch calls the same two kernels, so the bits do not change.
+    """
     ops: list[Op] = []
     for op in block.ops:
         if op.name == _CROSS_ENTROPY and op.args[5] == 0 and _has_labels(op):
@@ -42,7 +61,7 @@ def _has_labels(op: Op) -> bool:
 
 
 def divide_means_once(block: Block) -> Block:
-    """A mean becomes a sum, and a division by what the labels or the sizes alone give."""
+    """Turn each mean loss into a sum, which can be tiled, and one division after it."""
     ops: list[Op] = []
     for op in block.ops:
         name = op.name.split(".")[1] if op.name.startswith("aten.") and op.results else ""
@@ -56,7 +75,7 @@ def divide_means_once(block: Block) -> Block:
 
 
 def _divide_loss(op: Op, builder: Builder) -> None:
-    """In half precision the sum and the total weight could overflow where the mean does not."""
+    """Emit a loss as a sum and a division; in float32, since a half-precision sum could overflow."""
     loss, *reported = op.results
     wide = dense(loss.tensor, "float32") if is_half(loss) else loss.tensor
     total = builder.call("lastuse.total_weight", wide, op.args[1], op.args[2], op.args[4], Name(wide.dtype))
@@ -75,7 +94,7 @@ def _divide_loss(op: Op, builder: Builder) -> None:
 
 
 def _is_mean_backward(op: Op, place: int) -> bool:
-    """In float16 one element's share of the gradient could underflow before the loss scales it up."""
+    """Return whether a mean's gradient may be divided first. In float16 that could underflow."""
     made = op.result.tensor
     alike = op.args[1].tensor.shape == made.shape
     return bool(op.args[place] == _MEAN and alike and made.dtype != "float16")
@@ -89,7 +108,7 @@ def _divide_gradient(op: Op, place: int, builder: Builder) -> None:
 
 
 def fuse_cross_entropy_backward(block: Block, operators: Operators) -> Block:
-    """The gradient goes from the labels to the logits at once, without a table that is nearly all zeros."""
+    """Fuse the backwards of `nll_loss` and `log_softmax`, to skip a table of mostly zeros."""
     aliases = aliases_in(block, operators)
     producers = {var: op for op in block.ops for var in op.results}
     ops: list[Op] = []

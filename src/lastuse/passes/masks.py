@@ -1,8 +1,28 @@
-"""Leave the rows that a mask selects where they are, if all that is done with them ends in sums.
+"""Replace `x[mask]` by masked arithmetic on all rows, if everything computed from it ends in sums.
 
 `x[mask]` has a size that depends on data, so it ends every loop over the rows of `x`, and `x` is held whole.
 Here the other rows become zeros, go through the same calls, and are left out of each sum. That is worth it
 only where `x` is large, and those calls are cheap beside it: none may be a product, or make anything larger.
+
+For example,
+
+    def @main(%x: Tensor[(64, 8), float32], %mask: Tensor[(64,), bool]) {
+      let %wide: Tensor[(64, 8), float32] = aten.sin.default(%x);
+      let %kept: Tensor[(u0, 8), float32] = aten.index.Tensor(%wide, [%mask]);
+      let %exp: Tensor[(u0, 8), float32] = aten.exp.default(%kept);
+      let %total: Tensor[(), float32] = aten.sum.default(%exp);
+      %total
+    }
+
+becomes
+
+      ...
+      let %masked_fill: Tensor[(64, 8), float32] = aten.masked_fill.Scalar(%wide, %logical_not, 0);
+      let %exp: Tensor[(64, 8), float32] = aten.exp.default(%masked_fill);
+      ...
+      let %masked_fill_1: Tensor[(64, 8), float32] = aten.masked_fill.Scalar(%exp, %logical_not_1, 0);
+      let %total: Tensor[(), float32] = aten.sum.default(%masked_fill_1);
+      ...
 """
 
 from __future__ import annotations
@@ -33,10 +53,11 @@ _CHECK_VALUES = (
 
 
 class _MustCompact(Exception):
-    """Something needs the selected rows side by side."""
+    """The signal that some operation needs the selected rows gathered."""
 
 
 def leave_rows_in_place(block: Block, operators: Operators, sizes: Sizes) -> Block:
+    """Rewrite each boolean selection of a large tensor for which that is possible."""
     selections = [(op.args[0], mask) for op in block.ops if (mask := _selecting_mask(op))]
     if not selections:
         return block

@@ -144,19 +144,20 @@ FINISH = Stage(
 
 
 def canonicalise(block: Block, operators: Operators) -> Block:
-    """The same kernels on the same data, in the forms that the other passes know."""
+    """Bring a captured block into the forms that the other passes know, without changing any result."""
     return CANONICALISE.run(block, PassContext(operators))
 
 
 def as_eager(block: Block, operators: Operators, ones: Iterable[Var]) -> Block:
-    """Undo what capture made worse, in a canonical block."""
+    """Undo what capture made worse than eager, in a canonical block."""
     return AS_EAGER.run(block, PassContext(operators, ones=tuple(ones)))
 
 
 def prepare(block: Block, operators: Operators, sizes: Sizes, exact: bool) -> Block:
-    """Rewrites that cost no time. Without `exact`, some change the rounding."""
+    """Apply the rewrites that save memory at no cost in time. Without `exact`, some change the rounding."""
     return PREPARE.run(block, PassContext(operators, sizes, exact))
 
 
 def finish(function: Function, operators: Operators) -> Function:
+    """Make calls in-place and place the drops, after which a function is ready to run."""
     return function.with_body(FINISH.run(function.body, PassContext(operators, borrowed=function.borrowed)))

@@ -1,4 +1,4 @@
-"""Make a tile's partial sums in float32.
+"""Helpers that compute a tile's partial sums in float32.
 
 A kernel adds half-precision numbers in float32 and rounds once, at the end. A tile's share of that sum can
 be far larger than the whole, so rounding it could overflow, or lose all that is left once the shares cancel.
@@ -22,7 +22,7 @@ _WIDE_PRODUCT = "aten.mm.dtype"
 
 
 def converted(builder: Builder, var: Var, dtype: str, result: Var | None = None) -> Var:
-    """`var` in another dtype, under the name `result` if that is given."""
+    """Cast `var` to a dtype, defining `result` if that is given."""
     if result is None and var.tensor.dtype == dtype:
         return var
     result = result or var.with_type(dense(var.tensor, dtype))
@@ -30,7 +30,7 @@ def converted(builder: Builder, var: Var, dtype: str, result: Var | None = None)
 
 
 def widened(op: Op, builder: Builder, operators: Operators) -> Op:
-    """The same call in float32, with new results. `builder` gets the conversions of its operands."""
+    """Return the same call in float32, with new results. `builder` gets the conversions of its operands."""
     if _is_matrix_product(op) and operators.device(op.result.tensor.device).has(Feature.WIDE_PRODUCTS):
         return _wide_product(op, builder)
     asked = next((arg.text for arg in (*op.args, *op.kwargs.values()) if _names_half(arg)), None)

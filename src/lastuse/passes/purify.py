@@ -1,8 +1,22 @@
-"""Replace in-place operations on temporaries by their plain forms, which later passes can move and tile.
+"""Functionalise in-place operations on temporaries, so that later passes can move and tile them.
 
-Assumes that in-place operations have no results, so that later reads name the tensor that was changed.
-A whole storage is treated, or a piece that was split from one, and only if no other view of the same elements
-is read afterwards. `in_place` undoes this wherever it still pays.
+Assumes that in-place operations have no results, so that later reads name the tensor that was changed. A
+whole storage is treated, or a piece that was split from one, and only if no other view of the same elements
+is read afterwards. `in_place.py` undoes this wherever it still pays.
+
+For example,
+
+    def @main(%x: Tensor[(8,), float32]) {
+      let %y: Tensor[(8,), float32] = aten.sin.default(%x);
+      aten.relu_.default(%y);
+      %y
+    }
+
+becomes
+
+      let %y: Tensor[(8,), float32] = aten.sin.default(%x);
+      let %y_1: Tensor[(8,), float32] = aten.relu.default(%y);
+      %y_1
 """
 
 from __future__ import annotations
@@ -22,11 +36,12 @@ _MOST_ASSIGNMENTS = 4  # a tensor that is filled in more steps is left as it is
 
 
 def purify(block: Block, operators: Operators) -> Block:
+    """Replace each in-place call on a whole temporary by its out-of-place form."""
     return _Purifier(block, operators, with_pieces=False).run()
 
 
 def purify_pieces(block: Block, operators: Operators) -> Block:
-    """Also where a piece of a split is changed where it lies, or a slice is assigned to.
+    """Also functionalise in-place calls on the pieces of a split, and assignments to slices.
 
     A piece has gaps and its copy has none, so vectorised kernels may round some elements differently.
     """

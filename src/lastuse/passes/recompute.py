@@ -1,7 +1,26 @@
-"""Make values again instead of holding them.
+"""Rematerialise values: drop them while they are idle, and recompute them when they are next read.
 
-A value is made again only from tensors that nothing has changed meanwhile, and only by calls that
-`Operators.repeatable` vouches for.
+A value is recomputed only from tensors that nothing has changed meanwhile, and only by calls that
+`Operators.repeatable` allows. `plan/` decides how much must be freed, and where.
+
+For example,
+
+    def @main(%x: Tensor[(64, 64), float32]) {
+      let %a: Tensor[(64, 64), float32] = aten.sin.default(%x);
+      let %b: Tensor[(64, 64), float32] = aten.mm.default(%a, %x);
+      let %c: Tensor[(64, 64), float32] = aten.mm.default(%b, %b);
+      let %d: Tensor[(64, 64), float32] = aten.mul.Tensor(%c, %a);
+      %d
+    }
+
+becomes, if `%a` is dropped after its first reader,
+
+      let %a: Tensor[(64, 64), float32] = aten.sin.default(%x);
+      let %b: Tensor[(64, 64), float32] = aten.mm.default(%a, %x);
+      let %c: Tensor[(64, 64), float32] = aten.mm.default(%b, %b);
+      let %a_again: Tensor[(64, 64), float32] = aten.sin.default(%x);
+      let %d: Tensor[(64, 64), float32] = aten.mul.Tensor(%c, %a_again);
+      %d
 """
 
 from __future__ import annotations
@@ -19,12 +38,12 @@ from lastuse.ir.nodes import Block, Op, Var
 from lastuse.ir.sizes import Sizes
 
 HORIZON = 8  # a value untouched for this many operations on each side is idle
-_LONGEST_RECIPE = 48
+_LONGEST_CHAIN = 48
 _SMALL = 8  # a value this many times smaller than the one to save is simply held
 
 
 class Recomputer:
-    """The rematerialisation of one block: which values to drop, and how to make them again."""
+    """The rematerialisation of one block: which values to drop, and how to recompute them."""
 
     def __init__(self, liveness: Liveness, sizes: Sizes) -> None:
         self._liveness, self._sizes, self._ops = liveness, sizes, liveness.block.ops
@@ -40,7 +59,7 @@ class Recomputer:
                     self._touches[root].append(position)
 
     def idle(self, horizon: int) -> list[int]:
-        """At each operation, the bytes that are alive but not touched within `horizon` operations."""
+        """Return, for each operation, the bytes alive but not touched within `horizon` operations."""
         changes = [0] * (len(self._ops) + 1)
         for root, size in self._size.items():
             touches = [*self._touches[root], *([len(self._ops) + horizon] if self.is_returned(root) else [])]
@@ -51,20 +70,21 @@ class Recomputer:
         return list(accumulate(changes))[:-1]
 
     def is_returned(self, root: Var) -> bool:
+        """Return whether a root outlives the block, and so cannot be dropped."""
         return self._liveness.dies[root] == len(self._ops)
 
     def is_read(self, root: Var, positions: range) -> bool:
-        """Or made there."""
+        """Return whether an operation at one of these positions reads the root's data or defines it."""
         touches = self._touches[root]
         return bisect_left(touches, positions.start) != bisect_left(touches, positions.stop)
 
     def last_read(self, root: Var, latest: int) -> int:
-        """Where `root` is last read up to `latest`, or else made."""
+        """Return the last position up to `latest` at which the root is read or defined."""
         return self._touches[root][bisect_right(self._touches[root], latest) - 1]
 
     @cached_property
     def remakeable(self) -> dict[Var, int]:
-        """The roots that can be made again, with their views; and up to which position their inputs last."""
+        """The roots that can be recomputed, each with the position at which an input of it changes."""
         found, aliases = dict[Var, int](), self._aliases
         for position, op in enumerate(self._ops):
             again, facts = op.is_kernel and self._repeatable(op), aliases.facts[position]
@@ -82,10 +102,11 @@ class Recomputer:
     def remake(
         self, stretches: Mapping[int, set[Var]], apart: Mapping[int, set[Var]] | None = None
     ) -> tuple[Block, dict[Var, Var]]:
-        """From each position in `stretches` to the next, its roots are made again, once, when first read.
+        """Rewrite the block so that each stretch recomputes its roots once, when it first reads them.
 
-        The operations in `apart` share other copies, of the roots that it gives for each. Also returns the
-        original of each copy but those.
+        A stretch runs from one position in `stretches` to the next. The operations in `apart` share a second
+        set of copies, of the roots that it gives for each. Also returns the original of each copy in the
+        first set.
         """
         ops: list[Op] = []
         copies: dict[Var, Var] = {}
@@ -113,11 +134,14 @@ class Recomputer:
     def _lasting(self, roots: set[Var], position: int) -> set[Var]:
         return {root for root in roots if self.remakeable[root] >= position}
 
-    def recipe(
+    def ops_to_remake(
         self, root: Var, needed_at: int, is_held: Callable[[Var], bool], seconds: float = inf
     ) -> list[int] | None:
-        """The operations that make `root` again at `needed_at`, from small values and those that are held."""
-        recipe: set[int] = set()
+        """Find the operations that recompute `root` at `needed_at`, from small values and held ones.
+
+        Returns their positions, or None if that is impossible or would take more than `seconds`.
+        """
+        chain: set[int] = set()
         stack = [(root, needed_at)]
         while stack:
             var, reader = stack.pop()
@@ -131,12 +155,12 @@ class Recomputer:
             again = op.is_kernel and self._aliases.is_plain(var) and self._repeatable(op)
             if not again or var not in again.results:
                 return None
-            if position not in recipe:
-                recipe.add(position)
-                if len(recipe) > _LONGEST_RECIPE or (seconds := seconds - self._cost(again)) < 0:
+            if position not in chain:
+                chain.add(position)
+                if len(chain) > _LONGEST_CHAIN or (seconds := seconds - self._cost(again)) < 0:
                     return None
                 stack += [(operand, position) for operand in again.operands]
-        return sorted(recipe)
+        return sorted(chain)
 
     def _is_small(self, base: Var, root: Var) -> bool:
         return self._liveness.born.get(base, -1) < 0 or self._size[base] * _SMALL <= self._size[root]
@@ -146,23 +170,23 @@ class Recomputer:
         escaped = self._aliases.has_escaped(root)
         return escaped or bisect_left(writers, first) != bisect_right(writers, last)
 
-    def seconds(self, recipe: Iterable[int]) -> float:
-        """The time that it takes to make these calls again."""
-        calls = (self._ops[position] for position in recipe)
+    def seconds(self, chain: Iterable[int]) -> float:
+        """Return the modelled time of repeating the calls at these positions."""
+        calls = (self._ops[position] for position in chain)
         return sum(self._cost(self._repeatable(op) or op) for op in calls)
 
     def regenerate(self, least_bytes: int) -> Block:
-        """Make large values that come cheaply from small ones, such as masks, anew for each reader."""
+        """Recompute, for each reader, the large values that come cheaply from small ones: masks, say."""
         before: dict[int, set[int]] = defaultdict(set)
         for root, size in self._size.items():
             readers = self._touches[root][1:]
             if size >= least_bytes and len(readers) > 1 and self._liveness.born[root] >= 0:
                 kernels = [at for at in readers if self._ops[at].is_kernel]
                 seconds = 0 if self.is_returned(root) else self.seconds(kernels) / len(readers)
-                recipe = self.recipe(root, readers[-1], lambda _: False, seconds)
-                if recipe:
+                chain = self.ops_to_remake(root, readers[-1], lambda _: False, seconds)
+                if chain:
                     for reader in readers:
-                        before[reader].update(recipe)
+                        before[reader].update(chain)
         if not before:
             return self._liveness.block
         ops: list[Op] = []
@@ -188,7 +212,7 @@ class Recomputer:
         return self.without(gone, position, {}) if gone else self._liveness.block
 
     def waiting(self, position: int, horizon: int) -> dict[Var, int]:
-        """The roots that are idle at `position`, each with its next reader."""
+        """Map each root that is idle at `position` to the position of its next reader."""
         next_read: dict[Var, int] = {}
         for root, born in self._liveness.born.items():
             if 0 <= born <= position < self._liveness.dies[root] and not self.is_returned(root):
@@ -199,7 +223,10 @@ class Recomputer:
         return next_read
 
     def without(self, gone: set[Var], position: int, reads: Mapping[Var, Op]) -> Block:
-        """Beyond `position` the roots that are `gone` are made again: by their `reads`, or as at first."""
+        """Rewrite the block so that the roots that are `gone` are not held beyond `position`.
+
+        Each is restored by its operation in `reads` if it has one, and is otherwise recomputed.
+        """
         ops = list(self._ops[: position + 1])
         copies: dict[Var, Var] = {}
         for later in range(position + 1, len(self._ops)):
@@ -229,15 +256,17 @@ class Recomputer:
         while queue and wanted_bytes > 0:
             _, rank, root = heapq.heappop(queue)
             seconds = most_price * max(self._size[root], 1)
-            recipe = self.recipe(root, next_read[root], lambda base: base in held or base in groups, seconds)
-            if recipe is None or not self._size[root]:
+            chain = self.ops_to_remake(
+                root, next_read[root], lambda base: base in held or base in groups, seconds
+            )
+            if chain is None or not self._size[root]:
                 continue
-            read = {base for at in recipe for base in self._aliases.roots_of(self._ops[at].operands)}
+            read = {base for at in chain for base in self._aliases.roots_of(self._ops[at].operands)}
             made = {root, *(base for base in read if base not in held and not self._is_small(base, root))}
             joined = [groups[base] for base in (*read, *neighbours[root]) if base in groups]
             group = made.union(*joined)
             weight = sum(self._size[base] for base in group if base in next_read)
-            price = self.seconds(recipe) / self._size[root] * (1 + (weight / max(group_bytes, 1)) ** 2)
+            price = self.seconds(chain) / self._size[root] * (1 + (weight / max(group_bytes, 1)) ** 2)
             if queue and price > queue[0][0]:
                 heapq.heappush(queue, (price, rank, root))
                 continue
@@ -250,19 +279,19 @@ class Recomputer:
         return set(groups)
 
     def _reading_again(self, op: Op, gone: set[Var], copies: dict[Var, Var], ops: list[Op]) -> Op:
-        """`op` reading new copies of the roots that are `gone`. What makes them is appended to `ops`."""
-        recipe: set[int] = set()
+        """Make `op` read new copies of the roots that are `gone`, appending their calls to `ops`."""
+        chain: set[int] = set()
         stack = list(op.uses)
         while stack:
             var = stack.pop()
             if (
                 var not in copies
                 and not gone.isdisjoint(self._aliases.roots(var))
-                and self._producer[var] not in recipe
+                and self._producer[var] not in chain
             ):
-                recipe.add(self._producer[var])
+                chain.add(self._producer[var])
                 stack += self._ops[self._producer[var]].operands
-        for at in sorted(recipe):
+        for at in sorted(chain):
             again = self._repeatable(self._ops[at])
             assert again is not None
             fresh = tuple(

@@ -7,6 +7,22 @@ the loop ends. Storage is freed when the last of its views is dropped.
 
 These are the rules of Perceus, with one departure: `dup` names the new reference, so that ownership is
 a property of a variable. Kernels only borrow, so straight-line code gets delete lists and nothing else.
+
+For example,
+
+    def @main(%x: Tensor[(8,), float32]) {
+      let %a: Tensor[(8,), float32] = aten.sin.default(%x);
+      let %b: Tensor[(8,), float32] = aten.cos.default(%a);
+      %b
+    }
+
+becomes
+
+      let %a: Tensor[(8,), float32] = aten.sin.default(%x);
+      drop(%x);
+      let %b: Tensor[(8,), float32] = aten.cos.default(%a);
+      drop(%a);
+      %b
 """
 
 from __future__ import annotations
@@ -20,7 +36,7 @@ from lastuse.ir.ownership import BRANCHES, Counting, consumes, counting, is_owne
 
 
 def release(function: Function, functions: Mapping[str, Function] | None = None) -> Function:
-    """`functions` are those that `function` calls."""
+    """Insert a function's drops and dups. `functions` are those that it calls."""
     return function.with_body(_Releaser(function, functions or {}).block(function.body, ()))
 
 

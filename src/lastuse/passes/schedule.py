@@ -2,6 +2,24 @@
 
 An operation runs as soon as it frees more than it makes. One that makes more than it reads waits until
 something needs it. All others keep the program's order. The caller keeps the better of the two orders.
+
+For example,
+
+    def @main(%x: Tensor[(512, 64), float32]) {
+      let %a: Tensor[(512, 64), float32] = aten.sin.default(%x);
+      let %b: Tensor[(512, 64), float32] = aten.cos.default(%x);
+      let %sum_a: Tensor[(), float32] = aten.sum.default(%a);
+      let %sum_b: Tensor[(), float32] = aten.sum.default(%b);
+      (%sum_a, %sum_b)
+    }
+
+becomes
+
+      let %a: Tensor[(512, 64), float32] = aten.sin.default(%x);
+      let %sum_a: Tensor[(), float32] = aten.sum.default(%a);
+      let %b: Tensor[(512, 64), float32] = aten.cos.default(%x);
+      let %sum_b: Tensor[(), float32] = aten.sum.default(%b);
+      (%sum_a, %sum_b)
 """
 
 from __future__ import annotations
@@ -16,6 +34,7 @@ from lastuse.ir.sizes import Sizes
 
 
 def schedule(liveness: Liveness, sizes: Sizes) -> Block:
+    """Return the block with its operations reordered, respecting their dependences."""
     scheduler = _Scheduler(liveness, sizes)
     positions = range(len(liveness.block.ops))
     for position in (*(at for at in positions if not scheduler.waits[at]), *positions):
@@ -91,7 +110,7 @@ class _Scheduler:
         return self._made[position] > 0, self._accumulates[position], position
 
     def _run(self, position: int) -> set[int]:
-        """Returns the operations for which this may have changed something."""
+        """Schedule an operation, and return those that may have become worth running."""
         self.order[position] = None
         affected = set(self._blocks[position])
         for other in affected:

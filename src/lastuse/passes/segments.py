@@ -1,15 +1,37 @@
-"""Cut a buffer that windows are written into at their starts, and finish each segment as soon as it is final.
+"""Split a buffer that sliding windows are added into, and free each segment as soon as it is final.
 
-    scores = zeros(12, 512)                      first = zeros(4, 512); second = zeros(4, 512)
-    add_(scores[0:6], a)                         add_(first, a[0:4]); add_(second[0:2], a[4:6])
-    add_(scores[4:10], b)           becomes      labels[0:4] = argmax(first, 1)
-    add_(scores[8:12], c)                        third = zeros(4, 512)
-    labels = argmax(scores, 1)                   add_(second, b[0:4]); add_(third[0:2], b[4:6])
-                                                 labels[4:8] = argmax(second, 1)
-                                                 ...
+The buffer is cut where the windows start. That is done if its readers work row by row until they have made
+something much smaller. Buffers that are written at the same rows, as a sum and its count are, are cut
+together.
 
-That is done where the readers work row by row until they have made something much smaller. Buffers that are
-written at the same rows, as a sum and its count are, are cut together.
+For example,
+
+    def @main(%x: Tensor[(6, 65536), float32]) {
+      let %scores: Tensor[(14, 65536), float32] = aten.zeros.default([14, 65536]);
+      let %first: Tensor[(6, 65536), float32] = aten.narrow.default(%scores, 0, 0, 6);
+      aten.add_.Tensor(%first, %x);
+      let %second: Tensor[(6, 65536), float32] = aten.narrow.default(%scores, 0, 4, 6);
+      aten.add_.Tensor(%second, %x);
+      let %third: Tensor[(6, 65536), float32] = aten.narrow.default(%scores, 0, 8, 6);
+      aten.add_.Tensor(%third, %x);
+      let %labels: Tensor[(14,), int64] = aten.argmax.default(%scores, 1, false);
+      %labels
+    }
+
+becomes
+
+      ...
+      let %scores: Tensor[(4, 65536), float32] = aten.zeros.default([4, 65536]);
+      aten.add_.Tensor(%scores, %x_1);
+      let %labels_4: Tensor[(4,), int64] = aten.argmax.default(%scores, 1, false);
+      aten.copy_.default(%labels_1, %labels_4, false);
+      let %scores_1: Tensor[(4, 65536), float32] = aten.zeros.default([4, 65536]);
+      let %scores_2: Tensor[(2, 65536), float32] = aten.narrow.default(%scores_1, 0, 0, 2);
+      aten.add_.Tensor(%scores_2, %x_2);
+      aten.add_.Tensor(%scores_1, %x_3);
+      let %labels_5: Tensor[(4,), int64] = aten.argmax.default(%scores_1, 1, false);
+      aten.copy_.default(%labels_2, %labels_5, false);
+      ...
 """
 
 from __future__ import annotations
@@ -59,6 +81,7 @@ class _NotPossible(Exception):
 
 
 def segment_buffers(block: Block, operators: Operators) -> Block:
+    """Segment each large buffer that is written through at least three windows, where possible."""
     aliases = aliases_in(block, operators)
     groups: dict[_Windows, dict[Var, int]] = defaultdict(dict)
     for op, facts in zip(block.ops, aliases.facts, strict=True) if aliases.writers else ():
@@ -181,7 +204,7 @@ class _Segmenter:
         return var if dim is None else narrowed(self._builder, var, dim, start, stop - start)
 
     def _on_rows(self, op: Op, axis: Axis, start: int, stop: int) -> Op:
-        """The call as it is for some rows, before it is mended."""
+        """Return the call on some rows, before `Operators.resize` adjusts its other arguments."""
         operands = [self._rows(*pair, start, stop) for pair in zip(op.operands, axis.operands, strict=True)]
         is_view = self._operators.facts(op).is_view
         results = tuple(
@@ -310,7 +333,7 @@ class _Segmenter:
         return whole
 
     def _moved_up(self, block: Block) -> Block:
-        """Each call on a segment stands right after the last that it needs."""
+        """Move each call on a segment up to just after the last call that it depends on."""
         dependence, places = Dependence(block, Aliases(block, self._operators)), list[int]()
         for position, op in enumerate(block.ops):
             needed = max((places[at] for at in dependence.predecessors(position)), default=-1)

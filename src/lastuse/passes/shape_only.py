@@ -1,4 +1,19 @@
-"""Do not keep a tensor alive for a call that takes only its shape: hand that call an empty stand-in."""
+"""Give a call that reads only a tensor's shape an empty placeholder, so that the tensor can die earlier.
+
+For example,
+
+    def @main(%x: Tensor[(64, 64), float32]) {
+      let %large: Tensor[(64, 64), float32] = aten.sin.default(%x);
+      let %zeros: Tensor[(4,), float32] = aten.new_zeros.default(%large, [4]);
+      %zeros
+    }
+
+becomes
+
+      let %element: Tensor[(), float32] = lastuse.empty([], [], float32, "cpu");
+      let %zeros: Tensor[(4,), float32] = aten.new_zeros.default(%element, [4]);
+      %zeros
+"""
 
 from __future__ import annotations
 
@@ -13,6 +28,7 @@ _ANY_LAYOUT = ("aten.new_", "aten.nll_loss")
 
 
 def replace_shape_only(block: Block, operators: Operators) -> Block:
+    """Replace the temporaries that calls read only for their metadata by uninitialised tensors."""
     aliases = aliases_in(block, operators)
     local = {var for op in block.ops for var in op.results}
     unread = [set(operators.shape_only(op)) if op.is_kernel else set() for op in block.ops]
@@ -32,12 +48,12 @@ def replace_shape_only(block: Block, operators: Operators) -> Block:
             unread[position] if not aliases.facts[position].escapes or aliases.facts[position].opaque else ()
         ):
             var = operands[place]
-            # While a later call is about to read the tensor anyway, a whole stand-in would only add to it.
+            # While a later call is about to read the tensor anyway, a placeholder would only add to it.
             soon = not _takes_any_layout(op, var) and any(
                 position <= last_read.get(root, -1) <= position + 1 for root in aliases.roots(var)
             )
             if local.issuperset(aliases.roots(var)) and not soon and not aliases.facts[position].views:
-                operands[place] = _stand_in(var, op, builder)
+                operands[place] = _placeholder(var, op, builder)
         ops.append(op.with_operands(operands) if unread[position] else op)
     return block.with_ops(ops)
 
@@ -47,7 +63,7 @@ def _takes_any_layout(op: Op, var: Var) -> bool:
     return op.name.startswith(_ANY_LAYOUT) or (is_contiguous and op.name.endswith("_like.default"))
 
 
-def _stand_in(var: Var, op: Op, builder: Builder) -> Var:
+def _placeholder(var: Var, op: Op, builder: Builder) -> Var:
     type_ = var.type
     if not isinstance(type_, TensorType):
         return var

@@ -1,9 +1,17 @@
-"""Bring the framing of a signal, and the trimming after an overlap-add, into forms that tile with halos.
+"""Rewrite the framing of a signal, and the trimming after an overlap-add, into forms that tile with halos.
 
-frames = as_strided(x, [n, 512], [128, 1])     becomes     frames = unfold(x, 0, 512, 128)
+For example,
 
-added = unfold_backward(frames, ...)                       added = unfold_backward(frames, ...)
-signal = slice(added, 0, 256, -256)                        signal = constant_pad_nd(added, [-256, -256])
+    def @main(%x: Tensor[(1024,), float32]) {
+      let %frames: Tensor[(5, 512), float32, strides=(128, 1)] =
+          aten.as_strided.default(%x, [5, 512], [128, 1], none);
+      %frames
+    }
+
+becomes
+
+      let %frames: Tensor[(5, 512), float32, strides=(128, 1)] = aten.unfold.default(%x, 0, 512, 128);
+      %frames
 """
 
 from __future__ import annotations
@@ -21,7 +29,10 @@ _OVERLAP_ADDS = ("aten.unfold_backward.default", "aten.col2im.default")
 
 
 def name_frames(block: Block) -> Block:
-    """`as_strided` sees the layout in memory, so no loop can pass through it. `unfold` is the same view."""
+    """Replace `as_strided` by `unfold` where that is the same view.
+
+    `as_strided` sees the layout in memory, so no loop can pass through it.
+    """
     return block.with_ops((op.name == "aten.as_strided.default" and _as_unfold(op)) or op for op in block.ops)
 
 
@@ -42,7 +53,10 @@ def _as_unfold(op: Op) -> Op | None:
 
 
 def trim_by_padding(block: Block, operators: Operators) -> Block:
-    """A slice names rows of the whole, and a negative padding names those at the ends of any tile."""
+    """Replace a slice that trims an overlap-add's ends by a negative padding.
+
+    A slice names rows of the whole tensor, while a padding names those at the ends of any tile.
+    """
     added = {op.result for op in block.ops if op.name in _OVERLAP_ADDS}
     if not added:
         return block

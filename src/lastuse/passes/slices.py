@@ -2,6 +2,21 @@
 
 With `exact`, only integer and boolean values shrink: a floating-point kernel may round differently on
 fewer rows. A small view that is returned is copied, so that it does not keep a large base alive.
+
+For example,
+
+    def @main(%hidden: Tensor[(512, 64), float32], %head: Tensor[(999, 64), float32]) {
+      let %logits: Tensor[(512, 999), float32] = aten.linear.default(%hidden, %head, none);
+      let %last: Tensor[(999,), float32] = aten.select.int(%logits, 0, -1);
+      %last
+    }
+
+becomes
+
+      let %hidden_1: Tensor[(1, 64), float32] = aten.narrow.default(%hidden, 0, 511, 1);
+      let %logits: Tensor[(1, 999), float32] = aten.linear.default(%hidden_1, %head, none);
+      let %last: Tensor[(999,), float32] = aten.select.int(%logits, 0, 0);
+      %last
 """
 
 from __future__ import annotations
@@ -29,6 +44,7 @@ class _Rows(NamedTuple):
 
 
 def hoist_slices(block: Block, operators: Operators, exact: bool) -> Block:
+    """Compute only the rows of a value that are read, if all its readers take the same ones."""
     aliases = aliases_in(block, operators)
     plans = _plan(block, aliases, operators, exact)
     if not plans:
@@ -82,7 +98,7 @@ def _plan(block: Block, aliases: Aliases, operators: Operators, exact: bool) -> 
 
 
 def row_axes(op: Op, operators: Operators) -> Iterator[Axis]:
-    """The axes along which each row of the results comes from the same row of the operands."""
+    """Yield the axes along which each row of the results comes from the same row of the operands."""
     for axis in operators.axes(op):
         if (
             axis.results
@@ -96,12 +112,12 @@ def row_axes(op: Op, operators: Operators) -> Iterator[Axis]:
 
 
 def axis_along(op: Op, dim: int, operators: Operators) -> Axis | None:
-    """The one of those that runs along `dim` of the only result."""
+    """Return the one of `row_axes` that runs along `dim` of the call's only result."""
     return next((axis for axis in row_axes(op, operators) if axis.results == (dim,)), None)
 
 
 def on_any_rows(call: Op, axis: Axis, operators: Operators) -> Sequence[Op] | None:
-    """A call on some rows, mended. None if it matters where they were, as it does to a triangle."""
+    """Adjust a call to run on a subset of its rows. None if their position matters, as it does to `tril`."""
     mended = [operators.resize(call, axis, start) for start in (0, 1)]
     first, second = (map_variables(ops[-1].args, lambda _: None) for ops in mended)
     return mended[0] if first == second else None
@@ -136,6 +152,7 @@ def _sliced_rows(op: Op) -> _Rows | None:
 
 
 def detach_small_results(block: Block, operators: Operators, sizes: Sizes) -> Block:
+    """Clone each result that views at most half of its storage, so that the rest can be freed."""
     aliases = aliases_in(block, operators)
     sources = {var: op.source for op in block.ops for var in op.results}
     sharers = Counter(root for var in set(block.returned) for root in aliases.roots(var))

@@ -1,4 +1,7 @@
-"""Run a table of tensor passes. Logs their times at INFO; at DEBUG, prints and checks the IR after each."""
+"""The pass manager, which runs a table of passes on a block.
+
+At the INFO level it logs their times. At DEBUG it also prints and checks the IR after each.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class PassContext:
-    """What a pass may know besides its block."""
+    """The information that a pass may use besides its block."""
 
     operators: Operators
     sizes: Sizes = field(default_factory=dict)
@@ -45,13 +48,13 @@ class Pass:
 
 
 def inexact(context: PassContext) -> bool:
-    """The condition of a pass that changes the rounding."""
+    """Return whether passes that change the rounding may run."""
     return not context.exact
 
 
 @dataclass(frozen=True)
 class Stage:
-    """Passes that run in order.
+    """A named list of passes that run in order.
 
     With `inside`, which gives the context within an operation, nested blocks go through the stage first.
     """
@@ -61,6 +64,7 @@ class Stage:
     inside: Callable[[Op, PassContext], PassContext] | None = None
 
     def run(self, block: Block, context: PassContext) -> Block:
+        """Run each pass whose condition holds, and return the final block."""
         if not _log.isEnabledFor(logging.INFO):
             return self._run_quietly(block, context)
         times: list[tuple[str, float]] = []

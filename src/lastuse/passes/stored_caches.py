@@ -1,19 +1,23 @@
 """Keep a call's caches and other large results in a store, so that at most one is in memory at a time.
 
-    let %keys = lastuse.append(%old, %new, 2);
-    let %attended = aten.scaled_dot_product_attention.default(%query, %keys, %values, none, 0.0, false);
-    let %other = aten.mul.Tensor(%attended, 2);
-    (%keys, %other)
+Attention reads stored keys and values block by block. Any other call that reads a stored tensor gets a copy,
+and one that writes it does so where it lies.
 
-becomes
+For example,
 
-    let %keys = lastuse.append_in_store(%old, %new, 2);
-    let %attended = lastuse.blockwise_attention(%query, %keys, %values, none, none);
-    let %other = aten.mul.Tensor(%attended, 2);
-    let %stored = lastuse.put_in_store(%other);
-    (%keys, %stored)
+    def @main(%old: Tensor[(99, 512), float32], %new: Tensor[(1, 512), float32]) {
+      let %keys: Tensor[(100, 512), float32] = lastuse.append(%old, %new, 0);
+      let %other: Tensor[(100, 512), float32] = aten.mul.Tensor(%keys, 2);
+      (%keys, %other)
+    }
 
-Any other call that reads a stored tensor gets a copy, and one that writes it does so where it lies.
+becomes, if `%old` is in a store,
+
+      let %keys: Tensor[(100, 512), float32] = lastuse.append_in_store(%old, %new, 0);
+      let %keys_1: Tensor[(100, 512), float32] = lastuse.read(%keys, float32);
+      let %other: Tensor[(100, 512), float32] = aten.mul.Tensor(%keys_1, 2);
+      let %other_1: Tensor[(100, 512), float32] = lastuse.put_in_store(%other);
+      (%keys, %other_1)
 """
 
 from __future__ import annotations
@@ -42,7 +46,7 @@ from lastuse.passes.views import RESHAPE
 
 
 def keep_in_store(block: Block, arguments: Collection[Var], context: PassContext) -> Block:
-    """`arguments` are the inputs that may be in a store already."""
+    """Move the block's caches and large results to a store. `arguments` may be in one already."""
     aliases = Aliases(block, context.operators)
     stored, leaving = set(arguments), _leaving(block, aliases, context)
     returned = set(aliases.roots_of(block.returned))

@@ -6,6 +6,27 @@ afterwards is taken again from its whole base, so results share storage as they 
 
 An extent that depends on data is read from one of the inputs, just before the loop. The tiles' own sizes
 then depend on nothing but the step.
+
+For example,
+
+    def @main(%x: Tensor[(512, 8), float32], %w: Tensor[(8, 999), float32]) {
+      let %wide: Tensor[(512, 999), float32] = aten.mm.default(%x, %w);
+      let %top: Tensor[(512,), float32] = aten.amax.default(%wide, [1], false);
+      %top
+    }
+
+becomes, in tiles of 64 rows,
+
+      let %top: Tensor[(512,), float32] = lastuse.empty([512], [0], float32, "cpu");
+      for(512, 64) { |%index: Size[i0], %count: Int|
+        let %x_1: Tensor[(64, 8), float32] = aten.narrow.default(%x, 0, ${i0}, 64);
+        let %wide: Tensor[(64, 999), float32] = aten.mm.default(%x_1, %w);
+        let %top_1: Tensor[(64,), float32] = aten.amax.default(%wide, [1], false);
+        let %top_2: Tensor[(64,), float32] = aten.narrow.default(%top, 0, ${i0}, 64);
+        aten.copy_.default(%top_2, %top_1, false);
+        ()
+      };
+      %top
 """
 
 from __future__ import annotations
@@ -29,7 +50,7 @@ from lastuse.passes.precision import converted, widened
 
 @dataclass(frozen=True)
 class Tiled:
-    """What replaces the operations in `span`."""
+    """The loop that replaces the operations in `span`, with the operations before and after it."""
 
     span: range
     before: tuple[Op, ...]
@@ -38,20 +59,26 @@ class Tiled:
 
     @property
     def ops(self) -> tuple[Op, ...]:
+        """All the new operations, in order."""
         return (*self.before, self.loop, *self.after)
 
     @property
     def body(self) -> Block:
+        """The loop's block."""
         return self.loop.blocks[0]
 
     def with_loop(self, step: int, body: Block) -> Tiled:
+        """Return the same tiling with another step and body."""
         return replace(self, loop=replace(self.loop.with_arg(1, step), blocks=(body,)))
 
 
 def tile(
     liveness: Liveness, dependence: Dependence, region: Region, depth: int, count: int | None = None
 ) -> Tiled:
-    """A loop with a step of `count`, which must divide the extent; or, without it, for any step."""
+    """Build a region's loop, with a step of `count`, which must divide the extent, or else for any step.
+
+    `depth` is the number of enclosing loops, and makes the names of the loop's symbols unique.
+    """
     return _Tiler(liveness, dependence, region).build(depth, count)
 
 

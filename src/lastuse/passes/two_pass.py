@@ -1,7 +1,25 @@
-"""Write a call that mixes a whole dimension as two passes over it: a reduction, and then elementwise work.
+"""Decompose a call that mixes a whole dimension into two passes: a reduction, then elementwise work.
 
 Each pass can be tiled along that dimension, which the call itself cannot. The statistics are those of the
 whole tensor, so tiles leave no seams. The two passes are slower than the one kernel, and round differently.
+
+For example,
+
+    def @main(%x: Tensor[(4, 999), float32]) {
+      let %y: Tensor[(4, 999), float32] = aten.softmax.int(%x, 1, none);
+      %y
+    }
+
+becomes
+
+      let %exponentials: Tensor[(2, 4, 1), float32] = lastuse.exponentials(%x, 1);
+      let %select: Tensor[(4, 1), float32] = aten.select.int(%exponentials, 0, 0);
+      let %select_1: Tensor[(4, 1), float32] = aten.select.int(%exponentials, 0, 1);
+      let %sub: Tensor[(4, 999), float32] = aten.sub.Tensor(%x, %select);
+      let %exp: Tensor[(4, 999), float32] = aten.exp.default(%sub);
+      let %div: Tensor[(4, 999), float32] = aten.div.Tensor(%exp, %select_1);
+      let %y: Tensor[(4, 999), float32] = aten.reshape.default(%div, [4, 999]);
+      %y
 """
 
 from __future__ import annotations
@@ -20,22 +38,24 @@ from lastuse.ir.sizes import Size, exact_quotient, product
 from lastuse.ir.types import UNIT, TensorType
 from lastuse.passes.arithmetic import Arithmetic
 
-_Form: TypeAlias = Callable[[Op, Arithmetic], Sequence[Var]]  # gives the values of the call's results
-_FORMS: dict[str, tuple[_Form, Callable[[Op], bool]]] = {}
+_Decomposition: TypeAlias = Callable[
+    [Op, Arithmetic], Sequence[Var]
+]  # gives the values of the call's results
+_DECOMPOSITIONS: dict[str, tuple[_Decomposition, Callable[[Op], bool]]] = {}
 _CONVOLUTION_BACKWARD = "aten.convolution_backward.default"
 _NONE, _MEAN = 0, 1  # reductions of a loss
 
 
 def crossing_axes(op: Op, aliases: Aliases) -> list[Axis]:
-    """Roughly how the call could be cut in two passes: its large tensors alike, along any dimension."""
-    if op.name not in _FORMS or not op.results:
+    """Approximate the axes that a call would have in two passes: its large tensors cut alike."""
+    if op.name not in _DECOMPOSITIONS or not op.results:
         return []
     data = max(
         (var.tensor for var in op.operands[:2] if isinstance(var.type, TensorType)),
         key=lambda item: item.rank,
     )
     is_real = data.is_floating and 0 not in data.shape and not data.depends_on_data
-    if not (is_real and all(map(aliases.is_plain, op.results)) and _FORMS[op.name][1](op)):
+    if not (is_real and all(map(aliases.is_plain, op.results)) and _DECOMPOSITIONS[op.name][1](op)):
         return []
 
     def cut(
@@ -54,22 +74,24 @@ def crossing_axes(op: Op, aliases: Aliases) -> list[Axis]:
 
 
 def in_two_passes(block: Block, positions: Collection[int]) -> Block:
-    """The results of the calls at `positions` keep their variables."""
+    """Decompose the calls at `positions`. Their results keep their variables."""
     ops: list[Op] = []
     for position, op in enumerate(block.ops):
         if position not in positions:
             ops.append(op)
             continue
         math = Arithmetic(op.source, ops)
-        for result, value in zip(op.results, _FORMS[op.name][0](op, math), strict=False):
+        for result, value in zip(op.results, _DECOMPOSITIONS[op.name][0](op, math), strict=False):
             if isinstance(result.type, TensorType):
                 math.give(result, value)
     return block.with_ops(ops)
 
 
-def _form(names: str, when: Callable[[Op], bool] = lambda _: True) -> Callable[[_Form], _Form]:
-    def register(function: _Form) -> _Form:
-        _FORMS.update(dict.fromkeys(names.split(), (function, when)))
+def _decomposes(
+    names: str, when: Callable[[Op], bool] = lambda _: True
+) -> Callable[[_Decomposition], _Decomposition]:
+    def register(function: _Decomposition) -> _Decomposition:
+        _DECOMPOSITIONS.update(dict.fromkeys(names.split(), (function, when)))
         return function
 
     return register
@@ -79,7 +101,9 @@ def _keeps_dtype(op: Op) -> bool:
     return bool(op.args[0].tensor.dtype == op.result.tensor.dtype)
 
 
-@_form("aten.softmax.int aten._softmax.default aten.log_softmax.int aten._log_softmax.default", _keeps_dtype)
+@_decomposes(
+    "aten.softmax.int aten._softmax.default aten.log_softmax.int aten._log_softmax.default", _keeps_dtype
+)
 def _softmax(op: Op, math: Arithmetic) -> list[Var]:
     data, dim = math.wide(op.args[0]), op.args[1] % op.result.tensor.rank
     top, total = math.summary(EXPONENTIALS, 2, data.tensor.dtype, [dim], data, dim)
@@ -89,14 +113,14 @@ def _softmax(op: Op, math: Arithmetic) -> list[Var]:
     return [math.map("div.Tensor", math.map("exp.default", shifted), total)]
 
 
-@_form("aten._softmax_backward_data.default")
+@_decomposes("aten._softmax_backward_data.default")
 def _softmax_backward(op: Op, math: Arithmetic) -> list[Var]:
     gradient, output = map(math.wide, op.args[:2])
     total = math.sum(math.map("mul.Tensor", gradient, output), [op.args[2] % output.tensor.rank])
     return [math.map("mul.Tensor", math.map("sub.Tensor", gradient, total), output)]
 
 
-@_form("aten._log_softmax_backward_data.default")
+@_decomposes("aten._log_softmax_backward_data.default")
 def _log_softmax_backward(op: Op, math: Arithmetic) -> list[Var]:
     gradient, output = map(math.wide, op.args[:2])
     total = math.sum(gradient, [op.args[2] % output.tensor.rank])
@@ -118,7 +142,7 @@ def _labels(math: Arithmetic, table: Var, target: Var, weight: Var | None, ignor
     return places, math.view(weights, (rows, 1))
 
 
-@_form(
+@_decomposes(
     "aten.nll_loss.default aten.nll_loss_nd.default aten.nll_loss_forward.default",
     lambda op: op.args[0].tensor.rank == 2 and op.args[3] != _MEAN,
 )
@@ -137,7 +161,7 @@ def _factors(math: Arithmetic, scale: Var, weights: Var) -> Var:
     return math.map("masked_fill.Scalar", factors, math.map("eq.Scalar", weights, 0, dtype="bool"), 0)
 
 
-@_form("aten.nll_loss_backward.default", lambda op: op.result.tensor.rank == 2)
+@_decomposes("aten.nll_loss_backward.default", lambda op: op.result.tensor.rank == 2)
 def _class_loss_backward(op: Op, math: Arithmetic) -> list[Var]:
     scale, table, target, weight, reduction, ignored, total = op.args
     places, weights = _labels(math, table, target, weight, ignored)
@@ -147,7 +171,7 @@ def _class_loss_backward(op: Op, math: Arithmetic) -> list[Var]:
     return [math.map("where.ScalarOther", places, factors, 0, dtype=factors.tensor.dtype)]
 
 
-@_form("lastuse.cross_entropy_backward")
+@_decomposes("lastuse.cross_entropy_backward")
 def _cross_entropy_backward(op: Op, math: Arithmetic) -> list[Var]:
     table, scale = op.args[:2]
     places, weights = _labels(math, table, *op.args[2:])
@@ -155,7 +179,7 @@ def _cross_entropy_backward(op: Op, math: Arithmetic) -> list[Var]:
     return [math.map("mul.Tensor", errors, _factors(math, scale, weights))]
 
 
-@_form(
+@_decomposes(
     "aten.argmax.default aten.argmin.default aten.max.dim aten.min.dim",
     lambda op: op.args[1] is not None or op.args[0].tensor.is_contiguous,
 )
@@ -179,7 +203,7 @@ def _pads_a_whole_step(op: Op) -> bool:
     return bool(op.args[7]) and max(op.args[8]) >= min(op.args[4])
 
 
-@_form(
+@_decomposes(
     _CONVOLUTION_BACKWARD,
     lambda op: len(op.operands) == 3 and op.args[1].tensor.is_static and not _pads_a_whole_step(op),
 )
@@ -210,7 +234,7 @@ def _unbiased(math: Arithmetic, variance: Var, count: Var, correction: float) ->
     return math.map("div.Tensor", math.map("mul.Tensor", variance, count), freedom)
 
 
-@_form(
+@_decomposes(
     " ".join(
         f"aten.{name}.{overload}"
         for name in ("var", "std", "var_mean", "std_mean")
@@ -289,31 +313,33 @@ class _Norm:
         )
 
 
-@_form("aten.group_norm.default", lambda op: isinstance(op.args[0].tensor.shape[1], int))
+@_decomposes("aten.group_norm.default", lambda op: isinstance(op.args[0].tensor.shape[1], int))
 def _group_norm(op: Op, math: Arithmetic) -> list[Var]:
     norm = _Norm.of_groups(math, *op.args[:2])
     return norm.forward(norm.moments(), *op.args[2:5])
 
 
-@_form("aten.native_group_norm.default", lambda op: isinstance(op.args[0].tensor.shape[1], int))
+@_decomposes("aten.native_group_norm.default", lambda op: isinstance(op.args[0].tensor.shape[1], int))
 def _native_group_norm(op: Op, math: Arithmetic) -> list[Var]:
     norm = _Norm.of_groups(math, op.args[0], op.args[6])
     return norm.forward(norm.moments(), op.args[1], op.args[2], op.args[7])
 
 
-@_form("aten.native_group_norm_backward.default", lambda op: isinstance(op.args[0].tensor.shape[1], int))
+@_decomposes(
+    "aten.native_group_norm_backward.default", lambda op: isinstance(op.args[0].tensor.shape[1], int)
+)
 def _group_norm_backward(op: Op, math: Arithmetic) -> list[Var]:
     return _Norm.of_groups(math, op.args[1], op.args[8]).backward(op.args[0], *op.args[2:5])
 
 
-@_form("aten.instance_norm.default", lambda op: op.args[3] is None and op.args[4] is None)
+@_decomposes("aten.instance_norm.default", lambda op: op.args[3] is None and op.args[4] is None)
 def _instance_norm(op: Op, math: Arithmetic) -> list[Var]:
     _, channels, *space = op.args[0].tensor.shape
     norm = _Norm(math, op.args[0], range(2, 2 + len(space)), (1, channels, *[1] * len(space)))
     return norm.forward(norm.moments(), op.args[1], op.args[2], op.args[7])
 
 
-@_form("aten.layer_norm.default aten.native_layer_norm.default", lambda op: len(op.args[1]) > 1)
+@_decomposes("aten.layer_norm.default aten.native_layer_norm.default", lambda op: len(op.args[1]) > 1)
 def _layer_norm(op: Op, math: Arithmetic) -> list[Var]:
     """Over one dimension alone its rows are short, and are better left whole."""
     shape = op.args[0].tensor.shape
@@ -322,7 +348,7 @@ def _layer_norm(op: Op, math: Arithmetic) -> list[Var]:
     return norm.forward(norm.moments(), *op.args[2:5])
 
 
-@_form("aten.batch_norm.default aten.native_batch_norm.default", lambda op: op.args[5])
+@_decomposes("aten.batch_norm.default aten.native_batch_norm.default", lambda op: op.args[5])
 def _batch_norm(op: Op, math: Arithmetic) -> list[Var]:
     data, weight, bias, running_mean, running_variance, _, momentum, eps = op.args[:8]
     norm = _Norm.of_batch(math, data)
@@ -334,6 +360,6 @@ def _batch_norm(op: Op, math: Arithmetic) -> list[Var]:
     return norm.forward(moments, weight, bias, eps)
 
 
-@_form("aten.native_batch_norm_backward.default", lambda op: op.args[7])
+@_decomposes("aten.native_batch_norm_backward.default", lambda op: op.args[7])
 def _batch_norm_backward(op: Op, math: Arithmetic) -> list[Var]:
     return _Norm.of_batch(math, op.args[1]).backward(op.args[0], op.args[5], op.args[6], op.args[2])

@@ -1,4 +1,18 @@
-"""Below autograd, kernels also return what backward needs. If nothing reads that, call the plain form."""
+"""Replace a kernel that also returns values for backward by its plain form, if nothing reads them.
+
+For example,
+
+    def @main(%x: Tensor[(3, 8, 8), float32]) {
+      let (%y: Tensor[(3, 4, 4), float32], %indices: Tensor[(3, 4, 4), int64]) =
+          aten.max_pool2d_with_indices.default(%x, [2], [2], [0], [1], false);
+      %y
+    }
+
+becomes
+
+      let %y: Tensor[(3, 4, 4), float32] = aten.max_pool2d.default(%x, [2], [2], [0], [1], false);
+      %y
+"""
 
 from __future__ import annotations
 
@@ -9,6 +23,7 @@ _POOLS = {f"aten.max_pool{rank}d_with_indices.default": f"aten.max_pool{rank}d.d
 
 
 def drop_unread_results(block: Block) -> Block:
+    """Rewrite the poolings and attentions of which only the first result is read."""
     read = {*block.returned, *(var for op in block.ops for var in op.uses)}
     return block.with_ops(
         _plain(op) if op.unpack and read.isdisjoint(op.results[1:]) else op for op in block.ops

@@ -1,7 +1,22 @@
-"""Bring views and copies into a few forms that hold for any strides and any tile size.
+"""Canonicalise views into a few forms that hold for any strides and any tile size.
 
 Every view that keeps the order of elements becomes `reshape`, and every exchange of dimensions `permute`.
 Chains of them collapse. `reshape` may copy, so views of storage that is written or has escaped are kept.
+
+For example,
+
+    def @main(%x: Tensor[(2, 3, 4), float32]) {
+      let %flat: Tensor[(24,), float32] = aten.view.default(%x, [-1]);
+      let %row: Tensor[(1, 24), float32] = aten.unsqueeze.default(%flat, 0);
+      let %y: Tensor[(1, 24), float32] = aten.sin.default(%row);
+      %y
+    }
+
+becomes
+
+      let %row: Tensor[(1, 24), float32] = aten.reshape.default(%x, [1, 24]);
+      let %y: Tensor[(1, 24), float32] = aten.sin.default(%row);
+      %y
 """
 
 from __future__ import annotations
@@ -24,6 +39,7 @@ _SAME = frozenset({"alias", "detach", "expand", "slice", "reshape", "flatten"})
 
 
 def permuted(builder: Builder, var: Var, dims: tuple[int, ...]) -> Var:
+    """Emit a `permute` of `var`, and return the view."""
     type_ = var.tensor
     shape, strides = (tuple(items[dim] for dim in dims) for items in (type_.shape, type_.strides))
     return builder.define(
@@ -32,6 +48,7 @@ def permuted(builder: Builder, var: Var, dims: tuple[int, ...]) -> Var:
 
 
 def simplify_views(block: Block, operators: Operators) -> Block:
+    """Canonicalise the block's views, collapse chains of them, and remove those that change nothing."""
     aliases = aliases_in(block, operators)
     results = set(block.returned)
     producers: dict[Var, Op] = {}

@@ -1,13 +1,23 @@
 """Give each use of a work buffer a tensor of its own, which later passes can tile and free.
 
-A work buffer is made once and overwritten for each block of a loop, as in a chunked loss:
+A work buffer is allocated once and overwritten again and again, as in a chunked loss. The rewrite is valid if
+all that is read of the buffer comes through the view that was last overwritten whole.
 
-    buffer = empty(n, 4096)
-    part = slice(buffer, 1, 0, 1000)
-    mm.out(x, weight, out=part)          becomes      fresh = mm(x, weight)
-    total = sum(part)                                 total = sum(fresh)
+For example,
 
-That holds where all that is read of the buffer comes through the view that was last overwritten whole.
+    def @main(%x: Tensor[(8, 4), float32], %w: Tensor[(4, 99), float32]) {
+      let %buffer: Tensor[(64, 99), float32] = aten.empty.memory_format([64, 99]);
+      let %part: Tensor[(8, 99), float32] = aten.narrow.default(%buffer, 0, 0, 8);
+      aten.mm.out(%x, %w, out=%part);
+      let %total: Tensor[(), float32] = aten.sum.default(%part);
+      %total
+    }
+
+becomes
+
+      let %part: Tensor[(8, 99), float32] = aten.mm.default(%x, %w);
+      let %total: Tensor[(), float32] = aten.sum.default(%part);
+      %total
 """
 
 from __future__ import annotations
@@ -23,6 +33,7 @@ _SLICES = ("aten.slice.Tensor", "aten.narrow.default", "aten.select.int", "aten.
 
 
 def split_work_buffers(block: Block, operators: Operators) -> Block:
+    """Replace the `out=` products and copies into each work buffer by calls that allocate."""
     if not any(op.name in _PRODUCTS for op in block.ops):
         return block
     aliases = aliases_in(block, operators)

@@ -45,7 +45,8 @@ def checkpointed(profiled: ProfiledBlock, limit: int, tile_bytes: int | None) ->
 
 
 def remade_after_the_cut(profiled: ProfiledBlock, most_bytes: int) -> ProfiledBlock:
-    """Where the caller has control between forward and backward, no loop can take a value across in tiles.
+    """Return where the caller has control between forward and backward, no loop can take a value across in
+    tiles.
 
     So those larger than `most_bytes`, such as a language model's logits, are made again in backward.
     """
@@ -112,8 +113,8 @@ def _dearest(
     born, dies = leanest.liveness.born, leanest.liveness.dies
 
     def worth(root: Var) -> float:
-        recipe = profiled.recomputer.recipe(root, profiled.liveness.born[root], held.__contains__)
-        return inf if recipe is None else profiled.recomputer.seconds(recipe) / size[root]
+        chain = profiled.recomputer.ops_to_remake(root, profiled.liveness.born[root], held.__contains__)
+        return inf if chain is None else profiled.recomputer.seconds(chain) / size[root]
 
     kept, cut = set(), leanest.cut_beside_arena
     remade = [root for root in reversed(saved) if root in dies and copies.get(root) in born]

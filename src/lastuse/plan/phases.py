@@ -160,7 +160,7 @@ class _Phasing:
 
     def _seconds(self, origin: int, phase: range) -> float:
         born, dies, ops = self._liveness.born, self._liveness.dies, self.profiled.block.ops
-        gone, recipe = self._gone(origin, phase.start), set[int]()
+        gone, chain = self._gone(origin, phase.start), set[int]()
         stack = [
             root
             for root in gone
@@ -168,11 +168,11 @@ class _Phasing:
         ]
         while stack:
             position = born[stack.pop()]
-            if position not in recipe:
-                recipe.add(position)
+            if position not in chain:
+                chain.add(position)
                 stack += gone.intersection(self._liveness.aliases.roots_of(ops[position].operands))
-        self.profiled.estimator.work += len(recipe)
-        return self.profiled.recomputer.seconds(recipe)
+        self.profiled.estimator.work += len(chain)
+        return self.profiled.recomputer.seconds(chain)
 
     def rewrite(self, schedule: _Schedule) -> tuple[ProfiledBlock, set[Var]]:
         """Also gives the results of the operations that now belong to the stream."""

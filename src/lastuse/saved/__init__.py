@@ -1,1 +1,1 @@
-"""Compiled models as files. `docs/saving.md` describes the format."""
+"""Saving compiled models to files, and loading them. `docs/saving.md` describes the format."""

@@ -19,6 +19,7 @@ from lastuse.saved.trees import decode_tree, encode_tree
 
 
 def encode_call(entry: CacheEntry, names: Sequence[str]) -> dict[str, Any]:
+    """Describe a capture's arguments as JSON: their structure, and each tensor's type and strides."""
     spec, guard, capture = entry.key.spec, entry.guard, entry.capture
     types = {leaf: var.type for leaf, var in zip(capture.passed, capture.block.params, strict=False)}
     leaves: list[Any] = []
@@ -53,6 +54,7 @@ class SavedCall:
 
     @staticmethod
     def decode(data: dict[str, Any]) -> SavedCall:
+        """Read what `encode_call` wrote."""
         leaves = data["leaves"]
         examples = [_example(*leaf) if isinstance(leaf, list) else int(leaf) for leaf in leaves]
         devices = [leaf[1] if isinstance(leaf, list) else None for leaf in leaves]
@@ -65,7 +67,9 @@ class SavedCall:
     def arranged(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The same arguments, each by position or by keyword as in the saved call, and in its order."""
+        """Return the same arguments, each by position or by keyword as in the saved call, and in its
+        order.
+        """
         count, keywords = self.positional_count, list(self.keywords)
         if len(args) == count and list(kwargs) == keywords:
             return args, kwargs
@@ -81,14 +85,14 @@ class SavedCall:
         return args, kwargs
 
     def is_like(self, arguments: Flattened) -> bool:
-        """In everything but sizes, strides and integers."""
+        """Return whether the arguments match the saved ones in all but sizes, strides and integers."""
         if encode_tree(arguments.spec) != self.tree:
             return False
         triples = zip(arguments.leaves, self.examples, self.devices, strict=True)
         return all(_kind(leaf, None) == _kind(example, device) for leaf, example, device in triples)
 
     def adapted(self, arguments: Flattened) -> Any:
-        """The arguments with a tensor of its own in each place, copied if its strides alone are not right."""
+        """Adapt arguments to the saved call: separate repeated tensors, and copy those with other strides."""
         leaves: list[Any] = []
         spec = _apart(arguments.spec, arguments.leaves, leaves)
         if len(leaves) == len(self.examples):
@@ -96,6 +100,7 @@ class SavedCall:
         return Rebuilt(spec, leaves).root
 
     def mismatch(self, arguments: Flattened, advice: str) -> str:
+        """Write the message for a call that the program cannot serve, showing both calls."""
         if len(list(leaf_paths(self.spec))) > len(self.examples):
             advice += ", and one tensor wherever the saved call had one in several places"
         saved = _call_text(self.spec, list(map(_Shown, self.examples, self.devices)))

@@ -1,4 +1,4 @@
-"""A saved capture and its plan, made to fit the restored model."""
+"""The reconstruction of a saved capture and its plan for the restored model."""
 
 from __future__ import annotations
 
@@ -65,6 +65,7 @@ class Revived:
         return Effect(None, int(argument), tuple(map(decode_value, keys)), tuple(map(decode_value, removed)))
 
     def plan(self) -> Plan:
+        """Decode the saved plan, with its parameters in the same order as the capture's."""
         data = self._planned["plan"]
         function = decode_function(data["function"])
         body = self._reordered(function.body)
@@ -75,7 +76,7 @@ class Revived:
         return decode_plan(data, function.with_body(body), defined(function.body))
 
     def _reordered(self, block: Block) -> Block:
-        """The state guard may also find tensors that global hooks hold."""
+        """Put the parameters in the state guard's order. That may also find tensors of global hooks."""
         params, end = block.params, self._first + len(self._tensors)
         by_tensor = dict(zip(map(id, self._tensors), params[self._first : end], strict=True))
         state = [by_tensor.pop(id(tensor), Var("unused", UNIT)) for tensor in self._state.tensors]

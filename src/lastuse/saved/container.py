@@ -1,4 +1,4 @@
-"""The bytes of a saved file.
+"""The container format of a saved file.
 
 Format 2 is a safetensors file, with the program in its metadata. Format 3 also has encoded storages, and is
 written only for a model that has some.
@@ -37,7 +37,7 @@ _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def write(path: str | os.PathLike[str], description: Any, storages: Mapping[str, Tensor]) -> None:
-    """`storages` are contiguous, and have dtypes that safetensors knows. Their order keeps all aligned."""
+    """Write a file atomically. `storages` must be contiguous, and have dtypes that safetensors knows."""
     plain, recipes = encoded.taken_apart(storages)
     widest_first = dict(sorted(plain.items(), key=lambda item: -item[1].element_size()))
     front = _front(description, list(storages), recipes, widest_first)
@@ -79,9 +79,9 @@ def _chunks(storage: Tensor) -> Iterator[Tensor]:
 
 
 def read(path: str | os.PathLike[str], stays_open: bool = False) -> tuple[Any, list[Tensor]]:
-    """The description, and each storage as a stored vector. `stays_open` if a model will keep those.
+    """Check a file, and return its description and each storage as a vector that stays in the file.
 
-    It always keeps those that are encoded.
+    Pass `stays_open` if a model will keep those vectors. It always keeps the encoded ones.
     """
     found = _read(file := File.open(as_path(path)))
     if stays_open or any(map(access.is_encoded, found[1])):

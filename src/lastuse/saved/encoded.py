@@ -1,4 +1,4 @@
-"""Encoded storages in a saved file: each record as a vector of bytes, and each recipe as JSON."""
+"""The saved form of encoded storages: each record as a vector of bytes, and each recipe as JSON."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ from lastuse.ops.resolve import constant, name_of
 
 
 def taken_apart(storages: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """Tensors that safetensors can hold, and how to make the encoded storages of them. That may be empty."""
+    """Split storages into tensors that safetensors can hold, and a description of the encoded ones.
+
+    The description is empty if none is encoded.
+    """
     plain = {key: item for key, item in storages.items() if not is_encoded(item)}
     recipes = {
         key: recipe for key, item in storages.items() if key not in plain and (recipe := recipe_of(item))
@@ -43,7 +46,7 @@ def taken_apart(storages: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict
 
 
 def put_together(tensors: Mapping[str, Tensor], described: Mapping[str, Any]) -> dict[str, Tensor]:
-    """The encoded storages, as vectors that stay in the file."""
+    """Rebuild the encoded storages from what `taken_apart` gave, as vectors that stay in the file."""
     records = {key: _record(key, tensors, *item) for key, item in described["records"].items()}
     found: dict[str, Tensor] = {}
     for key, parts in described["extents"].items():

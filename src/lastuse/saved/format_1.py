@@ -1,7 +1,7 @@
 """The reader of format 1, which release 0.1.0 wrote. Every byte lies under a checksum.
 
-magic (8 bytes) | format (4) | length of the header (8) | header | SHA-256 of all that
-the data of each storage in turn | SHA-256 of the data
+    magic (8 bytes) | format (4) | length of the header (8) | header | SHA-256 of all that
+    the data of each storage in turn | SHA-256 of the data
 
 Numbers are little-endian. The header is JSON under zlib: `{"sizes": [...], "description": {...}}`.
 """
@@ -30,7 +30,7 @@ _MOST_HEADER_BYTES = 256 << 20
 
 
 def read(file: File) -> tuple[Any, list[Tensor]]:
-    """The description, and each storage as a stored vector."""
+    """Check a file, and return its description and each storage as a vector that stays in the file."""
     header, offset = _read_header(file)
     description, sizes = header["description"], [abs(int(size)) for size in header["sizes"]]
     end = offset + sum(sizes)
@@ -53,7 +53,7 @@ def read(file: File) -> tuple[Any, list[Tensor]]:
 
 
 def _read_header(file: File) -> tuple[Any, int]:
-    """Also gives the offset of what follows it."""
+    """Check and decode the header, and return it with the offset of the data."""
     _require_length(file, _PREFIX.size)
     _, version, size = _PREFIX.unpack(file.read(0, _PREFIX.size))
     end = _PREFIX.size + size

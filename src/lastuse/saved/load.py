@@ -1,4 +1,4 @@
-"""`lastuse.load`."""
+"""`lastuse.load`, and the compiled model that runs a saved program."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ _MALFORMED = (
 def load(
     path: str | os.PathLike[str], *, memory: int | str | None = None, device: torch.device | str | None = None
 ) -> Compiled:
-    """The compiled model that `save` wrote, without any of its Python code. See `docs/saving.md`."""
+    """Load the compiled model that `save` wrote, without any of its Python code. See `docs/saving.md`."""
     memory = parse_memory(memory)
     is_limited = memory is not None or bool(IN_FORCE)
     try:
@@ -80,7 +80,7 @@ class Loaded(Compiled):
 
 
 class _SavedCaptures(CaptureCache):
-    """A cache of one capture, which it reads anew wherever another would capture anew."""
+    """A cache of one capture, which is decoded again where an ordinary cache would capture again."""
 
     def __init__(self, model: Restored, description: dict[str, Any], engine: str) -> None:
         self.call = SavedCall.decode(description["call"])
@@ -128,7 +128,7 @@ class _SavedCaptures(CaptureCache):
 
 
 class _Mismatch(UnsupportedCall):
-    """The arguments, as they are, are not those that the program takes."""
+    """The error that the arguments, unless adapted, are not those that the program takes."""
 
 
 class _SavedDispatcher(Dispatcher):

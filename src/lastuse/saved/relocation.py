@@ -1,4 +1,4 @@
-"""A saved description, moved to another device."""
+"""The relocation of a saved model's description to another device."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ from lastuse.ops.resolve import overload
 
 
 def on_device(description: dict[str, Any], device: torch.device | str | None) -> dict[str, Any]:
-    """What was on an accelerator goes to `device`; where there was none, everything does."""
+    """Return the description for loading on `device`. With None, check that its own devices exist.
+
+    What was on an accelerator goes to `device`. If nothing was, everything does.
+    """
     used = {item["device"] for item in description["tensors"]}
     used |= {leaf[1] for leaf in description["call"]["leaves"] if isinstance(leaf, list)}
     if device is None:
@@ -34,7 +37,7 @@ def on_device(description: dict[str, Any], device: torch.device | str | None) ->
 
 
 def moved(description: dict[str, Any], moves: Mapping[str, str]) -> dict[str, Any]:
-    """Without the plan, which was for the old devices."""
+    """Copy a description with its devices renamed, and without its plan, which was for the old devices."""
     new = copy.deepcopy(description)
     function = decode_function(new["capture"]["function"])
     renamed = {var: _moved_variable(var, moves) for var in defined(function.body)}

@@ -1,4 +1,6 @@
-"""`fast.save`. A file has the captured program, from which any machine can plan, and this machine's plan."""
+"""`Compiled.save`. A file has the captured program, from which any machine can plan, and this machine's
+plan.
+"""
 
 from __future__ import annotations
 
@@ -29,6 +31,7 @@ OPTIONS = ("budget", "dynamic", "exact", "freeze", "engine", "arena", "keep")
 
 
 def save(dispatcher: Dispatcher, path: str | os.PathLike[str]) -> None:
+    """Write the dispatcher's last capture, its plan and the model's tensors to a file."""
     with LOCK:
         if dispatcher.last is None:
             raise UsageError(
@@ -76,7 +79,7 @@ def _encode_capture(capture: Capture) -> dict[str, Any]:
 
 
 def _encode_effect(effect: Effect, state: StateGuard) -> list[Any]:
-    """The model's own attributes are gone after loading, apart from those that hold its tensors."""
+    """Encode a call's effect on a Python object. Of the model's attributes, only tensors survive loading."""
     if effect.argument is not None:
         return [
             effect.argument,
@@ -109,7 +112,7 @@ def _namespace(container: Container) -> Any:
 
 
 def _encode_planned(entry: CacheEntry, executable: Executable, freeze: bool) -> dict[str, Any]:
-    """A frozen plan has weights folded into it, and a streaming one is for one process. Neither is kept."""
+    """Encode the plan, unless it is frozen (it has weights in it) or streams (it is for one process)."""
     plan = executable.plan
     storable = not freeze and not executable.streaming and not refusal(plan.function)
     return {

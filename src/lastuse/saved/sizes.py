@@ -1,4 +1,4 @@
-"""The symbols of a capture, and the conditions under which it holds, as JSON."""
+"""The JSON form of a capture's symbols, and of the conditions under which the capture holds."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ _MOST_CHARACTERS = 1 << 16
 
 
 def encode_symbols(symbols: Symbols) -> dict[str, Any]:
+    """Encode the symbols' example values, bounds and conditions as JSON data."""
     return {
         "example": symbols.example,
         "bounds": symbols.bounds,
@@ -29,6 +30,7 @@ def encode_symbols(symbols: Symbols) -> dict[str, Any]:
 
 
 def decode_symbols(data: dict[str, Any]) -> Symbols:
+    """Read what `encode_symbols` wrote."""
     symbols = Symbols()
     symbols.example, symbols.bounds = decode_values(data["example"]), decode_values(data["bounds"])
     symbols.guessed = set(data["guessed"])
@@ -43,7 +45,7 @@ def _encode_size(size: Size) -> str:
 
 
 def _decode_size(text: str) -> Size:
-    """By the IR's own parser, since sympy's would evaluate the text."""
+    """Parse a size with the IR's own parser, since sympy's would evaluate the text."""
     type_: Any = TypeParser(Tokens(text, "<size>", _MOST_CHARACTERS)).type()
     return type_.size
 

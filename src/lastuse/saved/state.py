@@ -1,4 +1,4 @@
-"""A model's tensors as JSON and storages, and the module that holds them again after loading.
+"""The saved form of a model's tensors, and the module that holds them again after loading.
 
 Views of one storage stay views of one storage, and a tensor with several names keeps them all.
 """
@@ -31,11 +31,15 @@ class Restored(nn.Module):
     """A module with the saved model's parameters and buffers under their own names, but none of its code."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Raise `CaptureError`: only the saved program can run."""
         raise CaptureError("a loaded model has only its saved program, so it cannot be captured again")
 
 
 def encode_tensors(tensors: Sequence[Tensor], model: Any) -> tuple[list[Any], dict[str, Tensor]]:
-    """Their description, and their storages. One that is a tensor and no more has that tensor's name."""
+    """Return a JSON description of the tensors, and their storages by name.
+
+    A storage that is exactly one tensor has that tensor's name and shape.
+    """
     names = _names_in(model)
     sharing: dict[Hashable, list[Tensor]] = {}
     keys: dict[Hashable, str] = {}
@@ -73,7 +77,7 @@ def encode_tensors(tensors: Sequence[Tensor], model: Any) -> tuple[list[Any], di
 
 
 def _whole_storage(tensor: Tensor, is_uniform: bool) -> Tensor:
-    """As a vector. A checkpoint's half precision stays so, and mixed dtypes become bytes."""
+    """Return a tensor's storage as a vector. A file's half precision is kept; mixed dtypes become bytes."""
     if offloading.is_on_host(tensor):
         return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(tensor.untyped_storage())
     if isinstance(tensor, StoredTensor) and (recipe := tensor._source.recipe) is not None:
@@ -100,7 +104,10 @@ def _names_in(model: Any) -> dict[int, dict[str, bool]]:
 
 
 def restore(described: list[Any], storages: list[Tensor], modules: Iterable[str], mapped: bool) -> Restored:
-    """`modules` are the paths of submodules to make. With `mapped`, the tensors stay in their file."""
+    """Build a module that holds the described tensors under their names.
+
+    `modules` are the paths of further submodules to create. With `mapped`, the tensors stay in their file.
+    """
     model = Restored()
     for path in modules:
         _submodule(model, path)
@@ -150,11 +157,12 @@ class Slots:
         vars(self).update(model=model, places=places)
 
     def tensors(self) -> list[Tensor]:
+        """Return the model's current tensors, in the order in which they were saved."""
         model, places = vars(self)["model"], vars(self)["places"]
         return [getattr(model.get_submodule(path), key) for (path, _, key), *_ in places]
 
     def position(self, saved: str, tensors: Sequence[Tensor]) -> int:
-        """Where among `tensors` the one is that was saved at this position."""
+        """Return the index in `tensors` of the tensor that was saved at position `saved`."""
         return list(map(id, tensors)).index(id(self.tensors()[int(saved)]))
 
     def __setattr__(self, position: str, tensor: Tensor) -> None:

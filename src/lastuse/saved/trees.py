@@ -1,4 +1,4 @@
-"""The descriptions of arguments and results (see `capture.specs`) as JSON.
+"""The JSON form of the structure of arguments and results, which `capture.specs` describes.
 
 A class is written by its name. Reading imports nothing and calls no class of anyone else's: a name that
 is not among torch's registered containers gets a stand-in with the same keys and attributes.
@@ -37,6 +37,7 @@ _NUMBERS = {"float": float, "complex": complex}
 
 
 def encode_tree(spec: Spec) -> Any:
+    """Encode a structure as JSON data, or raise `UsageError` if it holds something that cannot be saved."""
     match spec:
         case Leaf(position):
             return ["leaf", position]
@@ -58,6 +59,7 @@ def encode_tree(spec: Spec) -> Any:
 
 
 def decode_tree(data: Any) -> Spec:
+    """Read what `encode_tree` wrote."""
     match data:
         case ["leaf", position]:
             return Leaf(int(position))
@@ -110,7 +112,7 @@ def _refusal(item: Any) -> UsageError:
 
 
 def encode_value(item: Any) -> Any:
-    """A dict's key, or any other immutable value."""
+    """Encode a dict's key, or any other immutable value, as JSON data."""
     if item is None or type(item) in (bool, int, str):
         return item
     if isinstance(item, enum.Enum):
@@ -149,7 +151,7 @@ _VALUE_READERS: dict[str, Any] = {
 
 
 def decode_value(data: Any) -> Any:
-    """A member of an enumeration comes back as its value."""
+    """Read what `encode_value` wrote. A member of an enumeration comes back as its value."""
     return _VALUE_READERS[data[0]](*data[1:]) if isinstance(data, list) else data
 
 

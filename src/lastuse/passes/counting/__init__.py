@@ -1,1 +1,1 @@
-"""Passes that make a program with calls and data structures count its references."""
+"""The passes that add reference counting to programs with calls and data structures."""

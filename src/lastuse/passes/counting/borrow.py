@@ -4,6 +4,21 @@ Assumes a program without releases. As in "Counting Immutable Beans", a paramete
 and becomes owned once it or a part of it is consumed, could be reused, or is given an owned value by a
 tail call. Unlike there, a value that can hold a tensor or a ref is never borrowed: its caller would
 keep it until the call returns, which is past its last use. `main` and closures own all they are given.
+
+For example,
+
+    type List { Nil, Cons(Int, List) }
+    def @head(%list: List) {
+      let %item: Int = field(%list, 0);
+      %item
+    }
+
+becomes
+
+    def @head(borrowed %list: List) {
+      let %item: Int = field(%list, 0);
+      %item
+    }
 """
 
 from __future__ import annotations
@@ -17,6 +32,7 @@ from lastuse.ir.reach import Reach
 
 
 def borrow(program: Program) -> Program:
+    """Mark as borrowed each parameter that never needs to be owned, iterating to a fixed point."""
     functions = dict(program.functions)
     candidates = _candidates(program)
     for name, params in candidates.items():

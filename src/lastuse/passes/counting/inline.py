@@ -1,8 +1,28 @@
-"""Put small functions that build cells into the match arms that call them.
+"""Inline small functions that build cells into the match arms that call them.
 
 Assumes a program without releases. A cell that dies in an arm can only be reused by a constructor in
 the same function, and code such as a tree's `balance` keeps its constructors in a helper. Each argument
 passes through a `move`, so a ref lives exactly as long as the call made it live.
+
+For example,
+
+    type List { Nil, Cons(Int, List) }
+    def @push(%rest: List) {
+      let %cell: List = construct(Cons, 0, %rest);
+      %cell
+    }
+    def @main(%list: List) {
+      let %tail: List = field(%list, 1);
+      let %new: List = call(@push, %tail);
+      %new
+    }
+
+becomes
+
+      let %tail: List = field(%list, 1);
+      let %rest: List = move(%tail);
+      let %new: List = construct(Cons, 0, %rest);
+      %new
 """
 
 from __future__ import annotations
@@ -19,6 +39,7 @@ _MAX_NESTING = 64
 
 
 def inline(program: Program) -> Program:
+    """Inline the small, non-recursive builders of cells that are called after a cell is taken apart."""
     for _ in range(_ROUNDS):
         helpers = {name: function for name, function in program.functions.items() if _is_helper(function)}
         program = program.map_functions(_Inliner(helpers, _MAX_ADDED_OPS).function)
@@ -62,7 +83,7 @@ class _Inliner:
 
 
 def _expand(call: Op, body: Block) -> list[Op]:
-    """The body's last operation defines the call's own result, so that a tail call in it stays one."""
+    """Return the inlined body of a call. Its last operation defines the call's result, to keep tail calls."""
     ends_with_result = bool(body.ops) and body.ops[-1].results == body.results
     copy = _copy(body, {body.results[0]: call.result} if ends_with_result else {})
     moves = [

@@ -3,6 +3,19 @@
 Assumes that releases are placed. In a program with calls and data structures only the running program
 knows whether anything else holds the tensor, so `overwrite` tests that, and that the result has the
 operand's dtype and shape; otherwise it allocates as the kernel would.
+
+For example,
+
+    def @main(%x: Tensor) {
+      let %y: Tensor = aten.relu.default(%x);
+      drop(%x);
+      %y
+    }
+
+becomes
+
+      let %y: Tensor = overwrite("aten.relu.default", %x);
+      %y
 """
 
 from __future__ import annotations
@@ -15,11 +28,12 @@ from lastuse.ir.types import is_tensor
 
 
 def overwrite(function: Function) -> Function:
+    """Merge each elementwise kernel and the `drop` of its operand into an `overwrite`."""
     return function.with_body(_block(function.body))
 
 
 def plain_call(op: Op) -> Op:
-    """The kernel call that an `overwrite` stands for."""
+    """Return the kernel call that an `overwrite` stands for."""
     if "swapped" in op.kwargs:
         return replace(op, name=op.args[0], args=op.args[:0:-1], kwargs={})
     return replace(op, name=op.args[0], args=op.args[1:])

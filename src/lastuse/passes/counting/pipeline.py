@@ -1,4 +1,4 @@
-"""The order of the passes that take a program with calls and data to one that counts its references."""
+"""The order of the passes that add reference counting to a program with calls and data structures."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ STAGES: dict[str, Callable[[Program], Program]] = {
 
 
 def stages(program: Program) -> Iterator[tuple[str, Program]]:
-    """The program after each pass. One that was printed with its releases is left as it is."""
+    """Yield each pass's name and the program after it. A program that has its releases is left as it is."""
     finished = is_released(program)
     for name, run in STAGES.items():
         with room_for_nesting():
@@ -35,6 +35,7 @@ def stages(program: Program) -> Iterator[tuple[str, Program]]:
 
 
 def count_references(program: Program) -> Program:
+    """Run all the passes, and check that the resulting counts are exact."""
     *_, (_, counted) = stages(program)
     with room_for_nesting():
         check_counts(counted)

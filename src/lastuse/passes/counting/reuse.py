@@ -1,9 +1,26 @@
-"""Rebuild a dying cell in place.
+"""Reuse the memory of a dying cell for the next constructor.
 
 Assumes that releases are placed. The `drop` of a value that is known to be a cell becomes a `recycle`
 if a constructor follows on some path, and that constructor is given the token. An arm that has no use
 for a token drops it on entry. This is the drop-guided reuse of Lorenzen and Leijen, without matching
 sizes, since a cell here fits any number of fields. No field lives longer than it did before.
+
+For example,
+
+    type List { Nil, Cons(Int, List) }
+    def @main(%list: List) {
+      let %tail: List = field(%list, 1);
+      drop(%list);
+      let %new: List = construct(Cons, 0, %tail);
+      %new
+    }
+
+becomes
+
+      let %tail: List = field(%list, 1);
+      let %token: _Token = recycle(%list);
+      let %new: List = construct(Cons, 0, %tail, reuse=%token);
+      %new
 """
 
 from __future__ import annotations
@@ -17,6 +34,7 @@ from lastuse.ir.types import TOKEN, NamedType
 
 
 def reuse(function: Function) -> Function:
+    """Pair each dropped cell with a later constructor, which is then built in its place."""
     return function.with_body(_Reuser().block(function.body, [], {}))
 
 

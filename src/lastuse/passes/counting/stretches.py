@@ -3,6 +3,20 @@
 Assumes a program without releases. A stretch has two or more kernels that give tensors, and becomes a
 call of an extern, which borrows its inputs. Reads of fields and arithmetic that stand between the
 kernels, and need none of their results, are moved in front of it.
+
+For example,
+
+    def @main(%x: Tensor) {
+      let %a: Tensor = aten.sin.default(%x);
+      let %b: Tensor = aten.cos.default(%a);
+      %b
+    }
+
+becomes
+
+      let %stretch_1: (Tensor,) = extern(@stretch_1, %x);
+      let %b: Tensor = project(%stretch_1, 0);
+      %b
 """
 
 from __future__ import annotations
@@ -31,7 +45,10 @@ class Stretch:
 def cut_stretches(
     program: Program, can_plan: Callable[[Op], bool], everywhere: bool
 ) -> tuple[Program, dict[str, Stretch]]:
-    """Unless `everywhere`, only kernels that a tensor with an annotated shape flows into are taken."""
+    """Replace each stretch by a call of an extern, and return the stretches by name.
+
+    Unless `everywhere`, only kernels that a tensor with an annotated shape flows into are taken.
+    """
     taken = {*program.functions, *program.externs}
     names = (name for number in count(1) if (name := f"stretch_{number}") not in taken)
     cutter = _Cutter(can_plan, everywhere, names)

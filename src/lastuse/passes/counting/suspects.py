@@ -1,8 +1,23 @@
-"""Tell the cycle collector what it needs to know, in the programs that can make a cycle and no others.
+"""Instrument a program for the cycle collector, if its types allow a cycle.
 
 Assumes a program without releases. A write to a ref whose type can reach itself or a closure is marked
 `cyclic`. If there is one, each new tensor is reported with `poll`, so that a few cycles that hold many
 bytes are collected as promptly as many small ones.
+
+For example,
+
+    def @main(%slot: Ref[fn() -> Int], %f: fn() -> Int, %x: Tensor) {
+      let %done: () = ref_write(%slot, %f);
+      let %y: Tensor = aten.sin.default(%x);
+      %y
+    }
+
+becomes
+
+      let %done: () = ref_write(%slot, %f, cyclic=true);
+      let %y: Tensor = aten.sin.default(%x);
+      poll(%y);
+      %y
 """
 
 from __future__ import annotations
@@ -16,6 +31,7 @@ from lastuse.ir.reach import Reach
 
 
 def mark_suspects(program: Program) -> Program:
+    """Mark the writes that may close a cycle, and report each new tensor to the collector."""
     reach = Reach(program.types)
 
     def is_suspect(op: Op) -> bool:

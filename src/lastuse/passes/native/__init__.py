@@ -1,1 +1,1 @@
-"""Passes that bring in the native kernels: fusion, products and frozen weights."""
+"""The passes that bring in the native CPU kernels: fusion, products and frozen weights."""

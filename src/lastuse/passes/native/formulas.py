@@ -1,4 +1,4 @@
-"""Operators as formulas over rows of floats, which is the form in which `lastuse.fused` runs them.
+"""The lowering of operators to formulas over rows of floats, the form in which `lastuse.fused` runs them.
 
 A formula is a list of steps, each of which names earlier ones by their positions:
 
@@ -49,7 +49,7 @@ class _Unfit(Exception):
 
 
 def is_float(var: object) -> bool:
-    """Whether this is a tensor that the native kernels take."""
+    """Return whether this is a tensor that the native kernels take."""
     type_ = getattr(var, "type", None)
     return (
         isinstance(type_, TensorType)
@@ -61,22 +61,26 @@ def is_float(var: object) -> bool:
 
 
 def are_alike(values: Sequence[Var]) -> bool:
-    """Whether these are such tensors, all of one dtype."""
+    """Return whether the native kernels take all of these tensors, and they have one dtype."""
     return all(map(is_float, values)) and len({var.tensor.dtype for var in values}) == 1
 
 
 def load(var: Var, dims: Dims) -> Load:
+    """Build the leaf that reads `var` along `dims`.
+
+    Dimensions that it lacks or that have size 1 broadcast.
+    """
     shape = var.tensor.shape
     return Load(var, tuple(None if dim is None or dim < 0 or shape[dim] == 1 else dim for dim in dims))
 
 
 def lower(op: Op, dims: Dims) -> Term | None:
-    """The term for a call's result, when that is read along `dims`."""
+    """Return the term for a call's result read along `dims`, or None if the call has no formula."""
     rule = _RULES.get(op.name.removeprefix("aten.")) if op.name.startswith("aten.") else None
     if rule is None or len(op.results) != 1 or not all(map(is_float, (*op.operands, op.result))):
         return None
     try:
-        term, dtype = rule(_Call(op, dims)), op.result.tensor.dtype
+        term, dtype = rule(_Operands(op, dims)), op.result.tensor.dtype
     except _Unfit:
         return None
     is_exact = isinstance(term, Load) or (
@@ -88,6 +92,7 @@ def lower(op: Op, dims: Dims) -> Term | None:
 
 
 def loads(term: Term) -> Iterator[Load]:
+    """Yield the leaves of a term that read tensors."""
     if isinstance(term, Load):
         yield term
     elif isinstance(term, tuple):
@@ -96,7 +101,10 @@ def loads(term: Term) -> Iterator[Load]:
 
 
 def formula(result: Var, inlined: Mapping[Var, Term]) -> tuple[tuple[Var, ...], str]:
-    """The operands and the text. `inlined` has the terms of the values that are not loaded from memory."""
+    """Flatten the terms for `result` into the operands and the text of one `lastuse.fused`.
+
+    `inlined` has the terms of the values that are not loaded from memory.
+    """
     operands: dict[Var, int] = {}
     steps: dict[str, int] = {}
     known: dict[Var, int] = {}
@@ -120,7 +128,7 @@ def formula(result: Var, inlined: Mapping[Var, Term]) -> tuple[tuple[Var, ...], 
 
 
 def read_in_step(fused: Op) -> list[Var]:
-    """The operands of which each element is read only for the result's element at the same place."""
+    """Return the operands of which each element is read only for the result's element at the same place."""
     operands, shape, order, text = fused.args
     dims = tuple(None if shape[dim] == 1 else dim for dim in order)
     steps = text.split("; ")
@@ -136,7 +144,7 @@ def _load_text(operand: int, dims: Dims) -> str:
     return " ".join(["load", str(operand), *("_" if dim is None else str(dim) for dim in dims)])
 
 
-class _Call:
+class _Operands:
     """A kernel call's arguments, as the terms of a formula."""
 
     def __init__(self, op: Op, dims: Dims) -> None:
@@ -192,8 +200,8 @@ def _require(condition: object) -> None:
         raise _Unfit
 
 
-def _power(call: _Call) -> Term:
-    """The exponents for which ATen does not call `pow` either."""
+def _power(call: _Operands) -> Term:
+    """Lower `pow` for the exponents that ATen also treats specially."""
     x, exponent = call[0], call[1]
     square = ("mul", x, x)
     forms = {
@@ -204,15 +212,15 @@ def _power(call: _Call) -> Term:
     return forms[exponent]
 
 
-def _clamp(call: _Call) -> Term:
+def _clamp(call: _Operands) -> Term:
     term = call[0]
     for name, bound in zip(("maximum", "minimum"), call.args[1:], strict=True):
         term = term if bound is None else (name, term, call.term(bound))
     return term
 
 
-def _reduction(name: str) -> Callable[[_Call], Term]:
-    def rule(call: _Call) -> Term:
+def _reduction(name: str) -> Callable[[_Operands], Term]:
+    def rule(call: _Operands) -> Term:
         source, dims, keeps = call.args
         _require(dims and len(dims) == 1 and source.tensor.rank)
         _require(call.result.dtype in (source.tensor.dtype, "float32"))
@@ -222,13 +230,13 @@ def _reduction(name: str) -> Callable[[_Call], Term]:
     return rule
 
 
-def _softmax(call: _Call) -> Term:
+def _softmax(call: _Operands) -> Term:
     call.runs_along(call.args[1])
     powers = ("exp", ("sub", call[0], ("amax", call[0])))
     return ("mul", powers, ("div", 1, ("sum", powers)))
 
 
-def _layer_norm(call: _Call) -> Term:
+def _layer_norm(call: _Operands) -> Term:
     _require(len(call.args[1]) == 1)
     length = call.runs_along(-1)
     centred = ("sub", call[0], ("mean", call[0]))
@@ -239,7 +247,7 @@ def _layer_norm(call: _Call) -> Term:
     return term
 
 
-def _cat(call: _Call) -> Term:
+def _cat(call: _Operands) -> Term:
     parts, dim = call.args
     _require(1 < len(parts) <= _MOST_JOINED and call.dims[-1] == dim % call.result.rank)
     for part in parts:
@@ -248,7 +256,7 @@ def _cat(call: _Call) -> Term:
     return reduce(lambda left, right: ("cat", left, right), map(call.term, parts))
 
 
-def _column(call: _Call, left: Var, right: Var, is_transposed: bool = False) -> Term:
+def _column(call: _Operands, left: Var, right: Var, is_transposed: bool = False) -> Term:
     """A matrix product that has one column."""
     rank, left_rank, right_rank = call.result.rank, left.tensor.rank, right.tensor.rank
     _require(right_rank >= 2 and (left_rank >= 2 or is_transposed) and call.result.shape[-1] == 1)
@@ -261,23 +269,23 @@ def _column(call: _Call, left: Var, right: Var, is_transposed: bool = False) -> 
     )
 
 
-def _linear(call: _Call) -> Term:
+def _linear(call: _Operands) -> Term:
     term = _column(call, call.args[0], call.args[1], is_transposed=True)
     return term if call.args[2] is None else ("add", term, call[2])
 
 
-def _addmm(call: _Call) -> Term:
+def _addmm(call: _Operands) -> Term:
     _require(call.kwargs.get("beta", 1) == 1)
     return ("add", call.scaled(_column(call, *call.args[1:]), "alpha"), call[0])
 
 
-def _permute(call: _Call) -> Term:
+def _permute(call: _Operands) -> Term:
     source, order = call.args
     return load(source, tuple(None if dim is None else order[dim] % len(order) for dim in call.dims))
 
 
-def _reshape(call: _Call) -> Term:
-    """Only one that adds or removes dimensions of size 1."""
+def _reshape(call: _Operands) -> Term:
+    """Lower a reshape that only adds or removes dimensions of size 1."""
     before, after = (
         [(dim, size) for dim, size in enumerate(type_.shape) if size != 1]
         for type_ in (call.args[0].tensor, call.result)
@@ -287,21 +295,21 @@ def _reshape(call: _Call) -> Term:
     return load(call.args[0], tuple(map(places.get, call.dims)))
 
 
-def _direct(name: str) -> Callable[[_Call], Term]:
+def _direct(name: str) -> Callable[[_Operands], Term]:
     return lambda call: (name, *map(call.term, call.args))
 
 
-def _conversion(call: _Call) -> Term:
+def _conversion(call: _Operands) -> Term:
     _require(not call.kwargs.get("pin_memory"))
     return ("clone", call[0])
 
 
-def _gelu(call: _Call) -> Term:
+def _gelu(call: _Operands) -> Term:
     return ("gelu_tanh" if call.kwargs.get("approximate") == "tanh" else "gelu", call[0])
 
 
 _UNARY = "clone neg abs relu relu6 hardsigmoid hardswish sqrt rsqrt exp log tanh sigmoid silu"
-_RULES: dict[str, Callable[[_Call], Term]] = {
+_RULES: dict[str, Callable[[_Operands], Term]] = {
     **{f"{name}.default": _direct(name) for name in (*_UNARY.split(), "maximum", "minimum")},
     **{f"{name}.{kind}": _direct(name) for name in ("mul", "div") for kind in ("Tensor", "Scalar")},
     "add.Tensor": lambda call: ("add", call[0], call.scaled(call.rounded(1), "alpha")),

@@ -1,8 +1,24 @@
-"""Take what follows from the weights alone out of a program, so that it is computed once.
+"""Fold the constants of a frozen model: take what depends only on its weights out of the program.
 
-The *recipe* is a block that makes those values from the program's inputs; the program takes them as
-further inputs. Before that, BatchNorm is folded into convolutions, and products and convolutions are
-rewritten to take their weights as panels, which gives the recipe most of its work.
+The *constant program* is a block that computes those values once, and the main program takes them as further
+inputs. Before the split, batch norm is folded into convolutions, and products and convolutions are rewritten
+to take their weights packed into panels, which is most of the constant program's work.
+
+For example,
+
+    def @main(%x: Tensor[(4, 8), float32], %w: Tensor[(32, 8), float32]) {
+      let %scaled: Tensor[(32, 8), float32] = aten.mul.Tensor(%w, 2);
+      let %y: Tensor[(4, 32), float32] = aten.linear.default(%x, %scaled, none);
+      %y
+    }
+
+becomes, if `%w` is a weight,
+
+    def @main(%x: Tensor[(4, 8), float32], %w: Tensor[(32, 8), float32],
+        %scaled: Tensor[(2, 8, 16), float32], %scaled_bias: Tensor[(32,), float32]) {
+      let %y: Tensor[(4, 32), float32] = lastuse.product(%x, %scaled, %scaled_bias, none, "");
+      %y
+    }
 """
 
 from __future__ import annotations
@@ -63,7 +79,10 @@ FREEZE = Stage(
 def freeze(
     block: Block, weights: Iterable[Var], operators: Operators, exact: bool, native: Native | None
 ) -> tuple[Block, Block]:
-    """The program and its recipe. Without `native` kernels, products stay with ATen."""
+    """Split a block into the main program and its constant program.
+
+    Without `native` kernels, products stay with ATen.
+    """
     weights = tuple(weights)
     block = FREEZE.run(block, PassContext(operators, exact=exact, native=native, weights=weights))
     constants = _constants(block, weights, operators)
@@ -76,7 +95,10 @@ def freeze(
 
 
 def _constants(block: Block, weights: tuple[Var, ...], operators: Operators) -> set[Var]:
-    """Nothing that the caller is given is a constant: the caller may write to it."""
+    """Find the values that depend only on weights.
+
+    A result never counts, since the caller may write to it.
+    """
     aliases = aliases_in(block, operators)
     returned = set(aliases.roots_of(block.returned))
     found = set(filter(aliases.is_plain, weights))
@@ -107,7 +129,7 @@ def _bytes(values: Iterable[Var]) -> int:
 
 
 def _fold_norms(block: Block, constants: set[Var]) -> Block:
-    """Constants move to the front, so that a norm's statistics exist where its convolution stands."""
+    """Fold fixed batch norms into convolutions. Constants move to the front, to be defined in time."""
     reads = Counter([*(var for op in block.ops for var in op.uses), *block.returned])
     norms = {op.args[0]: op for op in block.ops if _is_fixed_norm(op, constants) and reads[op.args[0]] == 1}
     early = [op for op in block.ops if op.results and op.results[0] in constants]
@@ -133,9 +155,9 @@ def _is_fixed_norm(op: Op, constants: set[Var]) -> bool:
 
 
 def _can_fold(convolution: Op, norm: Op, constants: set[Var]) -> bool:
-    """In half precision the folded weight is rounded, in place of the convolution's result.
+    """Return whether a norm can be folded into its convolution's weight.
 
-    Not in float16, whose range a folded weight could leave.
+    In bfloat16 the folded weight is rounded in place of the result. In float16 it could overflow.
     """
     weight, made = convolution.args[1].tensor, convolution.result.tensor
     return (

@@ -5,6 +5,20 @@ it. So nothing is computed twice, and no value inside a group reaches memory. Th
 result was made; an operator moves down to there only if that keeps no more bytes alive.
 
 It runs after the budget search, on tiles as well, and before results are written over operands.
+
+For example,
+
+    def @main(%x: Tensor[(4, 8), float32], %bias: Tensor[(8,), float32]) {
+      let %sum: Tensor[(4, 8), float32] = aten.add.Tensor(%x, %bias);
+      let %y: Tensor[(4, 8), float32] = aten.mul.Tensor(%sum, 0.5);
+      %y
+    }
+
+becomes
+
+      let %y: Tensor[(4, 8), float32] =
+          lastuse.fused([%x, %bias], [4, 8], [0, 1], "load 0 0 1; load 1 _ 0; add 0 1; number 0.5; mul 2 3");
+      %y
 """
 
 from __future__ import annotations
@@ -29,13 +43,13 @@ _FARTHEST = 64  # operations between a member and its group's result
 
 
 def fuse(block: Block, operators: Operators, sizes: Sizes) -> Block:
-    """Leaves nested blocks as they are."""
+    """Fuse the operations of a block. Nested blocks are left as they are."""
     return _Fuser(block, operators, sizes).run()
 
 
 @dataclass(eq=False)
 class _Group:
-    """Operations that become one fused kernel.
+    """A set of operations that becomes one fused kernel.
 
     `space` is the result's type, or that with a last dimension of size 1 for reductions to run along.
     """
@@ -61,7 +75,7 @@ class _Fuser:
                 self._readers.setdefault(var, set()).add(position)
 
     def run(self) -> Block:
-        """A group that would raise the block's peak is left as it was, so the search's limit still holds."""
+        """Fuse every group but those that would raise the block's peak, so that the budget still holds."""
         groups = {group: self._emit(group) for group in self._groups()}
         if not groups:
             return self._block

@@ -3,6 +3,23 @@
 `lastuse.convolve` reads and gives channels-last tensors, and a layer norm copies an input that is not
 contiguous. So such a value gets a *twin* in that layout. Operators that keep their operand's layout pass
 twins on. Any other reader, and the caller, gets a copy in the layout that the model as written has there.
+
+For example,
+
+    def @main(%x: Tensor[(4, 8), float32, strides=(1, 4)]) {
+      let %norm: Tensor[(4, 8), float32] = aten.layer_norm.default(%x, [8], none, none, 1e-05, true);
+      let %sum: Tensor[(4, 8), float32, strides=(1, 4)] = aten.add.Tensor(%x, %norm);
+      let %y: Tensor[(4, 8), float32] = aten.layer_norm.default(%sum, [8], none, none, 1e-05, true);
+      %y
+    }
+
+becomes
+
+      let %x_1: Tensor[(4, 8), float32] = aten.clone.default(%x, memory_format=contiguous_format);
+      let %norm: Tensor[(4, 8), float32] = aten.layer_norm.default(%x_1, [8], none, none, 1e-05, true);
+      let %sum: Tensor[(4, 8), float32] = aten.add.Tensor(%x_1, %norm);
+      let %y: Tensor[(4, 8), float32] = aten.layer_norm.default(%sum, [8], none, none, 1e-05, true);
+      %y
 """
 
 from __future__ import annotations
@@ -32,6 +49,7 @@ _KEEP_CHANNELS_LAST = frozenset(
 
 
 def is_dense(type_: TensorType) -> bool:
+    """Return whether a type has known sizes, and neither gaps nor overlap."""
     return _lies_in(type_, type_.order) and not type_.depends_on_data
 
 
@@ -40,7 +58,10 @@ def _lies_in(type_: TensorType, order: Order) -> bool:
 
 
 def keep_layouts(block: Block, operators: Operators) -> Block:
-    """Assumes that each `lastuse.convolve` still has the type of the convolution that it replaced."""
+    """Propagate the layouts that convolutions and layer norms want.
+
+    Assumes that each `lastuse.convolve` still has the type of the convolution that it replaced.
+    """
     twins = _Twins(aliases_in(block, operators))
     ops: list[Op] = []
     for op in block.ops:

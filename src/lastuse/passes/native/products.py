@@ -1,7 +1,21 @@
-"""Hand matrix products to `lastuse.product`, and let it and `lastuse.convolve` do what follows them.
+"""Hand matrix products to `lastuse.product`, and fuse epilogues into it and into `lastuse.convolve`.
 
 Both compute `activation(product + bias + addend)`, so a residual addition and an activation cost no pass
 over memory, and the result can be written over the addend.
+
+For example,
+
+    def @main(%x: Tensor[(4, 256), float32], %w: Tensor[(256, 256), float32]) {
+      let %linear: Tensor[(4, 256), float32] = aten.linear.default(%x, %w, none);
+      let %sum: Tensor[(4, 256), float32] = aten.add.Tensor(%linear, %x);
+      let %y: Tensor[(4, 256), float32] = aten.relu.default(%sum);
+      %y
+    }
+
+becomes
+
+      let %y: Tensor[(4, 256), float32] = lastuse.product(%x, %w, none, %x, "relu");
+      %y
 """
 
 from __future__ import annotations
@@ -29,22 +43,23 @@ _ACTIVATIONS = {
 
 
 class Native(NamedTuple):
-    """This machine's kernels."""
+    """The properties of this machine's native kernels."""
 
     panel_width: int
     has_pairs: bool = False  # they multiply bfloat16 twice as fast as float32
     outdone_in: tuple[str, ...] = ()  # the dtypes for which ATen has matrix instructions, and they have none
 
     def suits(self, input: Var, sizes: Sizes) -> bool:
-        """Whether they keep up with ATen's at multiplying these rows."""
+        """Return whether the native kernels are as fast as ATen's at multiplying these rows."""
         return (
             input.tensor.dtype not in self.outdone_in or prod(input.tensor.sizes_at(sizes)[:-1]) <= _FEW_ROWS
         )
 
 
 class Linear(NamedTuple):
-    """A matrix product: `input @ matrix + bias`; or, if it `is_transposed`, with the matrix as `aten.linear`
-    has it.
+    """A matrix product, `input @ matrix + bias`.
+
+    If it `is_transposed`, the matrix is as `aten.linear` has it.
     """
 
     input: Var
@@ -54,10 +69,11 @@ class Linear(NamedTuple):
 
     @property
     def columns(self) -> int:
+        """The number of the result's columns."""
         return int(self.matrix.tensor.shape[not self.is_transposed])
 
     def weight(self, builder: Builder) -> Var:
-        """The matrix with a row for each column of the result."""
+        """Return the matrix with a row for each column of the result."""
         if self.is_transposed:
             return self.matrix
         type_ = self.matrix.tensor
@@ -66,6 +82,7 @@ class Linear(NamedTuple):
 
 
 def as_linear(op: Op) -> Linear | None:
+    """Describe a call as a `Linear`, if it is a product that the native kernel could compute."""
     if op.name == "aten.linear.default":
         found = Linear(op.args[0], op.args[1], op.args[2], True)
     elif op.name in ("aten.mm.default", "aten.matmul.default"):
@@ -82,9 +99,10 @@ def as_linear(op: Op) -> Linear | None:
 
 
 def choose_products(block: Block, sizes: Sizes, native: Native) -> Block:
-    """A maths library packs a whole weight at each call, which tells when there are few rows.
+    """Use the native product where it beats the maths library.
 
-    In half precision it is slower for any number.
+    That packs the whole weight at each call, which matters when there are few rows. In half precision it is
+    slower for any number of rows.
     """
     ops: list[Op] = []
     for op in block.ops:
@@ -108,7 +126,7 @@ def _is_faster(linear: Linear, sizes: Sizes) -> bool:
 
 
 def absorb_followers(block: Block, operators: Operators) -> Block:
-    """An addition or an activation moves up into the product whose only reader it is."""
+    """Fuse an addition or an activation into the native product or convolution that only it reads."""
     if not any(op.name in (PRODUCT, CONVOLVE) for op in block.ops):
         return block
     aliases = aliases_in(block, operators)

@@ -1,4 +1,18 @@
-"""Bring in the native kernels, once the budget search has settled the size of every tile."""
+"""Select the native kernels, once the budget search has settled the size of every tile.
+
+For example,
+
+    def @main(%x: Tensor[(1, 2, 8, 4), float32]) {
+      let %y: Tensor[(1, 2, 8, 4), float32] =
+          aten.scaled_dot_product_attention.default(%x, %x, %x, none, 0.0, true);
+      %y
+    }
+
+becomes
+
+      let %y: Tensor[(1, 2, 8, 4), float32] = lastuse.attend(%x, %x, %x, none, 0, none, [0, 1, 2, 3]);
+      %y
+"""
 
 from __future__ import annotations
 
@@ -49,6 +63,7 @@ NATIVE = Stage(
 
 
 def use_native_kernels(block: Block, operators: Operators, sizes: Sizes, native: Native) -> Block:
+    """Use native attention, pooling, products and fused formulas wherever they apply."""
     return NATIVE.run(block, PassContext(operators, sizes, native=native))
 
 
