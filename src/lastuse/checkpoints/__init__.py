@@ -1,1 +1,1 @@
-"""Opening published weights: their formats, and the models that they go into."""
+"""Readers of published checkpoints, which give models weights that stay in their files."""

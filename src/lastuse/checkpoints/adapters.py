@@ -1,4 +1,4 @@
-"""A folder with a peft adapter, opened over a base model whose weights stay in their files."""
+"""The loader of peft adapters, over a base model whose weights stay in their files."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _CLASSES = {
 
 
 def open_adapter(name: str, cls: Any, hub: Mapping[str, Any], **options: Any) -> Any:
-    """A `PeftModel`. Its base is in the same folder, or where the adapter's configuration says."""
+    """Load a `PeftModel`. Its base is in the same folder, or where the adapter's configuration says."""
     own = {option: options.pop(option) for option in ("adapter_name", "is_trainable") if option in options}
     where = {key: item for key, item in hub.items() if item and key != "proxies"}
     try:
@@ -53,6 +53,6 @@ def open_adapter(name: str, cls: Any, hub: Mapping[str, Any], **options: Any) ->
 
 
 def _base_class(config: Any) -> Any:
-    """None, and so the base's own, if the adapter names none of transformers."""
+    """Return the transformers class that the adapter asks for, or None to use the base's own."""
     named = _CLASSES.get(config.task_type) or (config.auto_mapping or {}).get("base_model_class", "")
     return getattr(transformers, named, None)

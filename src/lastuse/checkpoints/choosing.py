@@ -1,4 +1,6 @@
-"""Find a model's weights in a training checkpoint: which dict they are in, and under which prefix."""
+"""The search for a model's weights in a training checkpoint: in which dict they are, and under which
+prefix.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +39,10 @@ class _Candidate(NamedTuple):
 
 
 def state_dict_for(model: nn.Module, saved: Mapping[Any, Any], key: str | None, file: str) -> dict[str, Any]:
-    """The part of a checkpoint that is the model's, under the model's own names."""
+    """Extract the model's weights from a checkpoint, under the model's own names.
+
+    If several parts fit, the user must choose one with `key`.
+    """
     own = model.state_dict(keep_vars=True)
     tensors = {_unwrapped(name): item for name, item in own.items() if isinstance(item, Tensor)}
     found = [
@@ -85,7 +90,7 @@ def _candidates(path: str, entries: Mapping[Any, Any], tensors: Mapping[str, Ten
 
 
 def _with_key(found: list[_Candidate], key: str, file: str) -> list[_Candidate]:
-    """`key` starts the name of each, or failing that is any part of it."""
+    """Select the candidates whose names start with `key`, or failing that contain it."""
     wanted = f"{key.strip('.')}."
     for text in (wanted, _unwrapped(wanted)):
         starting = [item for item in found if item.name.startswith(text)]
@@ -97,7 +102,9 @@ def _with_key(found: list[_Candidate], key: str, file: str) -> list[_Candidate]:
 
 
 def _best(found: list[_Candidate], file: str) -> _Candidate:
-    """Where none fits, the closest is tried: a module may rename keys as it loads, or do without some."""
+    """Choose the candidate that fits, or else the closest: a module may rename keys as it loads, or lack
+    some.
+    """
     most = max(item.named for item in found)
     best = [item for item in found if item.fits] or [item for item in found if item.named == most]
     outermost = min(best, key=lambda item: len(item.name))
@@ -113,7 +120,7 @@ def _keys(found: list[_Candidate]) -> str:
 
 
 def _renamed(chosen: _Candidate, own: Mapping[str, Any], file: str) -> dict[str, Any]:
-    """Without the prefix, and with the model's wrappers in place of those of the model that was saved."""
+    """Strip the prefix from the chosen keys, and exchange the saved model's wrappers for this model's."""
     names, state = {_unwrapped(name): name for name in own}, OrderedDict[str, Any]()
     children = tuple({name.partition(".")[0] for name in names})
     inside = _under_prefix(chosen.entries, chosen.prefix)
@@ -141,7 +148,7 @@ def _under_prefix(keys: Iterable[Any], prefix: str) -> dict[str, str]:
 
 
 def _versions(chosen: _Candidate, own: Iterable[str]) -> dict[str, Any]:
-    """What a `state_dict` notes of each module, by which that knows an older layout of its keys."""
+    """Rename a state_dict's `_metadata`, by which each module recognises an older layout of its keys."""
     notes = {f"{path}.".lstrip("."): item for path, item in getattr(chosen.entries, "_metadata", {}).items()}
     parents = (name[: at + 1] for name in own for at, letter in enumerate(name) if letter == ".")
     paths = {_unwrapped(path): path for path in parents}  # the innermost, where several are alike

@@ -1,4 +1,4 @@
-"""diffusers' models and pipelines, with their weights left in their files."""
+"""The loaders of diffusers' models and pipelines, whose weights stay in their files."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from lastuse.errors import UsageError
 
 
 def open_pipeline(name: str, cls: Any, hub: Mapping[str, Any], **options: Any) -> Any:
-    """Each of its models is opened here, unless the caller gives one. diffusers loads the other parts."""
+    """Load a pipeline. Its models are opened here unless the caller gives them; diffusers loads the rest."""
     cls, device = cls or diffusers.DiffusionPipeline, options.pop("device", "cpu")
     if not os.path.isdir(name):
         where = {key: item for key, item in hub.items() if key != "subfolder"}
@@ -43,7 +43,7 @@ def open_pipeline(name: str, cls: Any, hub: Mapping[str, Any], **options: Any) -
 
 
 def _model_class(entry: Any) -> Any:
-    """For an entry of `model_index.json`. None if it is no model of diffusers or transformers."""
+    """Return the model class for an entry of `model_index.json`, or None if it is not a model."""
     if not isinstance(entry, list) or len(entry) != 2 or not all(isinstance(item, str) for item in entry):
         return None
     libraries = {"diffusers": diffusers, "transformers": transformers}
@@ -55,7 +55,7 @@ def _model_class(entry: Any) -> Any:
 
 
 def open_diffusers_model(name: str, cls: Any, hub: Mapping[str, Any], **options: Any) -> Any:
-    """Further `options` change its configuration."""
+    """Load one model of diffusers. Unknown `options` override its configuration."""
     dtype, device = _as_dtype(options.pop("dtype")), options.pop("device", "cpu")
     utils, variant = diffusers.utils, options.pop("variant", None)
     files = weights_names(
@@ -79,7 +79,7 @@ def open_diffusers_model(name: str, cls: Any, hub: Mapping[str, Any], **options:
 
 
 def _without_weights(cls: Any, config: Any, dtype: torch.dtype | None, options: Mapping[str, Any]) -> Any:
-    """Its parameters are on the meta device. Its buffers are real, since a file may not have them."""
+    """Build a model with meta parameters. Its buffers are real, since a file may not have them."""
     before = torch.get_default_dtype()
     torch.set_default_dtype(dtype or before)
     try:
@@ -96,7 +96,7 @@ def _without_weights(cls: Any, config: Any, dtype: torch.dtype | None, options: 
 
 
 def _as_dtype(dtype: Any) -> Any:
-    """diffusers takes no names of dtypes, and has no "auto"."""
+    """Convert a dtype's name to the dtype, and "auto" to None, since diffusers takes neither."""
     if (
         isinstance(dtype, str)
         and dtype != "auto"

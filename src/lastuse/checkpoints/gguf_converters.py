@@ -1,4 +1,4 @@
-"""The GGUF architectures that transformers describes by converters, and not by the tables of `gguf_models`.
+"""The GGUF architectures that transformers describes by converters, and not by tables as in `gguf_models`.
 
 The converters run on stored tensors. Only those that reorder heads would decode a matrix, so they are
 done here.
@@ -24,12 +24,13 @@ from lastuse.memory.records import Record
 from lastuse.memory.tensor import StoredTensor
 
 
-def serve(contents: Contents) -> bool:
+def has_converters(contents: Contents) -> bool:
+    """Return whether transformers has converters for the file's architecture."""
     return contents.metadata["general.architecture"] in mappings.GGUF_ARCHS
 
 
 def converted(contents: Contents, cls: Any, config: Any, file_name: str) -> dict[str, Tensor]:
-    """The state_dict. A block beyond the model's layers, which predicts further tokens, is passed over."""
+    """Convert a file's tensors to a state_dict. Extra blocks that predict further tokens are skipped."""
     mapping = mappings.GGUF_ARCHS[contents.metadata["general.architecture"]](config)
     renamings = [item for item in mapping if isinstance(item, WeightRenaming)]
     converters = [item for item in mapping if isinstance(item, WeightConverter)]
@@ -68,7 +69,7 @@ def _made_by(converter: Any, parts: dict[Any, Tensor]) -> Tensor:
 
 
 def _with_rows(tensor: Tensor, rows: Tensor) -> Tensor:
-    """`tensor[rows]`, as a concatenation of the stretches that stay together."""
+    """Compute `tensor[rows]` without decoding, by concatenating the runs of consecutive rows."""
     if len(tensor) != len(rows):
         raise ValueError(f"it has {len(tensor)} rows, and not {len(rows)}")
     ends = [0, *((rows.diff() != 1).nonzero().flatten() + 1).tolist(), len(rows)]
@@ -76,7 +77,7 @@ def _with_rows(tensor: Tensor, rows: Tensor) -> Tensor:
 
 
 def _with_columns(tensor: Tensor, columns: Tensor) -> Tensor:
-    """`tensor[:, columns]`, of one that is a whole record."""
+    """Compute `tensor[:, columns]` without decoding, for a tensor that is one whole record."""
     recipe = recipe_of(tensor)
     if recipe is None or tensor.shape[1:] != columns.shape:
         raise ValueError(f"it does not have {len(columns)} columns")

@@ -1,4 +1,4 @@
-"""A GGUF file's tensors, as stored tensors that stay encoded.
+"""The reader of GGUF files, whose tensors stay encoded in the file.
 
 The header is walked here, since the `gguf` package believes its sizes and keeps an array for each word of
 the vocabulary. That package has the types and their decoders, and transformers has some for a GPU.
@@ -36,14 +36,14 @@ _MOST_COUNT = 1 << 26  # the longest text in a header is a whole tokenizer
 
 
 class Contents(NamedTuple):
-    """What a file holds. Its `metadata` leaves out arrays."""
+    """The metadata and the tensors of a GGUF file. Arrays in the metadata are not read."""
 
     metadata: dict[str, Any]
     tensors: dict[str, Tensor]
 
 
-class _Entry(NamedTuple):
-    """A tensor in the header. Its offset counts from the end of that."""
+class _TensorInfo(NamedTuple):
+    """A tensor's entry in the header. Its offset counts from the end of the header."""
 
     name: str
     shape: tuple[int, ...]
@@ -52,6 +52,7 @@ class _Entry(NamedTuple):
 
 
 def read_gguf(path: Path) -> Contents:
+    """Check a GGUF file's header, and return its metadata and its tensors as stored tensors."""
     file = File.open(path)
     try:
         with mmap.mmap(file.descriptor, 0, access=mmap.ACCESS_READ) as data:
@@ -76,7 +77,7 @@ def read_gguf(path: Path) -> Contents:
     return Contents(metadata, tensors)
 
 
-def _header(data: mmap.mmap) -> tuple[dict[str, Any], list[_Entry]]:
+def _header(data: mmap.mmap) -> tuple[dict[str, Any], list[_TensorInfo]]:
     if data.read(4) != b"GGUF" or _number(data, "I") not in _VERSIONS:
         raise ValueError("it does not start as versions 2 and 3 do on a little-endian machine")
     tensors, keys = _count(data), _count(data)
@@ -84,7 +85,9 @@ def _header(data: mmap.mmap) -> tuple[dict[str, Any], list[_Entry]]:
     entries = []
     for _ in range(tensors):
         name, innermost_first = _text(data), [_number(data, "Q") for _ in range(_count(data, "I"))]
-        entries.append(_Entry(name, tuple(reversed(innermost_first)), _number(data, "I"), _number(data, "Q")))
+        entries.append(
+            _TensorInfo(name, tuple(reversed(innermost_first)), _number(data, "I"), _number(data, "Q"))
+        )
     return metadata, entries
 
 
@@ -93,7 +96,7 @@ def _number(data: mmap.mmap, letter: str) -> Any:
 
 
 def _count(data: mmap.mmap, letter: str = "Q") -> int:
-    """Of things that follow, and that each take a byte at least."""
+    """Read a count of items, which must be plausible given that each takes at least a byte of the file."""
     count: int = _number(data, letter)
     if count > min(len(data) - data.tell(), _MOST_COUNT):
         raise ValueError(f"its header has a count of {count}")
@@ -118,7 +121,7 @@ def _value(data: mmap.mmap, code: int) -> Any:
     return None
 
 
-def _encoding_of(entry: _Entry, file_name: str) -> Encoding:
+def _encoding_of(entry: _TensorInfo, file_name: str) -> Encoding:
     try:
         encoding = encoding_named(gguf.GGMLQuantizationType(entry.code).name)
     except (ValueError, NotImplementedError):
@@ -132,7 +135,7 @@ def _encoding_of(entry: _Entry, file_name: str) -> Encoding:
 
 @cache
 def encoding_named(name: str) -> Encoding:
-    """Raises `NotImplementedError` for a type that the package only lists."""
+    """Return the encoding of a GGUF type, or raise `NotImplementedError` if `gguf` cannot decode it."""
     if name in _PLAIN:
         return Encoding.plain(_PLAIN[name])
     elements, size = gguf.GGML_QUANT_SIZES[kind := gguf.GGMLQuantizationType[name]]

@@ -1,7 +1,7 @@
-"""From GGUF files to the state_dict of a transformers model.
+"""The conversion of GGUF files to the state_dict of a transformers model.
 
-transformers' own tables rename the tensors and undo llama.cpp's changes, which on stored tensors only makes
-recipes.
+transformers' own tables rename the tensors and undo llama.cpp's changes. On stored tensors that only builds
+recipes, and reads nothing.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _IN_LAYER = re.compile(r"blk\.(\d+)\.")
 
 
 def open_gguf(name: str, find: Callable[[str], Path | None]) -> Contents:
-    """The tensors of a file, or of all parts of a split one. `find` gives the path for a file's name."""
+    """Read a GGUF file, or all parts of a split one. `find` gives the path for a file's name."""
 
     def read(part: str) -> Contents:
         if (path := find(part)) is None:
@@ -50,7 +50,7 @@ def open_gguf(name: str, find: Callable[[str], Path | None]) -> Contents:
 
 
 def complete(config: Any, contents: Contents) -> None:
-    """Add what transformers does not read: the model's class, and a head in a later part of the file."""
+    """Add to `config` what transformers does not read: the model's class, and a head in a later part."""
     if "split.count" in contents.metadata and "output.weight" in contents.tensors:
         config.tie_word_embeddings = False
     for classes in (
@@ -62,7 +62,8 @@ def complete(config: Any, contents: Contents) -> None:
 
 
 def state_dict_of(contents: Contents, cls: Any, config: Any, file_name: str) -> dict[str, Tensor]:
-    if gguf_converters.serve(contents):
+    """Rename and rearrange a GGUF file's tensors into the state_dict of a `cls` with this `config`."""
+    if gguf_converters.has_converters(contents):
         return gguf_converters.converted(contents, cls, config, file_name)
     kind = tables.TENSOR_PROCESSORS.get(contents.metadata["general.architecture"], tables.TensorProcessor)
     processor: Any = kind(config.to_dict())
@@ -85,7 +86,7 @@ def state_dict_of(contents: Contents, cls: Any, config: Any, file_name: str) -> 
 
 
 def _stacked_experts(name: re.Match[str], tensors: Mapping[str, Tensor], file_name: str) -> Tensor:
-    """The model has each expert's gate and up projections in one matrix. transformers would decode them."""
+    """Join the experts' gate and up projections as the model has them. transformers would decode them."""
     keys = [
         name.expand(rf"\1{part}\3.weight") for part in (["down"] if name[2] == "down" else ["gate", "up"])
     ]

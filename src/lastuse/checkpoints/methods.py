@@ -1,4 +1,4 @@
-"""How each method of quantization lays out a weight in a checkpoint.
+"""The readers of quantized weights, one for each method of quantization.
 
 A reader is shown each key. If that has a weight's codes, it takes the weight's tensors out of the checkpoint
 and returns the weight under its plain name. It raises `ValueError` for what is damaged or unknown.
@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lastuse.checkpoints.planes import Layout, Plane, Rows, encoded_tensor, in_nibbles, unpacked
+from lastuse.checkpoints.planes import Plane, QuantizedParts, Rows, encoded_tensor, in_nibbles, unpacked
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float8_e8m0fnu)
 _WORDS, _BYTES = (torch.int32,), (torch.uint8,)
@@ -35,7 +35,10 @@ class Checkpoint:
     settings: Mapping[str, Any]
 
     def take(self, key: str, dtypes: Collection[torch.dtype], *shape: int | None) -> Tensor:
-        """A size of None in `shape` may be any, and so may the whole shape if none is given."""
+        """Remove and return a tensor, or raise `ValueError` unless it has one of `dtypes` and this shape.
+
+        A size of None may be any, and so may the whole shape if none is given.
+        """
         if (tensor := self.tensors.pop(key, None)) is None:
             raise ValueError(f"{key} is missing")
         if tensor.dtype not in dtypes:
@@ -48,7 +51,7 @@ class Checkpoint:
 
 
 def _fp8(checkpoint: Checkpoint, key: str) -> dict[str, Tensor]:
-    """Floats of 8 bits, with a scale for the tensor, each row or each block."""
+    """Read 8-bit floats, with a scale for the tensor, for each row or for each block."""
     if checkpoint.tensors[key].dtype not in _FP8:
         return {}
     scales_key = f"{key}_scale_inv" if f"{key}_scale_inv" in checkpoint.tensors else f"{key}_scale"
@@ -57,7 +60,7 @@ def _fp8(checkpoint: Checkpoint, key: str) -> dict[str, Tensor]:
 
 
 def _compressed_tensors(checkpoint: Checkpoint, key: str) -> dict[str, Tensor]:
-    """Integers packed into words along each row, or integers or floats of 8 bits."""
+    """Read integers that are packed into words along each row, or 8-bit integers or floats."""
     is_bytes = checkpoint.tensors[key].dtype in (torch.int8, *_FP8) and key.endswith("weight")
     if not is_bytes and not key.endswith("weight_packed"):
         return {}
@@ -90,20 +93,20 @@ def _bytes_on_grid(
         if codes.dtype in _FP8 and points.float().any():
             raise ValueError("its floats have zero points")
         zeros = grid.floats(points)
-    layout = Layout(
+    parts = QuantizedParts(
         _FP8.get(codes.dtype, "INT8"),
         _groups(checkpoint, f"{key}_g_idx", grid.groups()),
         partial(planes[0].bytes, 0),
         grid.floats(scales),
         zeros,
     )
-    return encoded_tensor(layout, planes, codes.shape)
+    return encoded_tensor(parts, planes, codes.shape)
 
 
 def _packed_rows(
     checkpoint: Checkpoint, key: str, blocks: Sequence[Sequence[int]], widths: Collection[int]
 ) -> Tensor:
-    """Codes and zero points count from the lowest that their bits can hold."""
+    """Read packed integers, whose codes and zero points count from the lowest that their bits can hold."""
     words = checkpoint.take(f"{key}_packed", _WORDS, None, None)
     height, depth = checkpoint.take(f"{key}_shape", _INDICES, 2).tolist()
     fitting = [bits for bits in widths if 0 < bits <= 8 and words.shape == (height, _ceil(depth * bits, 32))]
@@ -121,12 +124,15 @@ def _packed_rows(
     else:
         zeros = lambda first, stop: np.broadcast_to(1 << bits - 1, (stop - first, grid.shape[1]))  # noqa: E731
     groups = _groups(checkpoint, f"{key}_g_idx", grid.groups())
-    layout = _unsigned(bits, groups, partial(planes[0].bytes, 0), grid.floats(scales), zeros)
-    return encoded_tensor(layout, planes, (height, depth))
+    parts = _unsigned(bits, groups, partial(planes[0].bytes, 0), grid.floats(scales), zeros)
+    return encoded_tensor(parts, planes, (height, depth))
 
 
 def _gptq(checkpoint: Checkpoint, key: str) -> dict[str, Tensor]:
-    """A column of words for each row of the weight. The first format saves each zero point less one."""
+    """Read GPTQ, which has a column of words for each row.
+
+    Its first format saves each zero point less one.
+    """
     if not key.endswith(".qweight"):
         return {}
     settings, layer = checkpoint.settings, key.removesuffix(".qweight")
@@ -147,18 +153,20 @@ def _gptq(checkpoint: Checkpoint, key: str) -> dict[str, Tensor]:
         raise ValueError(f"{layer}.g_idx is missing")
     groups = _groups(checkpoint, f"{layer}.g_idx", np.arange(depth) // max(size, 1), len(scales))
     planes = codes, factors, zeros = Plane(words), Plane(scales), Plane(points)
-    layout = _unsigned(
+    parts = _unsigned(
         bits,
         groups,
         lambda first, stop: _transposed_words(codes.bytes(1, first, stop)),
         lambda first, stop: factors.floats(1, first, stop).T,
         lambda first, stop: _codes_along(zeros, 1, bits, first, stop) + (version == "gptq") & (1 << bits) - 1,
     )
-    return {f"{layer}.weight": encoded_tensor(layout, planes, (height, depth))}
+    return {f"{layer}.weight": encoded_tensor(parts, planes, (height, depth))}
 
 
 def _awq(checkpoint: Checkpoint, key: str) -> dict[str, Tensor]:
-    """A row of words for each column of the weight, with eight of its rows shuffled in each word."""
+    """Read AWQ, which has a row of words for each column, with eight of the weight's rows shuffled in each
+    word.
+    """
     if not key.endswith(".qweight"):
         return {}
     settings, layer = checkpoint.settings, key.removesuffix(".qweight")
@@ -178,14 +186,14 @@ def _awq(checkpoint: Checkpoint, key: str) -> dict[str, Tensor]:
         rows = np.arange(first, stop) - first // 8 * 8
         return unpack(plane.bytes(1, first // 8, _ceil(stop, 8))).T[rows // 8 * 8 + _AWQ_PLACES[rows % 8]]
 
-    layout = Layout(
+    parts = QuantizedParts(
         "INT4",
         np.arange(depth) // size,
         partial(shuffled, codes, _paired_rows),
         lambda first, stop: factors.floats(1, first, stop).T,
         partial(shuffled, zeros, lambda packed: unpacked(packed, 4, 2 * packed.shape[1])),
     )
-    return {f"{layer}.weight": encoded_tensor(layout, planes, (height, depth))}
+    return {f"{layer}.weight": encoded_tensor(parts, planes, (height, depth))}
 
 
 def _paired_rows(packed: np.ndarray) -> np.ndarray:
@@ -195,19 +203,19 @@ def _paired_rows(packed: np.ndarray) -> np.ndarray:
 
 
 def _mxfp4(checkpoint: Checkpoint, key: str) -> dict[str, Tensor]:
-    """Each expert's matrix in blocks of 32. The model has its transpose."""
+    """Read MXFP4, which has each expert's matrix in blocks of 32. The model has its transpose."""
     if not key.endswith("_blocks"):
         return {}
     name, blocks = key.removesuffix("_blocks"), checkpoint.take(key, _BYTES, None, None, None, 16)
     exponents = checkpoint.take(f"{name}_scales", _BYTES, *blocks.shape[:-1])
     depth = 32 * blocks.size(2)
     planes = codes, scales = Plane(blocks, depth // 2), Plane(exponents)
-    layout = Layout("E2M1", np.arange(depth) // 32, partial(codes.bytes, 0), partial(scales.bytes, 0))
-    return {name: encoded_tensor(layout, planes, (*blocks.shape[:2], depth)).transpose(1, 2)}
+    parts = QuantizedParts("E2M1", np.arange(depth) // 32, partial(codes.bytes, 0), partial(scales.bytes, 0))
+    return {name: encoded_tensor(parts, planes, (*blocks.shape[:2], depth)).transpose(1, 2)}
 
 
 def _bitsandbytes(checkpoint: Checkpoint, key: str) -> dict[str, Tensor]:
-    """Bytes with each row's greatest size, or nibbles in blocks that run through the rows."""
+    """Read bytes scaled by each row's largest magnitude, or nibbles in blocks that run through the rows."""
     for kind in ("nf4", "fp4"):
         if (state := f"{key}.quant_state.bitsandbytes__{kind}") in checkpoint.tensors:
             return {key: _in_4_bits(checkpoint, key, kind.upper(), checkpoint.take(state, _BYTES, None))}
@@ -217,14 +225,14 @@ def _bitsandbytes(checkpoint: Checkpoint, key: str) -> dict[str, Tensor]:
     if checkpoint.tensors.pop(f"{layer}weight_format", torch.zeros(())).any():
         raise ValueError("its bytes are tiled for an old GPU")
     planes = Plane(codes), Plane(checkpoint.take(f"{layer}SCB", _FLOATS, len(codes)), 1)
-    layout = Layout(
+    parts = QuantizedParts(
         "ABSMAX8", np.zeros(codes.size(1), int), partial(planes[0].bytes, 0), partial(planes[1].floats, 0)
     )
-    return {key: encoded_tensor(layout, planes, codes.shape)}
+    return {key: encoded_tensor(parts, planes, codes.shape)}
 
 
 def _in_4_bits(checkpoint: Checkpoint, key: str, kind: str, description: Tensor) -> Tensor:
-    """Each of the layout's rows is one block. With double quantization the scales are codes too."""
+    """Read NF4 or FP4, with each block as a row of its own. Nested scales are codes too."""
     state = json.loads(bytes(description[:_LONGEST_STATE].tolist()))
     shape, size = state["shape"], state["blocksize"]
     nested_size = state.get("nested_blocksize", 1)
@@ -245,15 +253,15 @@ def _in_4_bits(checkpoint: Checkpoint, key: str, kind: str, description: Tensor)
         factors = partial(_repeated, partial(planes[-1].floats, 0), nested_size)
         offset = np.float32(state["nested_offset"])
         scales = lambda first, stop: values[absmax.bytes(0, first, stop)] * factors(first, stop) + offset  # noqa: E731
-    layout = Layout(
+    parts = QuantizedParts(
         kind, np.zeros(width, int), partial(planes[0].bytes, 0), partial(_repeated, scales, size // width)
     )
-    return encoded_tensor(layout, planes, shape)
+    return encoded_tensor(parts, planes, shape)
 
 
 @dataclass(frozen=True)
 class _Grid:
-    """How the scales of a matrix, or of each of several, cover it. The last block may be cut short."""
+    """The blocks of a matrix, or of each of several, that share a scale. The last block may be cut short."""
 
     matrix: tuple[int, int]
     block: tuple[int, int]
@@ -261,7 +269,9 @@ class _Grid:
 
     @staticmethod
     def of(shape: Sequence[int], scales: Tensor, blocks: Sequence[Sequence[int]]) -> _Grid:
-        """Besides the configuration's blocks there are two: the whole matrix, and a row."""
+        """Find the grid that fits `scales`: the whole matrix, a row, or one of the configuration's
+        `blocks`.
+        """
         if len(shape) < 2:
             raise ValueError("it is not a matrix")
         *outer, height, depth = shape
@@ -283,7 +293,7 @@ class _Grid:
         return np.arange(self.matrix[1]) // self.block[1]
 
     def floats(self, tensor: Tensor) -> Rows:
-        """A tensor with a number for each block."""
+        """Return a reader of the weight's rows from a tensor that has one number for each block."""
         plane = Plane(tensor, self.shape[1])
 
         def rows(first: int, stop: int) -> np.ndarray:
@@ -313,7 +323,7 @@ def _repeated(rows: Rows, times: int, first: int, stop: int) -> np.ndarray:
 
 
 def _groups(checkpoint: Checkpoint, key: str, in_order: np.ndarray, count: int | None = None) -> np.ndarray:
-    """Each column's group: as a tensor has them, if the columns were quantized in another order."""
+    """Return each column's group: from the tensor `key` if the columns were quantized out of order."""
     if key not in checkpoint.tensors:
         return in_order
     groups = Plane(checkpoint.take(key, _INDICES, len(in_order))).floats(0, 0, 1)[0].astype(int)
@@ -333,20 +343,22 @@ def _codes_along(words: Plane, dim: int, bits: int, first: int, stop: int) -> np
     return unpacked(packed if dim else _transposed_words(packed), bits, stop - start)[:, first - start :].T
 
 
-def _unsigned(bits: int, groups: np.ndarray, packed: Rows, scales: Rows, zeros: Rows) -> Layout:
-    """Codes of any width go into nibbles if they fit and each group fills its bytes, and else into bytes."""
+def _unsigned(bits: int, groups: np.ndarray, packed: Rows, scales: Rows, zeros: Rows) -> QuantizedParts:
+    """Lay out codes of any width: in nibbles if they fit and each group fills its bytes, and else in
+    bytes.
+    """
     depth = len(groups)
 
     def each(first: int, stop: int) -> np.ndarray:
         return unpacked(packed(first, stop), bits, depth)
 
     if bits > 4 or (np.bincount(groups) % 2).any():
-        return Layout(
+        return QuantizedParts(
             "INT8", groups, lambda *rows: each(*rows) ^ 128, scales, lambda *rows: zeros(*rows) - 128.0
         )
     if bits == 4:
-        return Layout("INT4", groups, lambda *rows: packed(*rows)[:, : depth // 2], scales, zeros)
-    return Layout("INT4", groups, lambda *rows: in_nibbles(each(*rows)), scales, zeros)
+        return QuantizedParts("INT4", groups, lambda *rows: packed(*rows)[:, : depth // 2], scales, zeros)
+    return QuantizedParts("INT4", groups, lambda *rows: in_nibbles(each(*rows)), scales, zeros)
 
 
 METHODS: dict[str, Callable[[Checkpoint, str], dict[str, Tensor]]] = {

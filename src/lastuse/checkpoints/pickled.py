@@ -1,4 +1,4 @@
-"""Files from `torch.save`, in its archive or in the format that it had before 1.6.
+"""The reader of files from `torch.save`, in its zip format or in the one that it had before 1.6.
 
 A training checkpoint may hold any objects beside its weights. Nothing that a file names is imported or run:
 tensors and plain data are rebuilt here, and any other object becomes an `Unknown`.
@@ -41,7 +41,10 @@ _DATA = {
 
 
 class Unknown:
-    """What stands for an object that is not rebuilt. If that was a kind of dict, `entries` has its items."""
+    """A placeholder for an object that is not rebuilt.
+
+    If that was a kind of dict, `entries` has its items.
+    """
 
     origin: str
     entries: dict[Any, Any]
@@ -67,8 +70,8 @@ def _unknown(origin: str) -> type[Unknown]:
     return type("Unknown", (Unknown,), {"origin": origin})
 
 
-class _Place(NamedTuple):
-    """Where the bytes of a storage are in the file."""
+class _ByteRange(NamedTuple):
+    """The position of a storage's bytes in the file."""
 
     offset: int
     nbytes: int
@@ -83,12 +86,13 @@ class _Storage(NamedTuple):
 
 
 def is_pickled(file: File) -> bool:
+    """Return whether a file starts as one of `torch.save`'s formats does."""
     front = file.read(0, 32)
     return front.startswith(_ZIP_MAGIC) or _OLD_MAGIC in front
 
 
 def read_pickled(file: File) -> dict[Any, Any]:
-    """The dict that was saved, with stored tensors in it. The keys of a tuple or a list are its positions."""
+    """Read the saved dict, with stored tensors in it. A tuple or a list gets its positions as keys."""
     try:
         with io.BufferedReader(_Stream(file)) as stream:
             read = _read_archive if file.read(0, len(_ZIP_MAGIC)) == _ZIP_MAGIC else _read_old_format
@@ -110,10 +114,10 @@ def read_pickled(file: File) -> dict[Any, Any]:
 
 
 def _read_archive(file: File, stream: IO[bytes]) -> Any:
-    """Entries are read past `zipfile`, which insists on a CRC. torch may have been told to write none."""
+    """Read the zip format. It bypasses `zipfile`'s reading, which insists on CRCs that torch may omit."""
     with zipfile.ZipFile(stream) as archive:
         entries = {item.filename.partition("/")[2]: item for item in archive.infolist()}
-    places = {name: _Place(_start_of(item, file), item.file_size) for name, item in entries.items()}
+    places = {name: _ByteRange(_start_of(item, file), item.file_size) for name, item in entries.items()}
     is_compressed = any(item.compress_type != zipfile.ZIP_STORED for item in entries.values())
     if is_compressed or ("byteorder" in places and file.read(*places["byteorder"]) == b"big"):
         raise FormatError(f"{file.name} is compressed or big-endian; load it and save it again")
@@ -133,7 +137,7 @@ def _start_of(entry: zipfile.ZipInfo, file: File) -> int:
 
 
 def _read_old_format(file: File, stream: IO[bytes]) -> Any:
-    """Five pickles and then the storages. The fourth is read twice, since it says how long those are."""
+    """Read five pickles and then the storages. The fourth is read twice, since it has their lengths."""
     _magic, _version, machine = (_Unpickler(stream, file, None).load() for _ in range(3))
     if not machine["little_endian"]:
         raise FormatError(f"{file.name} is big-endian; load it and save it again")
@@ -147,7 +151,7 @@ def _read_old_format(file: File, stream: IO[bytes]) -> Any:
             raise FormatError(f"{file.name} is cut short")
         if file.read(end, _COUNT.size) != _COUNT.pack(count):
             raise FormatError(f"{file.name} is damaged")
-        places[key] = _Place(end + _COUNT.size, count * dtype.itemsize)
+        places[key] = _ByteRange(end + _COUNT.size, count * dtype.itemsize)
         end = sum(places[key])
     stream.seek(start)
     return _Unpickler(stream, file, places).load()
@@ -156,7 +160,7 @@ def _read_old_format(file: File, stream: IO[bytes]) -> Any:
 class _Unpickler(pickle.Unpickler):
     """A reader of one pickle. Without `places` it only finds the storages, and makes no tensors."""
 
-    def __init__(self, stream: IO[bytes], file: File, places: Mapping[str, _Place] | None) -> None:
+    def __init__(self, stream: IO[bytes], file: File, places: Mapping[str, _ByteRange] | None) -> None:
         super().__init__(stream, encoding="utf-8", errors="surrogateescape")
         self._file, self._places = file, places
         self.counts: dict[str, tuple[int, torch.dtype]] = {}  # of the elements of each storage

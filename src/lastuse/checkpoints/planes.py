@@ -1,4 +1,4 @@
-"""A weight that a checkpoint keeps in several planes, as one record of self-contained blocks.
+"""Quantized weights that a checkpoint splits into several tensors (*planes*), read as one record of blocks.
 
 A quantized safetensors file has a weight's codes, scales and zero points in tensors of their own. They are
 put together as they are read, so pins and kernels see blocks, as in a GGUF file. NumPy does that, since
@@ -41,10 +41,11 @@ class Plane:
         self.recipe, self.view = recipe, Geometry.of(matrix)
 
     def bytes(self, dim: int, first: int, stop: int) -> np.ndarray:
-        """Some of its rows or columns. Each element takes as many columns as it has bytes."""
+        """Read some rows or columns as bytes. Each element takes as many columns as it has bytes."""
         return self._read(dim, first, stop, self.recipe.dtype).view(torch.uint8).numpy()
 
     def floats(self, dim: int, first: int, stop: int) -> np.ndarray:
+        """Read some rows or columns as float32."""
         return self._read(dim, first, stop, torch.float32).numpy()
 
     def _read(self, dim: int, first: int, stop: int, dtype: torch.dtype) -> Tensor:
@@ -53,8 +54,8 @@ class Plane:
         return made
 
 
-class Layout(NamedTuple):
-    """Where the parts of a quantized matrix come from."""
+class QuantizedParts(NamedTuple):
+    """The readers of a quantized matrix's codes, scales and zero points."""
 
     kind: str  # of its blocks, in `memory/scaled.py`
     groups: np.ndarray  # for each column, the one of `scales` and `zeros` that applies to it
@@ -63,15 +64,18 @@ class Layout(NamedTuple):
     zeros: Rows | None = None
 
 
-def encoded_tensor(layout: Layout, planes: Sequence[Plane], shape: Sequence[int]) -> StoredTensor:
-    """The matrix in float32, in any shape. Raises `ValueError` if its groups cannot be whole blocks."""
-    store = Planes(layout, planes)
+def encoded_tensor(parts: QuantizedParts, planes: Sequence[Plane], shape: Sequence[int]) -> StoredTensor:
+    """Build a float32 stored tensor of this shape that is decoded from the planes as it is read.
+
+    Raises `ValueError` if its groups cannot be whole blocks.
+    """
+    store = Planes(parts, planes)
     record = Record(store, 0, store.encoding, prod(shape))
     return StoredTensor.dense(Recipe.whole(record), torch.empty(shape, dtype=torch.float32, device="meta"))
 
 
 def unpacked(packed: np.ndarray, bits: int, count: int) -> np.ndarray:
-    """The first `count` codes of each row of bytes, in which they follow one another from the lowest bit."""
+    """Unpack the first `count` codes of each row of bytes, in which they start from the lowest bit."""
     if 8 % bits == 0:
         fields = [packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
         return np.stack(fields, -1).reshape(len(packed), -1)[:, :count]
@@ -80,11 +84,12 @@ def unpacked(packed: np.ndarray, bits: int, count: int) -> np.ndarray:
 
 
 def in_nibbles(codes: np.ndarray) -> np.ndarray:
+    """Pack each pair of 4-bit codes into a byte, with the first in the low bits."""
     return codes[:, 0::2] | codes[:, 1::2] << 4
 
 
 def block_for(kind: str, group: int) -> Encoding:
-    """The longest block that has a kernel and into which a group can be cut, and else the group itself."""
+    """Choose the longest block that has a native kernel and divides a group, or else the group itself."""
     sizes = (int(name.partition("/")[2]) for name in NATIVE if name.startswith(f"{kind}/"))
     return scaled_encoding(kind, max((size for size in sizes if group % size == 0), default=group))
 
@@ -94,20 +99,21 @@ class Planes:
 
     is_writable, is_direct, is_copy, descriptor = False, False, False, None
 
-    def __init__(self, layout: Layout, planes: Sequence[Plane]) -> None:
+    def __init__(self, parts: QuantizedParts, planes: Sequence[Plane]) -> None:
         self._stores = {record.store for plane in planes for record in plane.recipe.records}
         self.name = ", ".join(sorted(store.name for store in self._stores))
-        groups = layout.groups
+        groups = parts.groups
         self._order = None if (np.diff(groups) >= 0).all() else np.argsort(groups, kind="stable")
-        self._block = block_for(layout.kind, int(np.gcd.reduce(np.bincount(groups))))
+        self._block = block_for(parts.kind, int(np.gcd.reduce(np.bincount(groups))))
         size = self._block.block_elements
-        self._layout = layout._replace(groups=np.sort(groups)[::size].copy())  # now of each block
+        self._parts = parts._replace(groups=np.sort(groups)[::size].copy())  # now of each block
         self._row_bytes = self._block.bytes_of(len(groups))
         self.encoding: Encoding = self._block
         if self._order is not None:
             self.encoding = Reordered.of(self._block, torch.from_numpy(self._order))
 
     def read_into(self, room: memoryview, offset: int) -> None:
+        """Assemble the bytes of the blocks from `offset` on, about a mebibyte at a time."""
         rest, width = np.frombuffer(room, np.uint8), self._row_bytes
         while len(rest):
             first, inside = divmod(offset, width)
@@ -121,33 +127,36 @@ class Planes:
             rest, offset = rest[count:], offset + count
 
     def _fill(self, room: np.ndarray, first: int) -> None:
-        layout, kind = self._layout, KINDS[self._layout.kind]
-        blocks = room.reshape(-1, len(layout.groups), self._block.block_bytes)
+        parts, kind = self._parts, KINDS[self._parts.kind]
+        blocks = room.reshape(-1, len(parts.groups), self._block.block_bytes)
         stop = first + len(blocks)
-        codes = layout.codes(first, stop)
+        codes = parts.codes(first, stop)
         if self._order is not None and kind.bits == 4:
             codes = in_nibbles(unpacked(codes, 4, len(self._order)).take(self._order, 1))
         elif self._order is not None:
             codes = codes.take(self._order, 1)
         blocks[..., kind.header_bytes :] = codes.reshape(*blocks.shape[:2], -1)
-        scales = layout.scales(first, stop).take(layout.groups, 1)
+        scales = parts.scales(first, stop).take(parts.groups, 1)
         blocks[..., : scales.itemsize].view(scales.dtype)[..., 0] = scales
         if kind.header_bytes > scales.itemsize:
-            zeros = layout.zeros(first, stop).take(layout.groups, 1) if layout.zeros else 0
+            zeros = parts.zeros(first, stop).take(parts.groups, 1) if parts.zeros else 0
             blocks[..., scales.itemsize : kind.header_bytes].view(np.float16)[..., 0] = zeros
 
     def window(self, offset: int, length: int) -> Tensor:
+        """Assemble some bytes into a new tensor, since there is nothing to map."""
         self.read_into(bytes_of(made := outside_arena((length,), torch.uint8)), offset)
         return made
 
     def write(self, offset: int, data: memoryview) -> None:
+        """Raise `UsageError`, since checkpoints are read-only."""
         raise UsageError(f"{self.name} is a checkpoint, which lastuse never writes")
 
     def grow(self, length: int) -> None:
+        """Raise `UsageError`, since checkpoints are read-only."""
         raise UsageError(f"{self.name} is a checkpoint, which lastuse never writes")
 
     def pin(self, offset: int, length: int) -> Tensor | None:
-        """Pages of its own, which go back to the system with the tensor."""
+        """Assemble the blocks in anonymous pages, which go back to the system with the tensor."""
         if not can_map():
             return None
         pages = np.asarray(Mapping(-1, 0, length, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
@@ -155,8 +164,9 @@ class Planes:
         return torch.from_numpy(pages)
 
     def unpin(self) -> None:
-        """A pin is unmapped with its tensor."""
+        """Do nothing, since a pin is unmapped with its tensor."""
 
     def check_unchanged(self) -> None:
+        """Raise an error if a file of any plane has changed."""
         for store in self._stores:
             store.check_unchanged()

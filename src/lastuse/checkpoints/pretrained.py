@@ -1,7 +1,7 @@
-"""`lastuse.from_pretrained`.
+"""`lastuse.from_pretrained`, which loads a Hugging Face model without reading its weights.
 
 transformers does the loading, from a state_dict of stored tensors. Its own tables rename, fuse and transpose
-them, which on stored tensors only makes recipes.
+them. On stored tensors that only builds recipes, and reads nothing.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ _SHOWN = 3
 
 
 def from_pretrained(name_or_folder: str | os.PathLike[str], cls: Any = None, **options: Any) -> Any:
-    """A model of transformers, peft or diffusers, or a pipeline, whose weights are still in their files.
+    """Load a model of transformers, peft or diffusers, or a pipeline, whose weights stay in their files.
 
     See `docs/checkpoints.md`.
     """
@@ -48,7 +48,7 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], cls: Any = None, **o
 
 
 def _opener(name: str, hub: Mapping[str, Any], options: Mapping[str, Any]) -> Callable[..., Any]:
-    """The function for what a folder holds."""
+    """Choose the loader for what a folder holds."""
     transformers = import_transformers()
     if transformers.utils.find_adapter_config_file(name, **hub):
         return _imported("adapters", "an adapter needs peft: install that").open_adapter
@@ -69,7 +69,7 @@ def _opener(name: str, hub: Mapping[str, Any], options: Mapping[str, Any]) -> Ca
 
 
 def open_model(name: str, cls: Any, hub: Mapping[str, Any], **options: Any) -> Any:
-    """A model of transformers."""
+    """Load a model of transformers, from safetensors, pickles or a GGUF file."""
     transformers, dtype = import_transformers(), options.pop("dtype") or "auto"
     code = {option: options.pop(option, None) for option in ("trust_remote_code", "code_revision")}
     device, variant = options.pop("device", "cpu"), options.pop("variant", None)
@@ -113,6 +113,7 @@ def open_model(name: str, cls: Any, hub: Mapping[str, Any], **options: Any) -> A
 
 
 def import_transformers() -> Any:
+    """Import transformers, or raise a `UsageError` that says how to install it."""
     try:
         import transformers
     except ImportError:
@@ -121,7 +122,7 @@ def import_transformers() -> Any:
 
 
 def _imported(module: str, advice: str) -> Any:
-    """One of this folder that needs a further library."""
+    """Import a module of this folder that needs a further library, or raise `UsageError` with `advice`."""
     try:
         return importlib.import_module(f"lastuse.checkpoints.{module}")
     except ImportError as error:
@@ -129,7 +130,9 @@ def _imported(module: str, advice: str) -> Any:
 
 
 def find_file(name: str, hub: Mapping[str, Any], file: str) -> Path | None:
-    """A file of a folder or of the hub."""
+    """Return the path of a file in a folder or on the hub, downloading it if need be; None if it is
+    absent.
+    """
     found = import_transformers().utils.cached_file(
         name, file, _raise_exceptions_for_missing_entries=False, **hub
     )
@@ -137,7 +140,10 @@ def find_file(name: str, hub: Mapping[str, Any], file: str) -> Path | None:
 
 
 def named_class(config: Any, is_trusted: bool = False) -> Any:
-    """A class in the checkpoint's own code is reached through the `AutoModel…` class that is mapped to it."""
+    """Return the model class that a configuration names, or else `AutoModel`.
+
+    A class in the checkpoint's own code is reached through the `AutoModel…` class that is mapped to it.
+    """
     transformers, names = import_transformers(), config.architectures or []
     if is_trusted or not type(config).__module__.startswith("transformers."):
         mapped = getattr(config, "auto_map", {}).items()
@@ -192,7 +198,7 @@ def _remote_class(
 
 
 def weights_names(safe: str, pickled: str, variant: str | None, use_safetensors: bool | None) -> list[str]:
-    """What the weights or their index may be called, the best first."""
+    """List the names that the weights or their index may have, the preferred one first."""
     wholes = [safe] * (use_safetensors is not False) + [pickled] * (not use_safetensors)
     files = [file for whole in wholes for file in (whole, f"{whole}.index.json")]
     return [f".{variant}.".join(file.rsplit(".", 1)) if variant else file for file in files]
@@ -201,7 +207,7 @@ def weights_names(safe: str, pickled: str, variant: str | None, use_safetensors:
 def read_weights(
     name: str, files: Sequence[str], hub: Mapping[str, Any], extra_files: Sequence[str] = ()
 ) -> tuple[dict[str, Tensor], str | None]:
-    """The tensors of the first of `files` that there is, and the dtype that an index of shards may give."""
+    """Read the first of `files` that exists. Also returns the dtype that an index of shards may give."""
     find = partial(find_file, name, hub)
     path = next(filter(None, map(find, files)), None)
     if path is None:
@@ -215,9 +221,10 @@ def read_weights(
 
 
 def built_from(saved: Mapping[str, Tensor], cls: Any, name: str, is_strict: bool, **options: Any) -> Any:
-    """transformers would fill a missing weight at random. That is allowed only for another class's head.
+    """Build a `cls` from a state_dict of stored tensors, and raise `FormatError` if weights are missing.
 
-    `is_strict` allows none, nor a key that is left over in a part that the model has.
+    transformers would fill those at random, which is allowed only for a head that the saved class lacked.
+    `is_strict` allows not even that, nor a key that is left over in a part that the model has.
     """
     may_mismatch = options.pop("ignore_mismatched_sizes", False)
     wants_report = options.pop("output_loading_info", False)
@@ -260,5 +267,6 @@ def _new_heads(model: Any, missing: set[str]) -> set[str]:
 
 
 def listed(names: Collection[str]) -> str:
+    """Join the first few names for a message, and count the rest."""
     shown = ", ".join(list(names)[:_SHOWN])
     return shown if len(names) <= _SHOWN else f"{shown} and {len(names) - _SHOWN} more"

@@ -1,4 +1,4 @@
-"""A quantized checkpoint as the state_dict of the plain model, whose weights stay encoded.
+"""The conversion of a quantized checkpoint to the plain model's state_dict, whose weights stay encoded.
 
 Each method of quantization has a reader in `methods.py`. Activations are never quantized, so their scales
 are passed over.
@@ -26,14 +26,14 @@ _TRANSPOSING = ("gptq", "awq", "bitsandbytes")
 
 
 def quantization_of(config: Any) -> dict[str, Any] | None:
-    """What a configuration, or the one of its language model, says."""
+    """Return the `quantization_config` of a configuration or of its language model, if there is one."""
     holders = (config, config.get_text_config())
     found = next(filter(None, (getattr(item, "quantization_config", None) for item in holders)), None)
     return None if found is None else with_method(found if isinstance(found, Mapping) else found.to_dict())
 
 
 def with_method(given: Mapping[str, Any]) -> dict[str, Any]:
-    """A `quantization_config` whose `quant_method` is a string. Old files of bitsandbytes have none."""
+    """Copy a `quantization_config` with `quant_method` as a string. Old files of bitsandbytes have none."""
     settings = dict(given)
     if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
         settings["quant_method"] = "bitsandbytes"
@@ -42,7 +42,7 @@ def with_method(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def without_quantization(config: Any) -> Any:
-    """The configuration of the plain model."""
+    """Copy a configuration without its `quantization_config`, so that it builds the plain model."""
     config = copy.deepcopy(config)
     for holder in (config, config.get_text_config()):
         vars(holder).pop("quantization_config", None)
@@ -52,7 +52,10 @@ def without_quantization(config: Any) -> Any:
 def plain_state_dict(
     saved: Mapping[str, Tensor], settings: Mapping[str, Any], skeleton: Any, name: str
 ) -> dict[str, Tensor]:
-    """For a model like `skeleton`. Reads only what is small: shapes, tables and the groups of columns."""
+    """Convert a quantized checkpoint to the state_dict of a model like `skeleton`.
+
+    It reads only what is small: shapes, tables and the groups of columns.
+    """
     method = settings["quant_method"]
     if method not in METHODS:
         example = next(filter(lambda key: _is_codes(key, saved[key]), saved), "each weight")
@@ -83,9 +86,11 @@ def _is_codes(key: str, tensor: Tensor) -> bool:
 def _fitted(
     saved: Mapping[str, Tensor], linear: Container[str], skeleton: Any, name: str
 ) -> dict[str, Tensor]:
-    """A tensor that the model would ignore is refused. Those in `linear` have a row for each output.
+    """Transpose the `linear` weights that `Conv1D` layers take, and refuse tensors that the model would
+    ignore.
 
-    Such a tensor may be a scale that the weights beside it need. Some makers save a bias of zeros.
+    Such a tensor may be a scale that the weights beside it need. A bias of zeros, which some makers save, is
+    dropped.
     """
     prefix = f"{getattr(skeleton, 'base_model_prefix', '')}."
     modules = {path.removeprefix(prefix): module for path, module in skeleton.named_modules()}

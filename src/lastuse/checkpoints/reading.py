@@ -1,4 +1,4 @@
-"""Checkpoints as stored tensors. Only headers are read."""
+"""The readers of safetensors files, shards and folders. They read only headers, and give stored tensors."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ _PATTERNS = (
 
 
 def read_checkpoint(path: Path, find_shard: Callable[[str], Path] | None = None) -> dict[str, Any]:
-    """The entries of a file, an index of shards or a folder. Shards are by default beside their index.
+    """Read a file, an index of shards or a folder. Shards are by default beside their index.
 
     Only a file from `torch.save` has entries other than tensors.
     """
@@ -68,7 +68,7 @@ def _read_folder(folder: Path) -> dict[str, Any]:
 
 
 def _read_shards(index: Path, find_shard: Callable[[str], Path]) -> dict[str, Tensor]:
-    """In the order of the shards' names, and in each as its library would list them."""
+    """Read the shards that an index names, in the order of their names."""
     try:
         shard_of = json.loads(index.read_bytes())["weight_map"]
         paths = {name: find_shard(name) for name in sorted(set(shard_of.values()))}
@@ -99,7 +99,10 @@ def _read_file(path: Path) -> dict[str, Any]:
 
 
 def read_safetensors(file: File) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The tensors by name, and the metadata. The format leaves no gap between tensors, nor after the last."""
+    """Return a file's tensors by name, and its metadata.
+
+    Offsets are counted back from the file's end, since the format leaves no gaps.
+    """
     try:
         with safetensors.safe_open(file.alias, "numpy") as opened:
             slices = {key: opened.get_slice(key) for key in opened.offset_keys()}

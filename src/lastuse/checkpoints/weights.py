@@ -1,4 +1,4 @@
-"""`lastuse.map_weights`.
+"""`lastuse.map_weights`, which gives an existing model weights that stay in their checkpoint.
 
 The model's own `load_state_dict` does the loading, hooks and all. Only its copies are changed: a tensor that
 is to be filled becomes the stored one instead, and stays the same object for whatever else holds it.
@@ -92,7 +92,7 @@ def _named_tensors(model: nn.Module) -> Iterator[tuple[str, _Held]]:
 
 
 def _converted(model: Any, saved: Mapping[str, Any], path: str) -> Mapping[str, Any]:
-    """transformers renames and fuses what it loads, and computes the buffers that are not saved."""
+    """Pass a transformers model's weights through its own loader, which renames them and computes buffers."""
     transformers = sys.modules.get("transformers")
     if transformers is None or not isinstance(model, transformers.PreTrainedModel):
         return saved
@@ -141,7 +141,10 @@ def _load(model: nn.Module, saved: Mapping[str, Any], filling: _Filling, path: s
 
 
 class _Filling(TorchFunctionMode):
-    """The mode in which a copy into one of a model's tensors reads nothing. `undo` can revert each."""
+    """The mode in which `copy_` into a model's tensor swaps in the stored tensor.
+
+    `undo` can revert each swap.
+    """
 
     def __init__(self, model: nn.Module, undo: ExitStack) -> None:
         super().__init__()
@@ -205,7 +208,7 @@ def _like(old: Tensor, value: Tensor) -> Tensor:
 
 
 def _swap(first: Tensor, second: Tensor) -> None:
-    """Each keeps its attributes, but for those that belong to a stored tensor's body."""
+    """Exchange two tensors' contents. Each keeps its attributes, except those of a stored tensor's body."""
     taken: list[dict[str, Any]] = [
         {name: vars(tensor).pop(name) for name in ("_source", IS_PARAMETER) if name in vars(tensor)}
         for tensor in (first, second)
