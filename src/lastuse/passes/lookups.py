@@ -40,7 +40,8 @@ _LEAST_BYTES = 1 << 20  # of a table that is worth the trouble
 _DEEPEST = 16
 _INDEX, _INDEX_PUT = "aten.index.Tensor", "aten.index_put.default"
 _GRADIENT = "aten.embedding_dense_backward.default"
-_UPDATES = ("aten.index_copy.default", "aten.index_add.default", "aten.index_fill.int_Scalar")
+_FILL = "aten.index_fill.int_Scalar"
+_UPDATES = ("aten.index_copy.default", "aten.index_add.default", _FILL)
 
 
 class _Indexing(NamedTuple):
@@ -73,7 +74,7 @@ def _lookup(op: Op) -> _Indexing | None:
 def _update(op: Op) -> _Indexing | None:
     """How a call changes rows of its first operand, or of zeros."""
     if op.name in _UPDATES and op.args[2].tensor.rank == 1 and op.result.tensor.rank:
-        return _Indexing(op.args[1] % op.result.tensor.rank, op.args[2])
+        return _Indexing(op.args[1] % op.result.tensor.rank, op.args[2], wraps=op.name == _FILL)
     if op.name == _GRADIENT:
         return _Indexing(0, op.args[1])
     return _by_one_index(op) if op.name == _INDEX_PUT else None

@@ -138,7 +138,7 @@ class _Tiler:
 
     def _emit_body(self) -> None:
         outline = self._outline
-        reusable = [] if self._halo else outline.reusable_inputs()
+        reusable = [item for item in outline.reusable_inputs() if not self._shares_rows(*item)]
         overwrites: list[tuple[Var, Cut, Var]] = []
         for position, split in self._splits.items():
             op = self._ops[position]
@@ -171,6 +171,10 @@ class _Tiler:
     def _spare_rows(self, var: Var, cut: Cut) -> Size:
         """Where tiles overlap, the rows of `var` beyond those of the loop's units. Each tile has them too."""
         return var.tensor.shape[cut.dim] - self._extent * cut.rows if self._overlaps else 0
+
+    def _shares_rows(self, var: Var, part: Part | None) -> bool:
+        """Whether two tiles read some of the same rows of `var`, so that neither may overwrite them."""
+        return not isinstance(part, Cut) or bool(self._halo or self._spare_rows(var, part))
 
     def _rows(self, var: Var, cut: Cut, units: Size) -> Size:
         """The rows of `var` in a tile of `units`."""
