@@ -16,7 +16,7 @@ TABLES = {
     "copied": lambda table, patch: table.index_copy(0, NEW, patch),
     "added twice": lambda table, patch: table.index_add(0, NEW.clamp(max=7), patch, alpha=2),
     "put": lambda table, patch: table.index_put((NEW - ROWS,), patch),
-    "filled from the end": lambda table, patch: (table * patch[0]).index_fill(0, NEW - ROWS, 2.0),
+    "filled from the end": lambda table, patch: table.index_add(0, NEW, patch).index_fill(0, -NEW[::2], 2.0),
     "filled": lambda table, patch: table.index_copy(0, NEW, patch).index_fill(0, NEW[:1] + 1, 2.0) * 3,
 }
 LOOKUPS = {

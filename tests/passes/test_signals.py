@@ -51,6 +51,14 @@ def test_an_overlap_add_takes_little_beside_its_result(function):
     assert allocated_peak(lambda: fast(*args)) <= 2 * SIGNAL_BYTES
 
 
+def test_tiles_that_share_rows_without_a_halo_do_not_overwrite_them():
+    def shortened(x):
+        options = {"n_fft": 128, "hop_length": 100, "window": torch.ones(128), "normalized": True}
+        return torch.istft(torch.stft(x, return_complex=True, **options) * 2, length=95_003, **options)
+
+    check(shortened, lambda: signal(100_003), 1e-5, calls=1, budget="min")
+
+
 def test_exact_has_eagers_bits():
     check(there_and_back, lambda: signal(4000), exact=True, whole=True)
 
