@@ -55,7 +55,7 @@ class Checked(nn.Module):
 
     def __init__(self, test=by_raise):
         super().__init__()
-        self.first = nn.Sequential(nn.Linear(8, 64), nn.BatchNorm1d(64), nn.Dropout(0.5))
+        self.first = nn.Sequential(nn.Linear(8, 64), nn.BatchNorm1d(64), nn.Tanh(), nn.Dropout(0.5))
         self.last, self.test = nn.Sequential(nn.BatchNorm1d(64), nn.Dropout(0.5), nn.Linear(64, 1)), test
 
     def forward(self, x, extra):

@@ -143,6 +143,16 @@ CHANGES = {
         lambda cls: 2 + hasattr(cls, chr(113) * 2),
         lambda cls: setattr(cls, "q" + "q".lower(), 1),
     ),
+    "getattr by another name": (
+        lambda: type("Settings", (), {"k": 2.0}),
+        lambda cls, look_up=getattr: look_up(cls, chr(107)),
+        set_k,
+    ),
+    "__getattribute__": (
+        lambda: with_k(types.ModuleType("settings")),
+        lambda module: module.__getattribute__(chr(107)),
+        set_k,
+    ),
     "vars": (Plain, lambda item: sum(vars(item).values()), set_k),
     "a module's vars": (lambda: with_k(nn.ReLU()), lambda item: vars(item)[chr(107)], set_k),
     "a missing attribute": (argparse.Namespace, lambda item: getattr(item, "k", 2.0), set_k),

@@ -56,7 +56,7 @@ _FUNCTION_FIELDS = {"__code__", "__defaults__", "__kwdefaults__"}
 _IMPLICIT = ("__call__", "__getattr__", "__bool__", "__len__")  # Python looks for these by itself
 _LENT = {"__getattribute__", "__setattr__", "register_buffer"}  # to classes, as `attributes.py` does
 _ANY_GLOBAL = frozenset({"globals", "eval", "exec"})  # code that names one of these may read any global
-_ANY_ATTRIBUTE = frozenset({"getattr", "vars", "attrgetter", "__dict__"})
+_ANY_ATTRIBUTE = frozenset({"getattr", "vars", "attrgetter", "__dict__", "__getattribute__"})
 # The environment is watched by variable, and capture notices draws from the two global generators.
 _ELSEWHERE = (os.environ, sys.modules, random.random.__self__, np.random.mtrand._rand)  # type: ignore[attr-defined]
 
@@ -132,15 +132,20 @@ class Reads:
         if is_users and named.globals & _ANY_GLOBAL:
             self._follow(held, (named.attributes & held.before.keys()) or _ordinary_names(held))
         unheard = named.globals if "getattr" in held.before else named.globals - {"getattr"}
-        if is_users and not self._reflects and _ANY_ATTRIBUTE & (unheard | named.attributes):
-            self._reflects = True
-            self.mention({name for other in self._users for name in _ordinary_names(other)})
+        if is_users and _ANY_ATTRIBUTE & (unheard | named.attributes):
+            self._reflect()
         for name, module in named.imported(namespace).items():
             if is_users:
                 self._follow(self._hold(Names(sys.modules, set()), "sys.modules", is_wide=True), {name})
             self._pending.append((module, name))
         self.mention(named.attributes | {code.co_name})
         self._advance()
+
+    def _reflect(self) -> None:
+        """Count every attribute of the user's classes and modules as read."""
+        if not self._reflects:
+            self._reflects = True
+            self.mention({name for other in self._users for name in _ordinary_names(other)})
 
     def has_reached(self, item: object) -> bool:
         return id(item) in self._seen
@@ -257,6 +262,8 @@ class Reads:
         elif holds_state(item):
             self._hold_all(item, path)
             self._attributes(item, path)
+        elif item is getattr or item is hasattr:  # under another name, so its calls are not heard
+            self._reflect()
         elif cls is types.FunctionType:
             self._function(item)
         elif issubclass(cls, type):
