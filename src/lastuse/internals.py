@@ -165,6 +165,12 @@ def saved_tensor_hooks() -> tuple[Callable[..., Any], ...]:
     return _C._autograd._top_saved_tensors_default_hooks(True) or ()
 
 
+def is_in_checkpoint() -> bool:
+    """Whether a `checkpoint` is numbering what autograd saves, in its first run or in its second."""
+    hooks = saved_tensor_hooks()
+    return bool(hooks) and getattr(hooks[0], "__module__", None) == torch.utils.checkpoint.__name__
+
+
 def is_transforming() -> bool:
     """Whether `torch.func` or forward-mode differentiation is at work."""
     return bool(_C._are_functorch_transforms_active()) or torch.autograd.forward_ad._current_level >= 0

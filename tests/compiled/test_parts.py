@@ -9,6 +9,7 @@ import pytest
 import torch
 from checks import allocated_peak, assert_same, assert_same_gradients
 from torch import nn
+from torch.utils.checkpoint import CheckpointError, checkpoint
 
 import lastuse
 
@@ -207,3 +208,44 @@ def test_a_pipeline_has_each_of_its_modules_planned():
         assert allocated_peak(lambda: pipeline.second(x)) <= fast.plan.peak_bytes <= 300 << 10
         fast.remove()
         assert_same(found, pipeline.second(pipeline.first(x)), 1e-5)
+
+
+class Wavy(nn.Module):
+    """All that its backward needs has one shape, so a checkpoint cannot tell those tensors apart."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 4)
+
+    def wave(self, x):
+        hidden = self.layer(x)
+        return hidden.sin() if hidden.isfinite().all() else hidden
+
+    def forward(self, x, inside=True):
+        return (checkpoint(self.wave, x, use_reentrant=False) if inside else self.wave(x)).sum()
+
+
+@pytest.mark.runs_as_python
+@pytest.mark.parametrize("way", ["compile", "around", "apply", "step"])
+def test_a_part_under_a_checkpoint_has_eagers_gradients(way):
+    reference, x = copy.deepcopy(model := Wavy()), torch.randn(3, 4)
+    reference(x).backward()
+    if way == "compile":
+        lastuse.compile(model, train=True)(x).backward()
+    elif way == "around":
+        checkpoint(lastuse.compile(model, train=True), x, False, use_reentrant=False).backward()
+    elif way == "apply":
+        lastuse.apply(model, train=True)
+        model(x).backward()
+    else:
+        lastuse.train_step(model)(x)
+    assert_same_gradients(model, reference, 1e-5)
+
+
+def test_a_checkpoint_notices_a_second_run_that_is_not_planned():
+    model = Wavy()
+    applied = lastuse.apply(model.layer, train=True)
+    loss = model(torch.randn(3, 4))
+    applied.remove()
+    with pytest.raises(CheckpointError):
+        loss.backward()

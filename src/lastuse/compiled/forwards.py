@@ -28,7 +28,7 @@ from lastuse.compiled.parts import EagerParts, Failures, NotCaptured, refuse_com
 from lastuse.differentiable.call import call_with_gradients, prepare_with_gradients
 from lastuse.differentiable.rerun import is_rerunning
 from lastuse.errors import CheckFailed, UsageError
-from lastuse.internals import SUBMODULES, is_observed, submodules_of
+from lastuse.internals import SUBMODULES, is_in_checkpoint, is_observed, submodules_of
 from lastuse.jit.dispatcher import Dispatcher
 from lastuse.jit.dropped import Trainable
 from lastuse.jit.executable import StatsRecorder
@@ -346,7 +346,8 @@ class PlannedForward(PlannedCall):
         return (self.covered or self.eager)(*args, **kwargs)
 
     def _serves(self) -> bool:
-        return self.group.is_active
+        """Not in a `checkpoint` unless applied: backward runs that again, when this stand-in is gone."""
+        return self.group.is_active and (self.group.applied or not is_in_checkpoint())
 
     def renewed(self) -> PlannedForward:
         """Itself, or a new one if the module has another `forward` by now. That may well call this one."""
@@ -374,7 +375,7 @@ class _PlannedPart(PlannedForward):
     """A submodule's stand-in. A model in training may share the submodule, so it drops no gradient."""
 
     def _serves(self) -> bool:
-        if not self.group.is_active or is_capturing() or is_rerunning():
+        if not super()._serves() or is_capturing() or is_rerunning():
             return False
         if self.group.settings.train or not torch.is_grad_enabled():
             return True

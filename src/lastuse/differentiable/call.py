@@ -14,7 +14,7 @@ from lastuse.differentiable.links import link, second_backward_error
 from lastuse.differentiable.outline import Outline
 from lastuse.differentiable.pending import Pending
 from lastuse.differentiable.program import Joint
-from lastuse.internals import keeps_graph, no_saved_tensor_hooks
+from lastuse.internals import is_in_checkpoint, keeps_graph, no_saved_tensor_hooks
 from lastuse.jit.dispatcher import Dispatcher
 from lastuse.jit.prepared import PreparedCall
 from lastuse.jit.shared_budget import SharedBudget
@@ -75,6 +75,8 @@ class _Node(torch.autograd.Function):
     def forward(ctx: Any, pending: Pending, results: list[Tensor], *trained: Tensor) -> tuple[Tensor, ...]:
         ctx.pending = pending
         ctx.set_materialize_grads(False)
+        if is_in_checkpoint():  # a mark, by which it notices a second run that is not planned as this is
+            ctx.save_for_backward(torch.empty(0, 0, 0, dtype=torch.int8))
         return tuple(results)
 
     @staticmethod
