@@ -15,7 +15,7 @@ from lastuse.ir.nodes import Op, Var
 from lastuse.ir.types import tensor
 from lastuse.ops import table
 from lastuse.plan import by_budget
-from lastuse.plan.policies import FOR_A_FIRST_LOOK, FOR_A_REFUSAL, Effort
+from lastuse.plan.policies import FOR_A_FIRST_LOOK, FOR_A_REFUSAL, SearchEffort
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +42,7 @@ def test_the_simple_plan_serves_where_the_search_has_no_allowance(monkeypatch):
         monkeypatch.setattr(
             by_budget,
             name,
-            Effort(policy=100_000, per_operation=0, bettering=0, hopeless=-1, keeps_misses=True),
+            SearchEffort(policy=100_000, per_operation=0, bettering=0, hopeless=-1, keeps_misses=True),
         )
     step = check_training(Coupled(12), lambda: [torch.randn(512, 16)], loss, 1e-3, budget="3MiB")
     assert step.plan.decisions.policy.method == "checkpoints" and step.plan.eager_bytes > 6 << 20

@@ -27,7 +27,7 @@ class _Convolution(NamedTuple):
 
 
 def unknown_scratch(op: Op, sizes: Sizes) -> int:
-    """What to add to the model for a call that has no small form either.
+    """Bound the scratch, beyond the model's, of a call that has no miniature either.
 
     It has room for two copies of each operand and one of each result, in single precision at least.
     """
@@ -40,7 +40,7 @@ def unknown_scratch(op: Op, sizes: Sizes) -> int:
 
 
 def scratch_when_large(op: Op, sizes: Sizes) -> int:
-    """What a small form of the call may not show, since torch gives only large convolutions to oneDNN."""
+    """Bound the scratch that a miniature may not show: torch gives oneDNN only large convolutions."""
     convolution = _convolution(op, sizes)
     if not convolution.blocked_output:
         return 0
@@ -52,7 +52,7 @@ def scratch_when_large(op: Op, sizes: Sizes) -> int:
 
 
 def _convolution(op: Op, sizes: Sizes) -> _Convolution:
-    """All zeros for any other call."""
+    """Compute the buffers of a convolution on the CPU. They are all zero for any other call."""
     given = arguments(op)
     if family_of(op.name) != "convolution" or not {"input", "weight"} <= given.keys():
         return _Convolution()

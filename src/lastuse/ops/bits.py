@@ -1,4 +1,4 @@
-"""Dropout's mask at a bit an element, packed along its last dimension."""
+"""The kernels for dropout's mask at one bit an element, packed along its last dimension."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _SPREAD, _DIAGONAL = 0x0101010101010101, 0x8040201008040201 - (1 << 64)
 
 @cache
 def draws_in_pieces() -> bool:
-    """Whether masks that are drawn one after another make up the mask that is drawn at once.
+    """Return whether masks that are drawn one after another make up the mask that is drawn at once.
 
     They do unless torch was built to take one seed for a mask, and to leave the rest to a library.
     """
@@ -35,7 +35,7 @@ def _piece_rows(rows: int, columns: int) -> int:
 
 
 def draw_scratch(shape: Sequence[int]) -> int:
-    """A piece of the mask, and its bytes as words. A library draws into 32-bit integers besides."""
+    """Return the scratch of `draw_bits`: a piece of the mask, its words, and a library's 32-bit draws."""
     columns = 8 * shape[-1]
     return (2 if draws_in_pieces() else 6) * columns * _piece_rows(prod(shape[:-1]), columns)
 
@@ -47,7 +47,9 @@ def draw_bits(
     device: str,
     generator: torch.Generator | None = None,
 ) -> Tensor:
-    """`shape` is that of the packed mask. It takes the same numbers from the generator as a float mask."""
+    """Draw a packed mask of this `shape`, taking the same numbers from the generator as a float mask
+    would.
+    """
     bits = torch.empty(prod(shape[:-1]), shape[-1], dtype=torch.uint8, device=device)
     rows = _piece_rows(len(bits), columns)
     mask = bits.new_zeros(rows, 8 * shape[-1], dtype=torch.bool)
@@ -61,6 +63,7 @@ def draw_bits(
 
 
 def unpack_bits(self: Tensor) -> Tensor:
+    """Expand each byte of a packed mask into eight booleans, the lowest bit first."""
     words = self.to(torch.int64, memory_format=torch.contiguous_format)
     return words.mul_(_SPREAD).bitwise_and_(_DIAGONAL).view(torch.uint8).clamp_max_(1).view(torch.bool)
 

@@ -1,4 +1,4 @@
-"""The kernels of `ir.caches`, and what planning must know of them."""
+"""The kernels of the operators in `ir.caches`, and the models of their scratch."""
 
 from __future__ import annotations
 
@@ -25,12 +25,14 @@ _NATIVE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def append(cache: Tensor, new: Tensor, dim: int) -> Tensor:
+    """Write `new` into the room behind `cache` along `dim`, and return the longer view."""
     grown = _longer(cache, new.size(dim), dim)
     grown.narrow(dim, cache.size(dim), new.size(dim)).copy_(new)
     return grown
 
 
 def append_in_store(cache: Tensor, new: Tensor, dim: int) -> Tensor:
+    """Append to a cache that lives in a store, without keeping the written pages in memory."""
     if page_cache.is_used():
         scratch.put_away(grown := append(cache, new, dim))
         return grown
@@ -46,6 +48,7 @@ def _longer(cache: Tensor, added: int, dim: int) -> Tensor:
 
 
 def put_in_store(value: Tensor) -> Tensor:
+    """Copy a tensor to a scratch file, keeping the order of its dimensions in memory."""
     if not value.numel():
         return value.clone()
     order = Geometry.of(value).order
@@ -57,7 +60,7 @@ def put_in_store(value: Tensor) -> Tensor:
 def blockwise_attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, scale: float | None
 ) -> Tensor:
-    """Each block of keys has a softmax of its own. They merge by the logarithms of their sums."""
+    """Attend to keys and values a block at a time, merging the softmaxes by their log-sum-exps."""
     made = torch.empty_like(query)
     wide = torch.promote_types(query.dtype, torch.float32)
     total, weight = (
@@ -94,7 +97,7 @@ def _attend_natively(
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: Any) -> tuple[Tensor, Tensor]:
-    """The heads that share keys are taken as further queries."""
+    """Attend to one block in plain torch, treating the heads that share keys as further queries."""
     wide, (batch, heads, _, depth) = torch.promote_types(query.dtype, torch.float32), key.shape
     scores = query.to(wide).reshape(batch, heads, -1, depth) @ key.to(wide).mT
     each = scores.mul_(depth**-0.5 if scale is None else scale).view(*query.shape[:3], -1)
@@ -115,7 +118,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
 
 
 def hidden_scratch(op: Op, sizes: Sizes) -> int:
-    """The pages of stores that a call has in memory for a moment."""
+    """Return the pages of stores that a call has in memory for a moment."""
     if op.name == BLOCKWISE_ATTENTION:
         return 2 * min(op.args[1].tensor.bytes_at(sizes), BLOCK_BYTES) + WINDOW_BYTES
     if op.name == APPEND_IN_STORE:  # a cache that has no room is copied first
@@ -124,5 +127,5 @@ def hidden_scratch(op: Op, sizes: Sizes) -> int:
 
 
 def attention_scratch(op: Op, sizes: Sizes) -> int:
-    """The total and a part, in float32."""
+    """Return the scratch of `blockwise_attention`: the total and one part, in float32."""
     return 2 * 4 * int(prod(op.result.tensor.sizes_at(sizes)))

@@ -20,13 +20,14 @@ PASSED = _Passed()
 
 
 def check(value: Any, truth: bool, place: str) -> None:
-    """`value` is a number, or a tensor with one element."""
+    """Raise `CheckFailed` unless `value`, a number or a tensor of one element, has the expected truth."""
     if bool(value) != truth:
         raise CheckFailed(f"the model's check at {place} has failed")
     PASSED.count += 1
 
 
 def after_checks(host: Any) -> Any:
+    """Return the host. Operations that read it from here depend on every earlier check."""
     return host
 
 

@@ -49,11 +49,12 @@ _PASSES = {
 
 
 def tensor_bytes(var: object, sizes: Sizes) -> int:
+    """Return the bytes of a dense tensor of this variable's type, or 0 for anything else."""
     return var.type.bytes_at(sizes) if isinstance(var, Var) and isinstance(var.type, TensorType) else 0
 
 
 def distinct_bytes(var: Var, sizes: Sizes) -> int:
-    """An expanded tensor's repeats are not counted."""
+    """Return a tensor's bytes without the repeats of an expanded dimension."""
     if not isinstance(var.type, TensorType) or 0 not in var.type.strides:
         return tensor_bytes(var, sizes)
     shape = zip(var.type.sizes_at(sizes), var.type.strides, strict=True)
@@ -62,6 +63,7 @@ def distinct_bytes(var: Var, sizes: Sizes) -> int:
 
 @cache
 def family_of(name: str) -> str:
+    """Classify an operator as product, attention, convolution or recurrent, or else give its base name."""
     name = base_name(name)
     if name in _PRODUCTS:
         return "product"
@@ -71,6 +73,7 @@ def family_of(name: str) -> str:
 
 
 def seconds(op: Op, sizes: Sizes, is_view: bool, threads: int) -> float:
+    """Model a call's time from its arithmetic, the bytes that it moves and a fixed cost."""
     if is_view:
         return _VIEW_SECONDS
     if op.name in FETCHING or op.name == PUT_AWAY:
@@ -156,7 +159,7 @@ def _convolution_kernels(op: Op) -> int:
 
 
 def unfolded_bytes(op: Op, sizes: Sizes) -> int:
-    """The copy of every window that a convolution of one small volume makes, for which torch skips oneDNN.
+    """Return the bytes of the windows that torch copies out for a small 3D convolution, skipping oneDNN.
 
     A tile can be that small where the whole is not, and is then several times slower.
     """
@@ -173,7 +176,7 @@ def unfolded_bytes(op: Op, sizes: Sizes) -> int:
 
 
 def _grouped_seconds(op: Op, sizes: Sizes, machine: Rates) -> float:
-    """Tokens are sorted by expert, so each further tile adds just one expert's matrix to read."""
+    """Model a grouped product. Tokens are sorted by expert, so each further tile reads one more matrix."""
     given = arguments(op)
     left, right = (given[name].tensor.sizes_at(sizes) for name in ("self", "mat2"))
     width = itemsize(given["self"].tensor.dtype)

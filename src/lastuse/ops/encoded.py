@@ -1,4 +1,4 @@
-"""Products by a stored weight whose rows the native kernel reads as they lie, and decodes: `cpp/stored.h`."""
+"""Products by a stored weight whose rows the native kernel reads in place and decodes. See `cpp/stored.h`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _LARGEST_GROUP = 1024
 
 
 class Part(NamedTuple):
-    """Rows of a matrix that lie in one stretch of a record.
+    """A range of a matrix's rows that lies in consecutive elements of one record.
 
     They come in groups that follow one another. `order` says where in its group each row is.
     """
@@ -45,7 +45,7 @@ class Part(NamedTuple):
 
 
 def parts_of(recipe: Recipe, view: Geometry, most_bytes: int) -> list[Part]:
-    """All rows of a matrix, in parts of at most so many bytes. None if the kernel cannot read some."""
+    """Split a matrix's rows into parts of at most `most_bytes`. Empty if the kernel cannot read them all."""
     if (key := (view, most_bytes)) not in recipe.blocks:
         recipe.blocks[key] = _parts_of(recipe, view, most_bytes)
     found: list[Part] = recipe.blocks[key]
@@ -53,7 +53,7 @@ def parts_of(recipe: Recipe, view: Geometry, most_bytes: int) -> list[Part]:
 
 
 def can_multiply(input: Tensor, parts: list[Part]) -> bool:
-    """Sorted columns need a copy of the input, which must fit in the room for a window."""
+    """Return whether the kernel can take these parts. Sorted columns need room for a copy of the input."""
     is_sorted = any(isinstance(part.record.encoding, Reordered) for part in parts)
     return bool(parts) and not (is_sorted and input.nbytes > WINDOW_BYTES)
 
@@ -111,7 +111,9 @@ def _is_readable(encoding: Encoding, depth: int) -> bool:
 
 
 def _order(extent: Extent, depth: int) -> tuple[int, ...] | None:
-    """That of each group of its rows. None unless it is whole rows of whole blocks, with no gaps between."""
+    """Return the order of the rows in each group; None unless they are whole rows of whole blocks, without
+    gaps.
+    """
     geometry, block = extent.geometry, extent.record.encoding.block_elements
     offset, shape, strides = geometry
     is_aligned = depth % block == 0 and offset % block == 0 and strides[-1] == 1

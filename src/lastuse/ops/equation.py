@@ -20,6 +20,7 @@ class Equation:
 
 
 def parse_equation(text: object, inputs: int, results: int) -> Equation:
+    """Parse a tiling rule with this many inputs and results, or raise `UsageError`."""
     sides = text.replace(" ", "").split("->") if isinstance(text, str) else []
     terms = [tuple(side.split(",")) for side in sides]
     if len(terms) != 2 or not all(_TERM.fullmatch(term) for side in terms for term in side):
@@ -30,7 +31,9 @@ def parse_equation(text: object, inputs: int, results: int) -> Equation:
 
 
 def labels(term: str, rank: int) -> list[str] | None:
-    """A label for each dimension, with `...` numbered from its right; None if the rank does not fit."""
+    """Return a label for each dimension, with `...` numbered from its right; None if the rank does not
+    fit.
+    """
     before, dots, after = term.partition("...")
     spare = rank - len(before) - len(after)
     if spare < 0 or (spare and not dots):

@@ -1,4 +1,4 @@
-"""What an operator aliases, writes and otherwise does. This is the one place that decides it.
+"""The aliasing and the effects of each operator. This is the one place that decides them.
 
 The schema is trusted where it speaks. An operator that ATen composes from others may return an operand
 without saying so, and one from outside ATen may do anything unless `register_op` says otherwise.
@@ -93,6 +93,7 @@ def _only_computes(name: str) -> bool:
 
 
 def facts(op: Op) -> Facts:
+    """Work out what a kernel call aliases and writes, and whether it has other effects."""
     if _only_computes(op.name):
         return _PLAIN
     if op.name.startswith("lastuse."):
@@ -132,7 +133,7 @@ def _is_foreign(op: Op) -> bool:
 
 
 def draws(op: Op) -> bool:
-    """Whether the call takes random numbers."""
+    """Return whether the call takes random numbers."""
     if overload(op.name) is None:
         return op.name.startswith("lastuse.draw")
     return _schema(op.name).random and _has_dropout(arguments(op))
@@ -170,6 +171,7 @@ def _own_facts(op: Op) -> Facts:
 
 
 def shape_only(op: Op) -> tuple[int, ...]:
+    """Return the positions among a call's operands whose data it never reads."""
     found, given = overload(op.name), arguments(op)
     names = shape_only_inputs(found, given) if found is not None else ()
     if not names:
@@ -183,7 +185,10 @@ def shape_only(op: Op) -> tuple[int, ...]:
 
 
 def repeatable(op: Op) -> Op | None:
-    """Choices made from floating-point data are never made twice: rounding could change them."""
+    """Return a pure call that recomputes this one's results, or None if there is none.
+
+    A discrete choice made from floating-point data is never repeated, since rounding could change it.
+    """
     if _chooses(op) and not facts(op).is_view:
         return None
     if base_name(op.name) in ("batch_norm", "native_batch_norm") and arguments(op)["training"]:
@@ -196,7 +201,10 @@ def repeatable(op: Op) -> Op | None:
 
 
 def _has_statistics_to_reuse(op: Op) -> bool:
-    """Gathering them is most of a batch norm's time on the CPU. Dense data gets the same bits without."""
+    """Return whether a batch norm can be repeated from its saved statistics, with the same bits.
+
+    Gathering them is most of its time on the CPU.
+    """
     data = op.args[0].tensor
     is_dense = any(
         data.has_strides(dense_strides(data.shape, order)) for order in (None, channels_last(data.rank))

@@ -1,4 +1,4 @@
-"""The kernels of `ir.fetching`, and what planning must know of them."""
+"""The kernels of the operators in `ir.fetching`, and the models of their time and scratch."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
 
 
 def seconds(op: Op, sizes: Sizes) -> float:
-    """A tile with gaps pays for them too, since pages are read whole."""
+    """Model the time of a fetch from the page cache. A tile pays for its gaps, since pages are read whole."""
     made = op.result.tensor.bytes_at(sizes)
     if not is_host(device := op.result.tensor.device):
         rates, ring_rate = device_named(device).rates, _ring_rate(device)
@@ -73,7 +73,10 @@ def seconds(op: Op, sizes: Sizes) -> float:
 
 
 def seconds_with_disk(op: Op, sizes: Sizes, cached_seconds: float, disk: DiskRates) -> float:
-    """The time of a call whose store may be read directly. Reading hides behind kernels; writing does not."""
+    """Adjust a call's time for a store that bypasses the page cache.
+
+    Reading overlaps with kernels, and writing does not.
+    """
     is_written = op.name == PUT_AWAY or adds_in_store(op)
     if not (is_written or op.name in FETCHING) or not is_host(op.args[0].tensor.device):
         return cached_seconds
@@ -89,7 +92,7 @@ def seconds_with_disk(op: Op, sizes: Sizes, cached_seconds: float, disk: DiskRat
 
 
 def stretches_read(op: Op, recipe: Recipe, view: Geometry) -> list[Stretch]:
-    """What a call will ask of a view of its stored input, in that order."""
+    """List, in order, the parts of records that a call will read of a view of its stored input."""
     if op.name != STREAMED_PRODUCT:
         return recipe.stretches_of(view)
     _, _, _, dtype, is_transposed, natively = op.args
@@ -98,7 +101,7 @@ def stretches_read(op: Op, recipe: Recipe, view: Geometry) -> list[Stretch]:
 
 
 def hidden_scratch(op: Op, sizes: Sizes) -> int:
-    """The windows through which a copy is made, and the parts of pages at a window's ends."""
+    """Bound what a fetch maps besides its result: windows to copy through, and partial pages."""
     ends = 2 * mmap.PAGESIZE
     if op.name in (STREAMED_PRODUCT, GROUPED_PRODUCT):
         return streamed.working_bytes(_matrix_bytes(op, sizes), op.result.tensor.bytes_at(sizes)) + ends
@@ -109,32 +112,35 @@ def hidden_scratch(op: Op, sizes: Sizes) -> int:
 
 
 def uploaded_bytes(product: Op, sizes: Sizes) -> int:
-    """A grouped product on a GPU has one group's matrix there at a time."""
+    """Return a grouped product's scratch on a GPU, which holds one group's matrix at a time."""
     if is_host(product.result.tensor.device):
         return 0
     return _matrix_bytes(product, sizes) + decoding_bytes(product, sizes)
 
 
 def decoding_bytes(op: Op, sizes: Sizes) -> int:
-    """What a GPU takes to decode what a read gives, or one matrix of a grouped product."""
+    """Return a GPU's scratch for decoding a read, or one matrix of a grouped product."""
     shape = op.result.tensor.sizes_at(sizes) if op.name == READ else op.args[1].tensor.sizes_at(sizes)[-2:]
     return decoding.scratch_bytes(prod(shape)) if "decodes" in op.kwargs else 0
 
 
 def adding_seconds(addition: Op, sizes: Sizes) -> float:
-    """What an addition takes for having its total in a store."""
+    """Return the extra time of an addition whose total is in a store."""
     total = addition.args[0].tensor
     rate = _WRITTEN_BYTES if is_host(total.device) else _ring_rate(total.device) / 2
     return _CALL_SECONDS + total.bytes_at(sizes) / rate
 
 
 def mapped_bytes(addition: Op, sizes: Sizes) -> int:
-    """A block of the total, and what the kernel may map along with its two ends."""
+    """Bound what an addition to a stored total maps: one block, and a window at each of its ends."""
     return min(addition.args[0].tensor.bytes_at(sizes) + 2 * mmap.PAGESIZE, BLOCK_BYTES + 2 * WINDOW_BYTES)
 
 
 def adding_scratch(addition: Op, sizes: Sizes) -> int:
-    """A GPU has a block brought to it, and a copy on its way back. An embedding's rows are picked out."""
+    """Return the scratch of an addition to a stored total.
+
+    A GPU takes a block and a copy on its way back. An embedding's rows are picked out.
+    """
     total, term = (var.tensor for var in addition.args[:2])
     staged = 0 if is_host(total.device) else 2 * min(total.bytes_at(sizes), BLOCK_BYTES)
     if addition.name != "lastuse.add_rows":
@@ -161,12 +167,12 @@ def _spanned_bytes(op: Op, sizes: Sizes) -> int:
 
 
 def _matrix_bytes(product: Op, sizes: Sizes) -> int:
-    """In the dtype of its blocks."""
+    """Return the bytes of one matrix of a product's weight, in the dtype of its blocks."""
     return prod(product.args[1].tensor.sizes_at(sizes)[-2:]) * itemsize(product.args[3].text)
 
 
 def _matrices(product: Op, sizes: Sizes) -> int:
-    """The most that it reads: no more than it has rows."""
+    """Bound the number of matrices that a product reads: no more than it has rows."""
     if product.name != GROUPED_PRODUCT:
         return 1
     return int(min(var.tensor.sizes_at(sizes)[0] for var in product.args[:2]))

@@ -1,4 +1,4 @@
-"""What one call allocates: probed where that is safe and fits in the budget, and otherwise modelled."""
+"""The footprint of one call, which is probed where that is safe and fits in the budget, and else modelled."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class Scratch(NamedTuple):
 
 
 class SizedCall:
-    """One call at given sizes."""
+    """One call at given sizes, whose footprint can be modelled or measured."""
 
     def __init__(self, op: Op, facts: Facts, sizes: Sizes, threads: int) -> None:
         self._op, self._facts, self._sizes, self._threads = op, facts, sizes, threads
@@ -60,11 +60,11 @@ class SizedCall:
         self._made_bytes = sum(self._device.block_bytes(tensor_bytes(var, sizes)) for var in made)
 
     def estimated(self) -> Footprint:
-        """The model, placed as in a real plan."""
+        """Return the modelled footprint, on the heap wherever a measured one would be."""
         return self._modelled(self._why_not_probe() or self._why_outside())
 
     def measured(self, values: Mapping[Var, Any], budget: int | None, repeatable: bool = False) -> Footprint:
-        """The footprint that a probe within `budget` finds. The other arguments are as `probe` takes them."""
+        """Probe the call within `budget`, or failing that model it. See `probe` for the other arguments."""
         if self._why_not_probe() or self._op.name in FETCHING:  # zeros cannot stand for a file
             return self.estimated()
         if not self._device.can_probe():
@@ -82,7 +82,7 @@ class SizedCall:
         return replace(found, hidden=self._hidden, unmeasured=outside)
 
     def scratch_in(self, footprint: Footprint) -> Scratch:
-        """The most that a footprint of this call holds beyond the results."""
+        """Return the most that a footprint of this call holds beyond the results."""
         aligned, requests = self._device.block_bytes, [event for event in footprint.events if event >= 0]
         taken = list(map(aligned, requests))
         levels = accumulate(aligned(event) if event >= 0 else -taken[~event] for event in footprint.events)
@@ -116,7 +116,10 @@ class SizedCall:
         return None if self._device.has_arena else HeapReason.NO_ARENA
 
     def _limit(self, budget: int | None) -> int:
-        """Without a budget a run takes what its probes take, unless it stays far below a bound on a size."""
+        """Return the memory that a probe may take.
+
+        Without a budget that is unbounded, since the real call takes as much, unless a size depends on data.
+        """
         if budget is None and self._depends_on_data:
             return _ALWAYS_ALLOWED
         limit, ledger = sys.maxsize if budget is None else budget, ledger_of(torch.device(self._device.name))
@@ -138,7 +141,9 @@ class SizedCall:
         return limit - self._hidden - sum(tensor_bytes(var, self._sizes) for var in costly)
 
     def _foresee(self, values: Mapping[Var, Any], limit: int) -> None:
-        """A GPU cannot stop a kernel at the limit. So where that may be near, a small form goes first."""
+        """Raise `OverLimit` if a miniature shows that a GPU's kernel would not fit, as it cannot be
+        stopped.
+        """
         left = self._room(values, limit) - self._made_bytes
         modelled = scratch(self._op, self._sizes, self._threads)
         if self._facts.is_view or modelled + unknown_scratch(self._op, self._sizes) <= left:

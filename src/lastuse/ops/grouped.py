@@ -37,7 +37,7 @@ KERNELS: dict[str, Callable[..., Any]] = {ADD_GROUPED_PRODUCT: add_grouped_produ
 
 
 def on_tile(tile: Op, axis: Axis, start: Size) -> list[Op]:
-    """The call for the tokens from `start` on. Its last operand has the ends."""
+    """Adjust a grouped product to the tokens from `start` on, by shifting the ends in its last operand."""
     builder, ends = Builder(tile.source), tile.operands[-1]
     count = next(
         var.tensor.shape[dim]

@@ -1,4 +1,4 @@
-"""Scratch of the CPU's kernels that no probe sees: it comes from `malloc`, or is not needed for zeros.
+"""Bounds on the CPU kernels' scratch that no probe sees: it comes from `malloc`, or is not needed for zeros.
 
 `benchmarks/sweep.py memory` finds such kernels by the growth of the resident set, and holds these bounds
 against it.
@@ -25,20 +25,20 @@ _SORTED_WIDTH = 16  # rows at least this wide are scattered in the order of thei
 _LARGEST_RADIX = 13  # an FFT whose length has a larger prime factor may be padded, and done as a convolution
 
 
-class _Call:
-    """One call at given sizes."""
+class _SizedArguments:
+    """A call's arguments by name, with their shapes at given sizes."""
 
     def __init__(self, op: Op, sizes: Sizes, threads: int) -> None:
         self.op, self.sizes, self.threads, self.given = op, sizes, threads, arguments(op)
 
     def shape(self, name: str | None = None) -> tuple[int, ...]:
-        """That of an argument, by default of the first. A scalar counts as one element in a row."""
+        """Return an argument's shape, by default the first operand's. A scalar counts as `(1,)`."""
         value: Any = self.op.operands[0] if name is None else self.given[name]
         return (value.tensor.sizes_at(self.sizes) if hasattr(value, "tensor") else ()) or (1,)
 
     @property
     def operand_bytes(self) -> int:
-        """Those of the first."""
+        """The bytes of the first operand."""
         return tensor_bytes(self.op.operands[0], self.sizes)
 
     def lines(self, dim: int | None) -> int:
@@ -48,6 +48,7 @@ class _Call:
 
 
 def hidden_scratch(op: Op, sizes: Sizes, threads: int) -> int:
+    """Bound the bytes that a call takes on the host outside torch's allocator."""
     if adds_in_store(op):
         return fetching.mapped_bytes(op, sizes)
     if op.name in FETCHING:
@@ -55,30 +56,30 @@ def hidden_scratch(op: Op, sizes: Sizes, threads: int) -> int:
     if op.name in caches.IN_STORE or op.name == BLOCKWISE_ATTENTION:
         return caches.hidden_scratch(op, sizes)
     bound = _BOUNDS.get(base_name(op.name).removesuffix("_"))
-    return bound(_Call(op, sizes, threads)) if bound else 0
+    return bound(_SizedArguments(op, sizes, threads)) if bound else 0
 
 
-def _selection(call: _Call) -> int:
+def _selection(call: _SizedArguments) -> int:
     """A line is copied as pairs of a value and its index."""
     return 2 * _INDEX_BYTES * call.lines(call.given.get("dim", -1))
 
 
-def _median(call: _Call) -> int:
+def _median(call: _SizedArguments) -> int:
     return _INDEX_BYTES * call.lines(call.given["dim"]) if "dim" in call.given else 0
 
 
-def _unique(call: _Call) -> int:
+def _unique(call: _SizedArguments) -> int:
     """Along a dimension, each slice becomes a tensor of its own."""
     if call.given.get("dim") is not None:
         return _TENSOR_BYTES * call.shape()[call.given["dim"]] + call.operand_bytes
     return 0 if "consecutive" in call.op.name else 2 * _INDEX_BYTES * call.lines(None)
 
 
-def _membership(call: _Call) -> int:
+def _membership(call: _SizedArguments) -> int:
     return 4 * _INDEX_BYTES * sum(prod(var.tensor.sizes_at(call.sizes)) for var in call.op.operands)
 
 
-def _scattered_rows(call: _Call) -> int:
+def _scattered_rows(call: _SizedArguments) -> int:
     """A radix sort of the indices, and a list of the rows that they name."""
     rows, *width = call.shape()
     if prod(width) < _SORTED_WIDTH or call.given.get("dim", 0) % len(call.shape()):
@@ -90,7 +91,7 @@ def _scattered_rows(call: _Call) -> int:
     return int(_INDEX_BYTES * (4 * count + 2 * min(count, rows)))
 
 
-def _table_gradient(call: _Call) -> int:
+def _table_gradient(call: _SizedArguments) -> int:
     counts = call.given["num_weights"] if call.given["scale_grad_by_freq"] else 0
     if "bag" not in call.op.name:
         return int(_INDEX_BYTES * counts)
@@ -98,7 +99,7 @@ def _table_gradient(call: _Call) -> int:
     return int(_INDEX_BYTES * (3 * prod(call.shape("indices")) + counts) + _TENSOR_BYTES * columns)
 
 
-def _transform(call: _Call) -> int:
+def _transform(call: _SizedArguments) -> int:
     """Tables and buffers for one line a thread, and a copy between dimensions.
 
     A variable length may later be a prime.
@@ -129,17 +130,17 @@ def _is_smooth(length: int) -> bool:
     return length <= 1
 
 
-def _decomposition(call: _Call) -> int:
+def _decomposition(call: _SizedArguments) -> int:
     """LAPACK's own copies of the square part."""
     return 3 * min(call.shape()[-2:]) ** 2 * itemsize(call.op.operands[0].tensor.dtype)
 
 
-def _exponential(call: _Call) -> int:
+def _exponential(call: _SizedArguments) -> int:
     """Zeros need no squaring, and a single matrix of them the shortest series."""
     return (11 if prod(call.shape()[:-2]) == 1 else 3) * call.operand_bytes
 
 
-_BOUNDS: dict[str, Callable[[_Call], int]] = {
+_BOUNDS: dict[str, Callable[[_SizedArguments], int]] = {
     name: bound
     for names, bound in (
         ("topk sort argsort mode multinomial", _selection),

@@ -37,11 +37,13 @@ def _kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @_kernel
 def empty(shape: Sequence[int], order: Sequence[int], dtype: torch.dtype, device: str) -> Tensor:
+    """Allocate a dense tensor whose dimensions lie in `order`, outermost first."""
     return torch.empty_permuted(shape, tuple(order), dtype=dtype, device=device)
 
 
 @_kernel
 def zeros(shape: Sequence[int], order: Sequence[int], dtype: torch.dtype, device: str) -> Tensor:
+    """Allocate a dense tensor of zeros whose dimensions lie in `order`."""
     return empty(shape, order, dtype, device).zero_()
 
 
@@ -53,7 +55,7 @@ def draw(
     device: str,
     generator: torch.Generator | None = None,
 ) -> Tensor:
-    """Dropout's mask at a byte an element. It takes the same numbers from the generator as a float mask."""
+    """Draw dropout's mask as booleans, taking the same numbers from the generator as a float mask would."""
     return empty(shape, order, torch.bool, device).bernoulli_(probability, generator=generator)
 
 
@@ -61,13 +63,14 @@ def draw(
 def draw_fused(
     shape: Sequence[int], order: Sequence[int], dtype: torch.dtype, p: float, device: str
 ) -> Tensor:
-    """The mask of fused dropout. Which number an element draws depends on the dtype, and on no data."""
+    """Draw the mask of a GPU's fused dropout. Its numbers depend on the dtype, and on no data."""
     mask: Tensor = _aten.native_dropout.default(empty(shape, order, dtype, device), p, True)[1]
     return mask
 
 
 @_kernel
 def add_to(total: Tensor, part: Tensor, stored: bool = False) -> None:
+    """Add `part` to `total` in place; block by block if the total is `stored`."""
     if not stored:
         total.add_(part)
         return
@@ -77,6 +80,7 @@ def add_to(total: Tensor, part: Tensor, stored: bool = False) -> None:
 
 @_kernel
 def add_product(total: Tensor, left: Tensor, right: Tensor, stored: bool = False) -> None:
+    """Add `left @ right` to `total` without making the product."""
     if not stored:
         total.addmm_(left, right)
         return
@@ -125,13 +129,14 @@ def assign_(self: Tensor, src: Tensor, slices: Sequence[Sequence[Any]]) -> Tenso
 
 @_kernel
 def assign(self: Tensor, src: Tensor, slices: Sequence[Sequence[Any]]) -> Tensor:
+    """Return a copy of `self` with `src` written into the given slices."""
     result: Tensor = assign_(self.clone(), src, slices)
     return result
 
 
 @_kernel
 def softmax_(self: Tensor, dim: int, log: bool) -> Tensor:
-    """Torch's kernel may overwrite its input only when that is contiguous."""
+    """Compute softmax or its logarithm, over `self` if that is contiguous, as torch's kernel requires."""
     op = _aten._log_softmax if log else _aten._softmax
     result: Tensor = op.out(self, dim, False, out=self) if self.is_contiguous() else op(self, dim, False)
     return result
@@ -141,7 +146,7 @@ def softmax_(self: Tensor, dim: int, log: bool) -> Tensor:
 def normalize(
     input: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, invstd: Tensor
 ) -> Tensor:
-    """A batch norm's result in training, from the statistics that it has saved."""
+    """Recompute a training batch norm's result from the statistics that it saved."""
     scale = invstd if weight is None else invstd * weight
     return torch.native_batch_norm(input, scale, bias, mean, torch.ones_like(mean), False, 0.0, 0.0)[0]
 
@@ -155,7 +160,7 @@ def _label_weights(target: Tensor, weight: Tensor | None, ignore_index: int) -> 
 
 @_kernel
 def total_weight(target: Tensor, weight: Tensor | None, ignore_index: int, dtype: torch.dtype) -> Tensor:
-    """What a mean loss over class labels divides by."""
+    """Sum the weights of the labels that are not ignored, which a mean loss divides by."""
     return _label_weights(target, weight, ignore_index)[1].sum(dtype=dtype)
 
 
@@ -173,6 +178,7 @@ def cross_entropy_backward_(
 def cross_entropy_backward(
     self: Tensor, scale: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int
 ) -> Tensor:
+    """Do what `cross_entropy_backward_` does, on a copy."""
     result: Tensor = cross_entropy_backward_(self.clone(), scale, target, weight, ignore_index)
     return result
 
@@ -184,7 +190,7 @@ _kernel(draw_states)
 
 @_kernel
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, offset: int, scale: float | None) -> Tensor:
-    """Causal attention for the queries from position `offset` on, without a mask.
+    """Compute causal attention for the queries from position `offset` on, without a mask.
 
     They see all keys before `offset`, and the rest causally. The two softmaxes merge by their normalisers.
     """
@@ -209,14 +215,14 @@ def store(host: Any, index: int, value: Tensor) -> None:
 
 @_kernel
 def gradient(host: Any, index: int) -> Tensor:
-    """The `.grad` of a parameter, made as zeros if it has none."""
+    """Return the `.grad` of a parameter, made as zeros if it has none."""
     result: Tensor = host.gradient(index)
     return result
 
 
 @_kernel
 def stored_gradient(host: Any, index: int) -> Tensor:
-    """Likewise, for a parameter that lives in a store. Its `.grad` does too."""
+    """Return the `.grad` of a parameter that lives in a store, as that gradient does too."""
     result: Tensor = host.gradient(index, stored=True)
     return result
 

@@ -1,4 +1,4 @@
-"""A small form of a call that is too large to probe. Its scratch stands for that of the whole."""
+"""Miniatures: small forms of a call that is too large to probe, whose scratch is scaled up to the whole."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Miniature(NamedTuple):
 
 
 def miniatures(op: Op, sizes: Sizes, ratio: float) -> Iterator[Miniature]:
-    """A form that is about `ratio` times smaller, and then ever smaller ones for as long as there are any."""
+    """Yield a form that is about `ratio` times smaller, and then ever smaller ones."""
     if (
         not op.results and variant(op.name) and isinstance(op.args[0], Var)
     ):  # in place, with its result unread
@@ -51,7 +51,10 @@ def miniatures(op: Op, sizes: Sizes, ratio: float) -> Iterator[Miniature]:
 
 
 def _smaller(op: Op, sizes: Sizes, ratio: float) -> Miniature | None:
-    """A dimension that gets very short comes last, since kernels pad it or change their method."""
+    """Shrink a call once.
+
+    Making a dimension very short comes last, since kernels then pad or change method.
+    """
     return (
         _tile(op, sizes, ratio, least_extent=_LEAST_SIZE * ratio)
         or _with_lower_size(op, sizes, ratio)

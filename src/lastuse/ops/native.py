@@ -1,4 +1,4 @@
-"""The kernels that fusion and freezing add to programs, and what planning must know of them.
+"""The kernels that fusion and freezing add to programs, and the model of their time.
 
 `devices/cpu/cpp` implements the `NATIVE` ones. Each allocates its result and nothing else. A form with a
 trailing underscore writes that over its first argument, if that has the result's layout.
@@ -37,7 +37,7 @@ _WEIGHT_BYTES, _CACHED_BYTES = 25e9, 40e9  # weights come from main memory
 
 
 def available() -> Native | None:
-    """Builds the kernels on first use."""
+    """Describe the native kernels, building them on first use. None if they cannot be had."""
     library = kernel_library()
     if library is None:
         return None
@@ -48,7 +48,7 @@ def available() -> Native | None:
 
 @cache
 def operator(name: str) -> Any:
-    """The registered operator behind one of the `OPERATORS`."""
+    """Return the registered operator behind one of the `OPERATORS`."""
     library = kernel_library()
     if library is None:
         raise ProgramError(
@@ -58,12 +58,14 @@ def operator(name: str) -> Any:
 
 
 def fused(operands: Any, shape: Any, order: Any, formula: str) -> Any:
+    """Evaluate a formula, as `passes/native/formulas.py` writes it, in one pass over the operands."""
     return kernel_of(operator(FUSED))(operands, shape, order, formula)
 
 
 def product(
     input: Tensor, weight: Tensor, bias: Tensor | None, addend: Tensor | None, activation: str
 ) -> Any:
+    """Compute `activation(linear(input, weight, bias) + addend)`. The weight may be packed in panels."""
     return kernel_of(operator(PRODUCT))(input, weight, bias, addend, activation)
 
 
@@ -78,16 +80,19 @@ def convolve(
     padding: Any,
     dilation: Any,
 ) -> Any:
+    """Compute `activation(convolution + bias + addend)`, channels-last, with a weight packed in panels."""
     return kernel_of(operator(CONVOLVE))(
         input, weight, bias, addend, activation, kernel, stride, padding, dilation
     )
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Any, offset: Any, scale: Any, order: Any) -> Any:
+    """Compute attention, which is causal from the position `offset` unless that is None."""
     return kernel_of(operator(ATTEND))(query, key, value, mask, offset, scale, order)
 
 
 def max_pool(input: Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any) -> Any:
+    """Compute 2D max pooling of a channels-last tensor."""
     return kernel_of(operator(MAX_POOL))(input, kernel, stride, padding, dilation)
 
 
@@ -98,7 +103,7 @@ def _overwriting(name: str) -> Callable[..., Any]:
 def panels(
     weight: Tensor, bias: Tensor | None, width: int, paired: bool = False, groups: int = 1
 ) -> tuple[Tensor, Tensor]:
-    """A weight as panels of `width` result columns, each with its rows back to back; and a bias.
+    """Pack a weight into panels of `width` result columns, with their rows back to back; and its bias.
 
     Both are float32, unless the weight is `paired`: the elements of each two rows then alternate. No panel
     spans two of the `groups`.
@@ -125,7 +130,7 @@ def _as_bias(bias: Tensor | None, weight: Tensor) -> Tensor:
 
 
 def winograd(weight: Tensor) -> Tensor:
-    """3x3 filters as the 4x4 factors of the terms that `cpp/winograd.h` makes of a patch."""
+    """Transform 3x3 filters into the 4x4 factors of the terms that `cpp/winograd.h` makes of a patch."""
     weight = weight.float()
     for dim in (2, 3):
         first, middle, last = weight.unbind(dim)
@@ -142,7 +147,7 @@ def fold_norm(
     variance: Tensor,
     epsilon: float,
 ) -> tuple[Tensor, Tensor]:
-    """The weight and bias of a convolution that has the BatchNorm after it built in."""
+    """Fold a fixed batch norm into the weight and bias of the convolution before it."""
     factor = (variance.double() + epsilon).rsqrt() * (1 if scale is None else scale)
     offset = ((0 if bias is None else bias) - mean.double()) * factor + (0 if shift is None else shift)
     factor = factor.to(torch.promote_types(weight.dtype, torch.float32)).view(-1, *[1] * (weight.dim() - 1))
@@ -157,6 +162,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
 
 
 def overwritable(op: Op) -> Iterator[Var]:
+    """Yield the operands over which a native call can write its result."""
     if op.name == FUSED:
         yield from read_in_step(op)
     elif op.name in PRODUCTS and op.operands.count(op.args[ADDEND]) == 1:
@@ -164,11 +170,15 @@ def overwritable(op: Op) -> Iterator[Var]:
 
 
 def overwrite(op: Op, operand: Var) -> Op:
+    """Return the in-place form of a native call, which takes the target as a further first argument."""
     return replace(op, name=f"{op.name}_", args=(operand, *op.args))
 
 
 def product_seconds(op: Op, sizes: Sizes) -> float:
-    """Widening keeps up with memory, so a tile costs only its call and one more reading of the weight."""
+    """Model the time of a native product or convolution.
+
+    Widening keeps up with memory, so a tile costs only its call and one more reading of the weight.
+    """
     data, weight = op.args[op.name.endswith("_") :][:2]
     flops = 2 * prod(op.result.tensor.sizes_at(sizes)) * weight.tensor.sizes_at(sizes)[1]
     if op.name.startswith(CONVOLVE) and op.args[-4] == (3, 3):  # Winograd's form makes four results at once

@@ -1,4 +1,4 @@
-"""Reductions that go online: each tile gives a summary of its rows, and summaries merge into the whole's.
+"""Online reductions: each tile gives a summary of its rows, and the summaries merge into the whole's.
 
 A summary is one tensor. Its first dimension stacks the parts, and the reduced dimensions stay, with size 1.
 """
@@ -15,7 +15,9 @@ from lastuse.ir.online import EXPONENTIALS, EXTREME, MOMENTS
 
 
 def moments(self: Tensor, dim: Sequence[int]) -> Tensor:
-    """The count, the mean and the variance. Deviations are squared, so that a large mean cancels nothing."""
+    """Summarise as the count, the mean and the variance, from deviations so that a large mean cancels
+    nothing.
+    """
     mean = self.mean(tuple(dim), keepdim=True)
     variance = (self - mean).square_().mean(tuple(dim), keepdim=True)
     mean = mean.double()
@@ -30,7 +32,7 @@ def _merge_moments(first: Tensor, second: Tensor, out: Tensor) -> Tensor:
 
 
 def exponentials(self: Tensor, dim: int) -> Tensor:
-    """The largest element, and the sum of exponentials relative to it. Where all are masked, that is 0."""
+    """Summarise as the maximum, and the sum of exponentials relative to it, which is 0 if all are masked."""
     top = self.amax(dim, keepdim=True).clamp_min_(torch.finfo(self.dtype).min)
     return torch.stack([top, (self - top).exp_().sum(dim, keepdim=True)])
 
@@ -43,7 +45,7 @@ def _merge_exponentials(first: Tensor, second: Tensor, out: Tensor) -> Tensor:
 
 
 def extreme(self: Tensor, dim: int, largest: bool, first: int) -> Tensor:
-    """The largest element, or the smallest one negated, and its position, counting from `first`."""
+    """Summarise as the largest element, or the smallest negated, and its position counted from `first`."""
     values, places = (torch.max if largest else torch.min)(self, dim, keepdim=True)
     return torch.stack([(values if largest else -values).double(), places.double() + first])
 

@@ -1,4 +1,4 @@
-"""Which operators can write their result over an operand, with the same bits as they would give anew."""
+"""The conversion of calls to and from their in-place forms, where both give the same bits."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _FUSED = "lastuse.cross_entropy_backward"
 
 @cache
 def variant(name: str) -> str | None:
-    """The in-place overload with the same arguments as a plain one, and the other way round."""
+    """Return the in-place overload with the same arguments as a plain one, and the other way round."""
     base, known = base_name(name), overload(name)
     twin = base.removesuffix("_") if base.endswith("_") else f"{base}_"
     packet = getattr(torch.ops.aten, twin, None) if name.startswith("aten.") else None
@@ -45,7 +45,7 @@ def variant(name: str) -> str | None:
 
 
 def plain_form(op: Op) -> Op | None:
-    """Only where the plain form could not promote the result to another dtype or shape."""
+    """Return the out-of-place form of an in-place call, unless that could promote its dtype or shape."""
     if op.name in _FILLS:
         return replace(op, name=_FILLS[op.name])
     name = base_name(op.name)
@@ -60,6 +60,7 @@ def plain_form(op: Op) -> Op | None:
 
 
 def overwritable(op: Op) -> list[Var]:
+    """List the operands over which a call can write its result."""
     name = base_name(op.name)
     if name in BY_GRAD_INPUT and op.name.endswith(".default"):
         candidates = op.args[:2]
@@ -105,6 +106,7 @@ def _can_hold(operand: object, result: object) -> bool:
 
 
 def overwrite(op: Op, operand: Var) -> Op:
+    """Return the form of a call that writes its result over `operand`."""
     name = base_name(op.name)
     if op.name in native.NATIVE:
         return native.overwrite(op, operand)

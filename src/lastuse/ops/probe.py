@@ -20,7 +20,7 @@ from lastuse.ir.sizes import Sizes, evaluate, is_symbolic
 from lastuse.ir.types import BOOL, FLOAT, INT, SizeType, TensorType, Type, itemsize
 from lastuse.ops.facts import draws
 from lastuse.ops.resolve import argument_names, constant, kernel, name_of, overload
-from lastuse.ops.stand_ins import ZEROS, Stand, valid_rows, with_narrow_gaps
+from lastuse.ops.stand_ins import ZEROS, StandIn, valid_rows, with_narrow_gaps
 
 _ANY_NUMBER: dict[Type, float] = {FLOAT: 1.0, BOOL: True, INT: 1}
 _GENERATOR = Name("generator")
@@ -35,8 +35,8 @@ class OverLimit(Exception):
 
 
 @dataclass(frozen=True)
-class _Call:
-    """All that a kernel's allocations depend on."""
+class _ProbeKey:
+    """Everything that a kernel's allocations depend on, as the key under which its probe is cached."""
 
     name: str
     args: tuple[Any, ...]
@@ -51,7 +51,7 @@ class _Call:
 def probe(
     op: Op, values: Mapping[Var, Any], sizes: Sizes, limit_bytes: int, repeatable: bool = False
 ) -> Footprint | None:
-    """Returns None if the call fails, or cannot be made safely.
+    """Run a call on stand-ins and return its footprint, or None if it fails or cannot be run safely.
 
     `values` has a `View` for each tensor that is there, the value of each known number, and otherwise None.
     A `repeatable` probe makes no use of what one with another limit has found.
@@ -65,14 +65,14 @@ def probe(
             return evaluate(argument, sizes) if is_symbolic(argument) else argument
         value = values[argument]
         if isinstance(value, View):
-            return Stand(op.operands.index(argument), with_narrow_gaps(value), rows.get(argument, ZEROS))
+            return StandIn(op.operands.index(argument), with_narrow_gaps(value), rows.get(argument, ZEROS))
         if value is None and isinstance(argument.type, SizeType):
             return evaluate(argument.type.size, sizes)
         return _ANY_NUMBER.get(argument.type) if value is None else value
 
     given = _map_leaves(concrete, safe.args), _map_leaves(concrete, tuple(safe.kwargs.items()))
     limits = limit_bytes, limit_bytes if repeatable else None
-    found = _probe(_Call(safe.name, *given, working_device(op), torch_settings(), repr(given), *limits))
+    found = _probe(_ProbeKey(safe.name, *given, working_device(op), torch_settings(), repr(given), *limits))
     if found is None or not op.results:
         return found and replace(found, results=())
     return found if _is_credible(found, op, sizes) else None
@@ -97,7 +97,7 @@ def _with_own_generator(op: Op) -> Op | None:
 
 
 def _is_credible(found: Footprint, op: Op, sizes: Sizes) -> bool:
-    """Where a result's shape is not that of its type, the kernel knows better, unless data misled it."""
+    """Return whether to believe a probe. Its shapes beat the types', unless made-up data decided them."""
     if len(found.results) != len(op.results):
         return False
     types = [var.type for var in (*op.operands, *op.results)]
@@ -111,11 +111,11 @@ def _is_credible(found: Footprint, op: Op, sizes: Sizes) -> bool:
 
 
 @lru_cache(maxsize=1 << 13)
-def _probe(call: _Call) -> Footprint | None:
+def _probe(call: _ProbeKey) -> Footprint | None:
     """Zeros cost no memory to read. A kernel that refuses them, as a solver does, gets regular values."""
     with suppress(*_REFUSALS):
         return _run(call, regular=False)
-    views = [item.view for item in call.args if isinstance(item, Stand)]
+    views = [item.view for item in call.args if isinstance(item, StandIn)]
     left_bytes = call.limit_bytes - sum(view.span * itemsize(view.dtype) for view in views)
     if left_bytes <= 0:
         raise OverLimit
@@ -124,11 +124,11 @@ def _probe(call: _Call) -> Footprint | None:
     return None
 
 
-def _run(call: _Call, regular: bool) -> Footprint:
+def _run(call: _ProbeKey, regular: bool) -> Footprint:
     tensors: dict[int, torch.Tensor] = {}
 
     def real(argument: Any) -> Any:
-        if isinstance(argument, Stand):
+        if isinstance(argument, StandIn):
             if argument.position not in tensors:
                 tensors[argument.position] = argument.make(regular)
             return tensors[argument.position]

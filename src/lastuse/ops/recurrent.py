@@ -1,4 +1,4 @@
-"""Kernels for recurrent layers. Each backward runs its forward again, so nothing is kept between them."""
+"""The kernels for recurrent layers. Each backward runs its forward again, so nothing is kept between them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _LSTM = 2  # oneDNN's number for the kind of cell
 def _forward(
     input: Tensor, weights: Sequence[Tensor], hx: Tensor, cx: Tensor, reverse: bool, has_biases: bool
 ) -> tuple[list[Tensor], tuple[Tensor, ...]]:
-    """The operands as the kernels take them, and the results. Only with gradients on is there a workspace."""
+    """Run oneDNN's layer with gradients on, which gives a workspace. Returns its operands and its results."""
     operands = [item.detach().contiguous() for item in (input, *weights, hx, cx)]
     with torch.enable_grad():
         return operands, _aten.mkldnn_rnn_layer.default(
@@ -28,6 +28,7 @@ def _forward(
 def lstm_layer(
     input: Tensor, weights: Sequence[Tensor], hx: Tensor, cx: Tensor, reverse: bool, has_biases: bool
 ) -> tuple[Tensor, ...]:
+    """Run one direction of one LSTM layer in oneDNN, and drop its workspace."""
     return _forward(input, weights, hx, cx, reverse, has_biases)[1][:3]
 
 
@@ -40,7 +41,7 @@ def lstm_layer_backward(
     has_biases: bool,
     gradients: Sequence[Tensor | None],
 ) -> tuple[Tensor, ...]:
-    """`gradients` are those of the layer's results. Gives those of its operands."""
+    """Return the gradients of an LSTM layer's operands, given the `gradients` of its results."""
     operands, (*results, workspace) = _forward(input, weights, hx, cx, reverse, has_biases)
     options = (reverse, _LSTM, hx.size(1), 1, has_biases, True, False, (), False)
     return tuple(
@@ -60,9 +61,11 @@ class Layer(NamedTuple):
 
     @property
     def states(self) -> int:
+        """The number of state tensors."""
         return 2 if self.cell == "lstm" else 1
 
     def run(self, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """Run the layer forward, on its input, states and weights."""
         hx, weights = tensors[1:3] if self.cell == "lstm" else tensors[1], tensors[1 + self.states :]
         count, has_backward = tensors[1].size(0) // (1 + self.bidirectional), torch.is_grad_enabled()
         options = (self.has_biases, int(count), 0.0, has_backward, self.bidirectional, False)
@@ -75,7 +78,9 @@ class Layer(NamedTuple):
         gradients: Sequence[Tensor | None],
         again: bool,
     ) -> Sequence[Tensor]:
-        """The gradients of the tensors at `wanted`, given the results'. With `again` they have a graph."""
+        """Return the gradients of the tensors at `wanted`, given the results'. With `again` they have a
+        graph.
+        """
         with torch.enable_grad():
             results = self.run(tensors)
         pairs = [(one, other) for one, other in zip(results, gradients, strict=True) if other is not None]
@@ -92,7 +97,10 @@ def recurrent_backward(
     has_biases: bool,
     bidirectional: bool,
 ) -> tuple[Tensor, ...]:
-    """Autograd may give one tensor as two gradients, so each is copied. cuDNN takes no state with gaps."""
+    """Return the gradients of the `wanted` tensors, by running the layer again under autograd.
+
+    Each is copied, since autograd may give one tensor for two. States are packed, since cuDNN takes no gaps.
+    """
     layer = Layer(cell, has_biases, bidirectional)
     packed = (item.contiguous() if 1 <= at <= layer.states else item for at, item in enumerate(tensors))
     leaves = [item.detach().requires_grad_(at in wanted) for at, item in enumerate(packed)]

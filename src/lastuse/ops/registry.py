@@ -1,4 +1,4 @@
-"""What users have declared about their own operators."""
+"""`lastuse.register_op`, and the table of what users have declared about their own operators."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from lastuse.ops.equation import Equation, parse_equation
 
 @dataclass(frozen=True)
 class Declaration:
-    """What a user has declared about one operator."""
+    """The facts that a user has declared about one operator."""
 
     shape_only: frozenset[str] = frozenset()
     tiling: Equation | None = None
@@ -52,22 +52,24 @@ def register_op(
 
 
 def declared(op: OpOverload) -> Declaration:
+    """Return an operator's declaration, which is empty if it has none."""
     return _declarations.get(op, Declaration())
 
 
 def is_declared(op: OpOverload) -> bool:
+    """Return whether `register_op` has been called for an operator."""
     return op in _declarations
 
 
 def declarations_text() -> str:
-    """All that has been declared, in a form that is the same in every process."""
+    """Return all that has been declared, in a form that is the same in every process."""
     return repr(
         sorted((str(op), sorted(item.shape_only), repr(item.tiling)) for op, item in _declarations.items())
     )
 
 
 def version() -> int:
-    """Changes with every declaration, so that plans made before it are not reused."""
+    """Return a number that changes with every declaration, so that older plans are not reused."""
     return _revision
 
 

@@ -1,4 +1,4 @@
-"""Some rows of an image that is resampled at any scale, and their share of its gradient.
+"""The kernels that resample some rows of an image at any scale, and give their share of its gradient.
 
 Resampling is separable. Along the dimension that is cut, each row is a weighted sum of a few of the input's,
 at the positions that torch takes for the whole. Torch's own kernel does the other dimensions.
@@ -63,7 +63,7 @@ def _cubic_weights(past: Tensor) -> dict[int, Tensor]:
 
 
 def _whole(operator: str, input_size: Sequence[int], output_size: Any, *options: Any) -> _Resampling:
-    """Without a size, the scales give it."""
+    """Describe the resampling of the whole image. Without an output size, the scales give it."""
     pairs = zip(input_size[2:], options[1], strict=True)
     return _Resampling(operator, input_size[2:], output_size or [floor(a * b) for a, b in pairs], *options)
 
@@ -82,6 +82,7 @@ def resample(
     start: int,
     count: int,
 ) -> Tensor:
+    """Compute `count` rows from `start`, along `dim`, of what an `upsample_*` operator makes of `input`."""
     whole, place = _whole(operator, input.shape, output_size, align_corners, scales), dim - 2
     terms = (
         (_wide(input.index_select(dim, rows)), weights)
@@ -107,6 +108,7 @@ def resample_backward(
     start: int,
     input_size: Sequence[int],
 ) -> Tensor:
+    """Compute the part of the input's gradient that comes from the output's rows from `start` on."""
     whole, place = _whole(operator, input_size, output_size, align_corners, scales), dim - 2
     count = grad_output.size(dim)
     size = [count if at == dim else item for at, item in enumerate(input_size)]

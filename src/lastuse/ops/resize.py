@@ -1,4 +1,4 @@
-"""Mend the arguments of a call that now runs on a tile: those that give sizes or positions."""
+"""Adjust the arguments that give sizes or positions, in a call that now runs on a tile."""
 
 from __future__ import annotations
 
@@ -39,6 +39,7 @@ _ASSUMED_CONTIGUOUS = {
 
 
 def resize(tile: Op, axis: Axis, start: Size) -> list[Op]:
+    """Return the operations that compute one tile, whose rows begin at `start`. See `Operators.resize`."""
     if UPDATED in axis.results:
         return [overwrite(tile, tile.args[0])]
     if tile.name in grouped.GROUPED:
@@ -81,7 +82,7 @@ def _with_batch_stride(builder: Builder, image: Var) -> Var:
 
 
 def _with_bias_once(tile: Op, axis: Axis, start: Size) -> list[Op]:
-    """Cut by input channels, every tile would add all of the bias, or give all of its gradient."""
+    """Count the bias in only the first tile. Cut by input channels, each would otherwise add all of it."""
     builder, given = Builder(tile.source), arguments(tile)
 
     def only_in_first(bias: Var, result: Var) -> Var:

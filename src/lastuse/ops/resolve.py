@@ -1,4 +1,4 @@
-"""From names in the IR to torch's operators and constants, and back."""
+"""The translation between names in the IR and torch's operators and constants."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ SCALAR_FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 @cache
 def overload(name: str) -> OpOverload | None:
-    """The operator called `namespace.name.overload`; None for one of lastuse's own kernels."""
+    """Return the operator called `namespace.name.overload`; None for one of lastuse's own kernels."""
     if name in KERNELS or name in SCALAR_FUNCTIONS or name == CUT:
         return None
     found: Any = torch.ops
@@ -48,24 +48,25 @@ def overload(name: str) -> OpOverload | None:
 
 @cache
 def kernel(name: str) -> Callable[..., Any]:
-    """The function that runs the operator."""
+    """Return the function that runs the operator."""
     found = overload(name)
     return kernel_of(found) if found is not None else KERNELS.get(name) or SCALAR_FUNCTIONS[name]
 
 
 @cache
 def base_name(name: str) -> str:
-    """`add` for `aten.add.Tensor`. Other namespaces stay in the name, so they never match ATen's tables."""
+    """Shorten `aten.add.Tensor` to `add`. Other namespaces stay in the name, so as not to match ATen's."""
     return name.split(".")[1] if name.startswith("aten.") else ".".join(name.split(".")[:2])
 
 
 def arguments(op: Op) -> dict[str, Argument]:
-    """The arguments of a call, by their names in the operator's schema."""
+    """Return the arguments of a call, by their names in the operator's schema."""
     return {**dict(zip(argument_names(op.name), op.args, strict=False)), **op.kwargs}
 
 
 @cache
 def argument_names(name: str) -> tuple[str, ...]:
+    """Return the names of an operator's arguments, from its schema or its Python signature."""
     found = overload(name)
     if found is not None:
         return tuple(argument.name for argument in schema_of(found).arguments)
@@ -76,7 +77,7 @@ def argument_names(name: str) -> tuple[str, ...]:
 
 @cache
 def defaults(name: str) -> dict[str, Any]:
-    """Those of an operator's keyword arguments, which a call may leave out."""
+    """Return the defaults of an operator's keyword-only arguments, which a call may leave out."""
     found = overload(name)
     return (
         {item.name: item.default_value for item in schema_of(found).arguments if item.kwarg_only}
@@ -86,6 +87,7 @@ def defaults(name: str) -> dict[str, Any]:
 
 
 def constant(name: Name) -> Any:
+    """Return torch's dtype, layout or memory format of this name, or raise `ProgramError`."""
     value = getattr(torch, name.text, None)
     if not isinstance(value, torch.dtype | torch.layout | torch.memory_format):
         raise ProgramError(f"{name.text} is not a dtype, a layout or a memory format")
@@ -93,4 +95,5 @@ def constant(name: Name) -> Any:
 
 
 def name_of(value: torch.dtype | torch.layout | torch.memory_format) -> str:
+    """Return the IR's name for a dtype, a layout or a memory format."""
     return str(value).removeprefix("torch.")

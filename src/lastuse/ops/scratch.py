@@ -40,12 +40,14 @@ _MULTIPLY = frozenset(
 
 
 def multiplies(op: Op) -> bool:
-    """Whether the kernel is known to multiply matrices, and so takes its device's workspace for that."""
+    """Return whether the kernel is known to multiply matrices, and so takes its device's workspace for
+    that.
+    """
     return family_of(op.name) in _MULTIPLY
 
 
 def scratch(op: Op, sizes: Sizes, threads: int) -> int:
-    """What the kernel takes from the allocator and gives back before it returns, besides a workspace."""
+    """Model what a kernel takes from the allocator and frees before it returns, besides a workspace."""
     family, name = family_of(op.name), base_name(op.name)
     if adds_in_store(op):
         return fetching.adding_scratch(op, sizes)
@@ -176,7 +178,9 @@ def _recurrent_backward_scratch(op: Op, sizes: Sizes) -> int:
 
 
 def indexes_by_mask(op: Op) -> bool:
-    """Whether a mask is turned into indices, as it is unless all its elements are set to one number."""
+    """Return whether a mask is turned into indices, as it is unless all its elements are set to one
+    number.
+    """
     if base_name(op.name).removesuffix("_") not in ("index", "index_put"):
         return False
     given = arguments(op)

@@ -1,4 +1,4 @@
-"""Inputs that an operator takes for their shape, strides, dtype or device alone.
+"""The table of inputs that an operator takes only for their shape, strides, dtype or device.
 
 A fact here says that no requested result depends on the input's data, so the planner may pass
 uninitialised memory in its place. The facts are about strided tensors on `DEVICES`. The tests confirm
@@ -21,7 +21,7 @@ Rule = Callable[[Arguments], Iterable[str]]
 
 
 def shape_only_inputs(op: OpOverload, arguments: Arguments) -> frozenset[str]:
-    """The tensor inputs whose data this call never reads.
+    """Return the tensor inputs whose data this call never reads.
 
     `arguments` holds the call's arguments by schema name; those left at their default may be missing.
     Any object may stand for a tensor. An option that is not a plain value yields no fact.
@@ -32,7 +32,7 @@ def shape_only_inputs(op: OpOverload, arguments: Arguments) -> frozenset[str]:
 
 
 def rule_for(op: OpOverload) -> Rule | None:
-    """The table's rule for one overload. Overloads that write to an argument have none."""
+    """Return the table's rule for one overload. Overloads that write to an argument have none."""
     if op.namespace != "aten":
         return None
     name = schema_of(op).name.removeprefix("aten::")

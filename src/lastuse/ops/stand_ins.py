@@ -22,16 +22,16 @@ from lastuse.ir.types import TensorType
 from lastuse.ops.resolve import arguments, base_name, overload
 
 
-class Row(NamedTuple):
-    """What a stand-in holds along its last dimension: `first`, and then `rest + step * position`."""
+class RowPattern(NamedTuple):
+    """The values along a stand-in's last dimension: `first`, and then `rest + step * position`."""
 
     first: int = 0
     rest: int = 0
     step: int = 0
 
 
-ZEROS = Row()
-_PIVOTS = Row(1, 1, 1)
+ZEROS = RowPattern()
+_PIVOTS = RowPattern(1, 1, 1)
 _ALIGNMENT = 16  # elements; kernels choose their method by whether rows start at multiples of up to this
 # ATen's names for operands that are plain data or indices.
 _TAKE_ZEROS = frozenset(
@@ -42,15 +42,18 @@ _TAKE_ZEROS = frozenset(
 
 
 @dataclass(frozen=True)
-class Stand:
+class StandIn:
     """A stand-in for the tensor at one position among a call's operands."""
 
     position: int
     view: View
-    row: Row = ZEROS
+    row: RowPattern = ZEROS
 
     def make(self, regular: bool) -> Tensor:
-        """With `regular`, floating-point matrices are identities and other tensors ones, not zeros."""
+        """Allocate the tensor.
+
+        With `regular`, square float matrices are identities and other floats are ones.
+        """
         made = device_named(self.view.device).zeros(self.view)
         if self.row != ZEROS and made.numel():
             made.copy_(self.row.rest + self.row.step * torch.arange(made.size(-1)))[..., 0] = self.row.first
@@ -61,9 +64,9 @@ class Stand:
 
 
 def with_narrow_gaps(view: View) -> View:
-    """The view that a stand-in has. On the host gaps are untouched pages, but elsewhere they are memory.
+    """Shrink a view's gaps on a GPU, where they take memory, to the least that keeps its alignment.
 
-    So there each gap shrinks to the least that keeps the alignment of what follows it.
+    On the host gaps are untouched pages, and stay as they are.
     """
     if is_host(view.device):
         return view
@@ -80,12 +83,12 @@ def with_narrow_gaps(view: View) -> View:
     return replace(view, strides=tuple(strides))
 
 
-def valid_rows(op: Op, sizes: Sizes) -> dict[Var, Row] | None:
-    """What those operands must hold for which zeros will not do. None if that is not known for one."""
+def valid_rows(op: Op, sizes: Sizes) -> dict[Var, RowPattern] | None:
+    """Return the values that each integer operand's stand-in must hold, or None if one's role is unknown."""
     found = overload(op.name)
     if found is None or found.namespace != "aten" or found.is_view or torch.Tag.pointwise in found.tags:
         return {}
-    rows: dict[Var, Row] = {}
+    rows: dict[Var, RowPattern] = {}
     for name, value in arguments(op).items():
         for var in filter(_is_integral, variables((value,))):
             row = ZEROS if name in _TAKE_ZEROS else _structure(op, name, sizes)
@@ -98,19 +101,21 @@ def _is_integral(var: Var) -> bool:
     return isinstance(var.type, TensorType) and "int" in var.type.dtype
 
 
-def _structure(op: Op, name: str, sizes: Sizes) -> Row | None:
-    """No row is exchanged, and the first bag, segment or group has all the elements."""
+def _structure(op: Op, name: str, sizes: Sizes) -> RowPattern | None:
+    """Choose values with which no row is exchanged, and the first bag, segment or group has every element."""
     given, operator = arguments(op), base_name(op.name)
     if name in ("pivots", "LU_pivots"):
         return _PIVOTS
     if operator == "_grouped_mm" and name == "offs":
         left, right = (given[side].tensor.sizes_at(sizes) for side in ("self", "mat2"))
         count = left[0] if len(right) == 3 else right[0] if len(left) == 2 else right[1]
-        return Row(count, count)
+        return RowPattern(count, count)
     if "embedding_bag" in operator:
         count = prod(given["indices"].tensor.sizes_at(sizes))
     elif "segment_reduce" in operator:
         count = given["data"].tensor.sizes_at(sizes)[given.get("axis", 0)]
     else:
         return None
-    return {"offsets": Row(0, count), "lengths": Row(count), "bag_size": Row(count)}.get(name)
+    return {"offsets": RowPattern(0, count), "lengths": RowPattern(count), "bag_size": RowPattern(count)}.get(
+        name
+    )

@@ -34,7 +34,10 @@ _STEP = 64  # rows of a block, which suits the kernels' panels
 def streamed_product(
     input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, transposed: bool, natively: bool
 ) -> Tensor:
-    """`weight` has a row for each column of the result if it is `transposed`. Blocks have `dtype`."""
+    """Compute a linear layer, reading its stored weight in blocks of `dtype`.
+
+    `weight` has a row for each column of the result if it is `transposed`.
+    """
     view = Geometry.of(weight) if transposed else Geometry.of(weight).permuted([1, 0])
     made = input.new_empty((*input.shape[:-1], view.shape[0]))
     _Product(weight, access.recipe_of(weight), dtype, natively).into(made, input, view, bias)
@@ -44,7 +47,7 @@ def streamed_product(
 def grouped_product(
     input: Tensor, weight: Tensor, ends: Tensor, dtype: torch.dtype, natively: bool, decodes: bool = False
 ) -> Tensor:
-    """`weight` has a matrix for each group. That of a group without rows is not read.
+    """Compute `_grouped_mm` with a stored weight, reading only the matrices of groups that have rows.
 
     On a GPU the host waits to learn which groups those are, unless all are on the device already.
     """
@@ -66,7 +69,7 @@ def grouped_product(
 def _chosen_experts(
     recipe: Recipe | None, view: Geometry, groups: Iterable[int], dtype: torch.dtype, natively: bool
 ) -> Sequence[tuple[Recipe | None, Geometry]]:
-    """Where their matrices lie. The pins hear of their use, and the reader of what is about to be read."""
+    """Locate the groups' matrices, note their use for pinning, and start reading them ahead."""
     if recipe is None:
         return [(None, view.row(group)) for group in groups]
     experts = [expert_at(recipe, view, group) for group in groups]
@@ -78,7 +81,7 @@ def _chosen_experts(
 
 
 def stretches_read(recipe: Recipe, view: Geometry, dtype: torch.dtype, natively: bool) -> list[Stretch]:
-    """What a product will ask for, block by block. `view` has a row for each column of its result."""
+    """List the parts of records that a product will read. `view` has a row for each result column."""
     if 0 in view.shape:
         return []
     if natively and (parts := parts_of(recipe, view, _most_bytes(recipe, view, dtype))):
@@ -88,7 +91,7 @@ def stretches_read(recipe: Recipe, view: Geometry, dtype: torch.dtype, natively:
 
 
 def working_bytes(matrix_bytes: int, result_bytes: int) -> int:
-    """A block, the window through which it may have to be copied, and its part of the result."""
+    """Bound a product's working memory: a block, a window to copy it through, and its part of the result."""
     block = min(matrix_bytes, BLOCK_BYTES)
     part = result_bytes * block // max(matrix_bytes, 1) if matrix_bytes > BLOCK_BYTES else 0
     return block + min(matrix_bytes, WINDOW_BYTES) + part
@@ -110,7 +113,7 @@ class _Product:
         self._weight, self._recipe, self._dtype, self._natively = weight, recipe, dtype, natively
 
     def into(self, made: Tensor, input: Tensor, view: Geometry, bias: Tensor | None) -> None:
-        """`view` is a matrix in the weight's storage, with a row for each column of `made`."""
+        """Write `input @ view.T + bias` into `made`, where `view` is a matrix in the weight's storage."""
         if self._recipe is None or 0 in view.shape:  # a view that had to be copied is in memory
             self._multiply(made, input, view_of(access.ordinary(self._weight), view), bias, adds=False)
             return
@@ -168,7 +171,7 @@ class _Product:
 
 
 def _most_bytes(recipe: Recipe, view: Geometry, dtype: torch.dtype) -> int:
-    """Of one block."""
+    """Return the most bytes that one block may have."""
     return min(view.numel * dtype.itemsize, _DIRECT_BYTES if recipe.is_direct else BLOCK_BYTES)
 
 

@@ -1,4 +1,4 @@
-"""The answers that planning needs about torch's operators, behind the one protocol."""
+"""The implementation of the `Operators` protocol for torch, which caches its answers."""
 
 from __future__ import annotations
 

@@ -1,1 +1,3 @@
-"""From a captured program to a plan: the search, the layout and the verifier."""
+"""The planner, which turns a captured program into a plan: the search, the trace, the layout and the
+verifier.
+"""

@@ -1,4 +1,4 @@
-"""The attempts to meet a budget, and the choice of the next one.
+"""The attempts to meet a budget, and the choice of the limit for the next one.
 
 The search meets a limit on modelled bytes. Measured scratch, packing and results can take the real plan over
 that, so the best limit lies below the budget. Until a plan fits, the limit is lowered by what the last one
@@ -22,7 +22,7 @@ _AS_FAST_AS_LAST = 1.03
 
 @dataclass(frozen=True)
 class Attempt:
-    """One search under a limit, and what its solution came to once it was traced and packed."""
+    """One search under a limit, and the size of its solution once that was traced and packed."""
 
     number: int  # from 1
     limit_bytes: int
@@ -49,7 +49,7 @@ class Attempt:
 def next_limit(
     attempts: Sequence[Attempt], budget: int, result_bytes: int, expected_miss: int = 0
 ) -> int | None:
-    """The limit to search under next, or None to stop. No limit below `result_bytes` can be met.
+    """Choose the limit to search under next, or None to stop. No limit below `result_bytes` can be met.
 
     `expected_miss` is what measured scratch and packing added to an earlier plan of the program.
     """
@@ -71,7 +71,7 @@ def next_limit(
 
 
 def enough_slowdown(attempts: Sequence[Attempt]) -> float:
-    """The next search may stop at a solution that is this fast: about as fast as the last."""
+    """Return the slowdown at which the next search may stop: about that of the last attempt."""
     return _AS_FAST_AS_LAST * attempts[-1].slowdown if attempts else 0.0
 
 
@@ -87,6 +87,6 @@ def _interval(attempts: Sequence[Attempt], budget: int) -> tuple[int, int]:
 
 
 def _first_slowdown(attempts: Sequence[Attempt]) -> float:
-    """That of the first attempt since the search began afresh, whose limit was the highest."""
+    """Return the slowdown of the first attempt since the search began afresh, whose limit was highest."""
     repeated = max((attempt.number for attempt in attempts if attempt.is_repeated), default=0)
     return attempts[repeated].slowdown

@@ -1,4 +1,4 @@
-"""The fastest plan that fits in a budget, or the refusal.
+"""Planning under a budget: the fastest plan that fits, or else a refusal.
 
 The search works on models of scratch. Its answer is then traced with real kernels and packed, and if that
 comes out over the budget, the search runs again with what it has learnt and a lower limit.
@@ -17,13 +17,13 @@ from lastuse.plan.plan import Plan
 from lastuse.plan.policies import (
     AS_CHECKPOINTING,
     AS_THE_NET,
-    BEARABLE,
     FOR_A_BUDGET,
     FOR_A_FIRST_LOOK,
     FOR_A_REFUSAL,
     FOR_A_TRY,
+    MOST_FOR_A_BUDGET,
     WITHOUT_ARENA,
-    Effort,
+    SearchEffort,
     Slowdown,
 )
 from lastuse.plan.search import Goal, Search, Solution
@@ -38,6 +38,7 @@ _MOST_UNFUSED = 3  # solutions that are tried again without native kernels
 
 
 def plan_in_budget(task: Task, search: Search, budget: int) -> Plan:
+    """Return the fastest plan found that fits, or raise `BudgetError` with a budget that would work."""
     if task.options.is_optional:
         if plan := _within(task, search, budget, FOR_A_TRY, slowdown=AS_THE_NET):
             return plan
@@ -46,7 +47,7 @@ def plan_in_budget(task: Task, search: Search, budget: int) -> Plan:
     if plan := _within(task, search, budget, FOR_A_BUDGET, at_first=FOR_A_FIRST_LOOK):
         return plan
     task.operators.forget()
-    smallest = Smallest(task, BEARABLE, FOR_A_REFUSAL)
+    smallest = Smallest(task, MOST_FOR_A_BUDGET, FOR_A_REFUSAL)
     if smallest.solution.peak <= _HOPELESS * budget and (plan := _at_any_cost(task, search, budget)):
         return plan
     plan = smallest.plan(budget)
@@ -56,7 +57,7 @@ def plan_in_budget(task: Task, search: Search, budget: int) -> Plan:
 
 
 def _at_any_cost(task: Task, search: Search, budget: int) -> Plan | None:
-    """With every policy. What crosses a cut may then still fit if it need not lie beside an arena."""
+    """Search with every policy, and then without an arena if values cross a cut and would lie beside it."""
     if plan := _within(task, search, budget, FOR_A_BUDGET):
         return plan
     if search.means.arena and find_cut(task.function.body.ops) is not None:
@@ -68,9 +69,9 @@ def _within(
     task: Task,
     search: Search,
     budget: int,
-    effort: Effort,
-    at_first: Effort | None = None,
-    slowdown: Slowdown = BEARABLE,
+    effort: SearchEffort,
+    at_first: SearchEffort | None = None,
+    slowdown: Slowdown = MOST_FOR_A_BUDGET,
 ) -> Plan | None:
     """The fastest plan found that fits, with an arena or not. `at_first` is the first attempt's effort."""
     earlier, is_near = task.options.decisions, task.inherited(search, _NEAR) is not None
@@ -133,7 +134,7 @@ def _attempt(
 
 
 def _faster(best: Plan | None, plan: Plan, budget: int) -> Plan | None:
-    """Of those that fit."""
+    """Return the faster of two plans, of those that fit in the budget."""
 
     def slowdown(item: Plan) -> float:
         return item.slowdown * (WITHOUT_ARENA if item.layout.no_arena else 1)

@@ -1,11 +1,11 @@
-"""The plan without a budget: the least memory in unnoticed time."""
+"""Planning without a budget: the least memory that costs little time."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
 from lastuse.plan.plan import Plan
-from lastuse.plan.policies import BY_DEFAULT, FOR_A_SHARE, FOR_LESS_THAN_HALF, FOR_NO_BUDGET, UNNOTICED
+from lastuse.plan.policies import BY_DEFAULT, FOR_A_SHARE, FOR_ANY_SAVING, FOR_LESS_THAN_HALF, FOR_NO_BUDGET
 from lastuse.plan.search import Goal, Search, Solution
 from lastuse.plan.task import Task, timed
 
@@ -20,9 +20,10 @@ _NEGLIGIBLE = 1 / 32  # of the inputs' bytes
 
 
 def plan_by_default(task: Task, search: Search) -> Plan:
-    """Where the kernels' real scratch spoils a plan, the search runs again with what it has learnt of that.
+    """Return the plan for a call without a budget.
 
-    The program as it was captured then competes too, so that no rewrite takes a plan over eager's memory.
+    Where the kernels' real scratch spoils a plan, the search runs again with the corrected model. The program
+    as it was captured then competes too, so that no rewrite takes a plan over eager's memory.
     """
     if _is_lean(task, search):
         return _unbudgeted(task, search, search.start)
@@ -42,15 +43,16 @@ def plan_by_default(task: Task, search: Search) -> Plan:
 
 
 def _searched(task: Task, search: Search) -> Plan:
-    """It goes on to half of eager's memory, if the arena wins back the time that this takes.
+    """Find the least memory at a negligible slowdown, then aim at half of eager's if there is an arena.
 
-    Training then aims lower still, or where half is out of reach, midway to that.
+    The arena wins back the time that this takes. Training then aims lower still, or where half is out of
+    reach, midway to that.
     """
     seconds, eager_bytes = search.start.seconds, task.eager.peak_bytes
     if solution := _as_before(task, search, BY_DEFAULT.of(seconds)):
         return replace(_unbudgeted(task, search, solution), decisions=task.options.decisions)
     with timed("search"):
-        solution = search.leanest(UNNOTICED.of(seconds), FOR_NO_BUDGET)
+        solution = search.leanest(FOR_ANY_SAVING.of(seconds), FOR_NO_BUDGET)
     if not search.means.arena:
         return _unbudgeted(task, search, solution)
     half = Goal(eager_bytes // 2, BY_DEFAULT.of(seconds))
@@ -60,14 +62,14 @@ def _searched(task: Task, search: Search) -> Plan:
             goal = Goal(int(_TRAINING_SHARE * eager_bytes), FOR_LESS_THAN_HALF.of(seconds))
         else:  # it may add no larger a share of time than it saves of memory
             midway = (half.limit + solution.peak) // 2
-            goal = Goal(midway, min(half.most_seconds, UNNOTICED.of(seconds) * solution.peak / midway))
+            goal = Goal(midway, min(half.most_seconds, FOR_ANY_SAVING.of(seconds) * solution.peak / midway))
         if smaller := _reaching(search, halved or solution, goal):
             return _packed_within(task, search, smaller, goal)
     return _packed_within(task, search, halved, half) if halved else _unbudgeted(task, search, solution)
 
 
 def _reaching(search: Search, solution: Solution, goal: Goal, limit: int | None = None) -> Solution | None:
-    """That solution or the fastest other under `limit`, which by default leaves room for packing."""
+    """Return `solution` or the fastest other under `limit`, which by default leaves room for packing."""
     limit = int(_MODELLED_SHARE * goal.limit) if limit is None else limit
     if solution.peak <= limit:
         return solution
@@ -86,7 +88,7 @@ def _packed_within(task: Task, search: Search, solution: Solution, goal: Goal) -
 
 
 def _as_before(task: Task, search: Search, most_seconds: float) -> Solution | None:
-    """By an earlier plan's policy, to the same share of the temporaries."""
+    """Apply an earlier plan's policy, aiming at the same share of the temporaries."""
     if (earlier := task.inherited(search, _NEAR)) is None:
         return None
     share = _SLACK * earlier.bytes_after / max(earlier.bytes_before, 1)
@@ -101,6 +103,6 @@ def _is_lean(task: Task, search: Search) -> bool:
 
 
 def _unbudgeted(task: Task, search: Search, solution: Solution) -> Plan:
-    """Beside large results, such as a cache, the arena must not take back much of what was saved."""
+    """Realise a solution, without an arena if that would take back much of what the search has saved."""
     allowance = max((task.eager.peak_bytes - solution.peak) // 3, _SMALL_ARENA)
     return task.realise(search, solution, min(solution.peak + allowance, task.eager.peak_bytes)).plan

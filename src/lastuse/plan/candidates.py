@@ -1,4 +1,4 @@
-"""The loops that could lower the bytes alive at one operation, and what each would cost."""
+"""The candidate loops that could lower the bytes alive at one operation, and what each would cost."""
 
 from __future__ import annotations
 
@@ -36,6 +36,8 @@ class Loops:
         self._found: dict[tuple[int, range, TileAxis], tuple[list[Candidate], list[Size]]] = {}
 
     def candidates(self, position: int, window: range) -> list[Candidate]:
+        """List the distinct loops within `window` that cover the operation at `position`."""
+
         def follow(rank: int, cut: Cut, extent: Size | None) -> tuple[list[Candidate], list[Size]]:
             return self.follow(position, window, TileAxis(rank, cut, extent))
 
@@ -47,6 +49,7 @@ class Loops:
         return list(found.values())
 
     def follow(self, position: int, window: range, axis: TileAxis) -> tuple[list[Candidate], list[Size]]:
+        """List the loops along one axis, and the sizes that its extent did not divide."""
         key = (position, window, axis)
         if key not in self._found:
             operators, seed = self.profiled.liveness.operators, self._seeds(position)[axis.seed]
@@ -81,7 +84,7 @@ class Loops:
         return list(dict.fromkeys(seeds))
 
     def _can_cut(self, var: Var) -> bool:
-        """Not what the host hands out, such as a total of gradients."""
+        """Return whether a value can seed a loop. What the host hands out, such as a `.grad`, cannot."""
         aliases, born = self.profiled.liveness.aliases, self.profiled.liveness.born
         is_handed_out = any(
             born.get(root, -1) >= 0 and aliases.facts[born[root]].opaque for root in aliases.roots(var)
@@ -89,10 +92,11 @@ class Loops:
         return isinstance(var.type, TensorType) and not is_handed_out
 
     def signature(self, position: int) -> object:
+        """Return a key that is equal for the corresponding operations of repeated layers."""
         return self.profiled.block.ops[position].name, *(var.type for var in self._seeds(position))
 
     def count_alike(self, position: int, span: range) -> int:
-        """How many peaks there seem to be like the one that `span` covers."""
+        """Estimate how many peaks the block has like the one that `span` covers."""
         during, ops = self.profiled.profile.during, self.profiled.block.ops
         alike = [
             at
@@ -111,6 +115,7 @@ class Candidate:
         self._built: dict[int | None, Tiled] = {}
 
     def build(self, count: int | None) -> Tiled:
+        """Build the loop for tiles of `count` units, or with None for any step. It is cached."""
         if count not in self._built:
             profiled = self.profiled
             profiled.estimator.work += 10 * len(self.region.splits)
@@ -121,6 +126,7 @@ class Candidate:
 
     @cached_property
     def extent(self) -> int:
+        """The number of units that the loop runs over."""
         return loop_bounds(self.build(None).loop, self.profiled.sizes)[0]
 
     @cached_property
@@ -142,10 +148,12 @@ class Candidate:
 
     @cached_property
     def old_seconds(self) -> float:
+        """The modelled time of the region's operations without the loop."""
         ops = self.profiled.block.ops
         return self.profiled.estimator.seconds((ops[at] for at in self.region.splits), self.profiled.sizes)
 
     def peak(self, step: int) -> int:
+        """Return the most bytes alive inside the loop, with this step."""
         if step not in self._peaks:
             tiled = self.build(None)
             sizes = iteration(tiled.loop, self.profiled.sizes, step)
@@ -153,7 +161,7 @@ class Candidate:
         return self._peaks[step]
 
     def largest_step(self, limit: int) -> int | None:
-        """The step for the fewest trips that fit, evened out so that the last tile is not a sliver."""
+        """Return the step for the fewest trips that fit, evened out so that the last tile is not a sliver."""
         low, high = 1, self.extent
         if high < 2 or self.base > limit or self.peak(low) > limit:
             return None
@@ -174,7 +182,7 @@ class Candidate:
         return rounded if even >= 2 * _VECTOR and rounded <= low else even
 
     def stepped(self, step: int) -> Tiled:
-        """Where the step divides the extent, every tile's size is a plain number."""
+        """Build the loop with this step. If the step divides the extent, tiles have constant sizes."""
         general = self.build(None)
         extent = general.loop.args[0]
         whole = step == 1 or (isinstance(extent, int) and extent % step == 0)

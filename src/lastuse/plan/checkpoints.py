@@ -1,5 +1,4 @@
-"""Gradient checkpointing, found in the program: cut forward at its narrowest points, and run each stretch
-once more when backward reaches it.
+"""Gradient checkpointing: cut forward at its narrowest points, and run each stretch again in backward.
 
 That takes the least memory that one more forward can. What the limit leaves over then goes to holding the
 values that are dearest to make again. Nothing is made a third time.
@@ -24,7 +23,10 @@ _LENGTHS = 14
 
 
 def checkpointed(profiled: ProfiledBlock, limit: int, tile_bytes: int | None) -> ProfiledBlock:
-    """With `tile_bytes`, what an operation and its neighbours work on is taken to be tiled to that."""
+    """Rewrite a training program so that backward recomputes what lies between checkpoints.
+
+    With `tile_bytes`, what an operation and its neighbours work on is assumed to be tiled to that size.
+    """
     recomputer, size, born = profiled.recomputer, profiled.root_bytes, profiled.liveness.born
     idle = recomputer.idle(HORIZON)
     turn = max(range(len(idle)), key=lambda at: (idle[at], at))
@@ -45,10 +47,9 @@ def checkpointed(profiled: ProfiledBlock, limit: int, tile_bytes: int | None) ->
 
 
 def remade_after_the_cut(profiled: ProfiledBlock, most_bytes: int) -> ProfiledBlock:
-    """Return where the caller has control between forward and backward, no loop can take a value across in
-    tiles.
+    """Recompute in backward the values over `most_bytes`, such as logits, that would cross the cut.
 
-    So those larger than `most_bytes`, such as a language model's logits, are made again in backward.
+    The caller has control there, so no loop can take a value across in tiles.
     """
     cut, born = find_cut(profiled.block.ops), profiled.liveness.born
     if cut is None:
@@ -82,7 +83,7 @@ class _Checkpoints:
         return min(tried, key=lambda outcome: outcome[0])[1]
 
     def _every(self, most_bytes: float) -> list[int]:
-        """Each cut is at the narrowest point where its stretch is at least half full."""
+        """Place cuts at most `most_bytes` apart, each at the narrowest point of its stretch's second half."""
         cuts = [0]
         while self._saved[-1] - (start := self._saved[cuts[-1]]) > most_bytes:
             first = bisect_right(self._saved, start + most_bytes / 2)

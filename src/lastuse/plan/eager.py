@@ -27,7 +27,7 @@ _HOLES = 0.4  # in its heap, as a share of the most that is alive there; from me
 
 @dataclass(frozen=True)
 class Recording:
-    """A call as eager makes it. `held` has how many operations have run when it lets go of each variable."""
+    """A call as eager runs it. `held` has, for each variable, the operations run before Python frees it."""
 
     block: Block
     held: Mapping[Var, int] = field(default_factory=dict)
@@ -37,7 +37,7 @@ class Recording:
 
 @dataclass(frozen=True)
 class EagerUse:
-    """The bytes by kind at eager's peak, and those alive during each of its operations."""
+    """Eager's working memory: the bytes by kind at its peak, and the total during each operation."""
 
     kinds: Mapping[str, int]
     levels: tuple[int, ...] = ()
@@ -45,6 +45,7 @@ class EagerUse:
 
     @property
     def peak_bytes(self) -> int:
+        """The total at the peak."""
         return sum(self.kinds.values())
 
 
@@ -53,7 +54,10 @@ Artefacts = Mapping[Var, Op | None]
 
 
 def undo_capture(block: Block, operators: Operators, ones: Iterable[Var]) -> tuple[Block, Artefacts]:
-    """The canonical block without what capture made worse. `ones` are inputs that hold nothing but ones."""
+    """Canonicalise a block and undo what capture made worse. Also returns the values that eager lacks.
+
+    `ones` are inputs that hold nothing but ones.
+    """
     captured = canonicalise(block, operators)
     restored = as_eager(captured, operators, ones)
     calls = {op.results[0]: op for op in restored.ops if is_attention(op) and op.results}
@@ -64,7 +68,7 @@ def undo_capture(block: Block, operators: Operators, ones: Iterable[Var]) -> tup
 def eager_use(
     recording: Recording, operators: Operators, sizes: Sizes, given: Iterable[Var], artefacts: Artefacts
 ) -> EagerUse:
-    """`given` are the inputs that the call frees."""
+    """Estimate eager's working memory for a recorded call. `given` are the inputs that the call frees."""
     return _Replay(recording, operators, sizes, given, artefacts).use()
 
 
@@ -124,7 +128,7 @@ class _Replay:
         return max(inside - sum(self._operators.held_bytes(var, self._sizes) for var in op.results), 0)
 
     def use(self) -> EagerUse:
-        """After the last operation comes the optimizer's step."""
+        """Add up the bytes alive at each operation, and at the optimizer's step after the last."""
         ops = self._recording.block.ops
         size = {root: self._operators.held_bytes(root, self._sizes) for root in self._born}
         changes = self._changes(size)
@@ -151,7 +155,9 @@ class _Replay:
         return changes
 
     def _malloc_bytes(self, size: Mapping[Var, int]) -> int:
-        """The heap has holes, and its free top is trimmed only beyond twice the largest block."""
+        """Estimate what `malloc` keeps: holes, and a top that is trimmed only past twice the largest
+        block.
+        """
         in_heap = {
             root: size[root]
             for root in size

@@ -31,35 +31,39 @@ class _Exhausted(Exception):
     """The signal that the loops chosen so far, or the search for them, cost more than is allowed."""
 
 
-class Allowance:
-    """What one fit may still spend: modelled seconds that its loops add, and the estimator's work."""
+class FitAllowance:
+    """The resources that one fit may still spend: modelled seconds that its loops add, and work."""
 
     def __init__(self, estimator: Estimator, seconds: float, work: int) -> None:
         self.seconds, self.work = seconds, work  # as they were granted
         self._estimator, self._spare_seconds, self._most_work = estimator, seconds, estimator.work + work
 
     def spend(self, seconds: float, expected: int = 1) -> None:
-        """`expected` is how many such loops there are likely to be."""
+        """Charge a loop's added time, or raise `_Exhausted` if `expected` such loops would be too slow."""
         if seconds * expected > self._spare_seconds:
             raise _Exhausted
         self._spare_seconds -= seconds
 
     def check_work(self) -> None:
+        """Raise `_Exhausted` if the work is used up."""
         if self._estimator.work > self._most_work:
             raise _Exhausted
 
     def extend(self, share: float) -> None:
+        """Grant a further share of the original work."""
         self._most_work += int(self.work * share)
 
 
 class Fitted(NamedTuple):
-    """As far as a policy got. The block may still be above the limit."""
+    """The block as far as a policy got with it, which may still be above the limit."""
 
     profiled: ProfiledBlock
     used_share: bool  # whether the policy's `tile_share` made a difference
 
 
 class _Replacement(NamedTuple):
+    """The operations that take the place of those in `span`."""
+
     span: range
     ops: tuple[Op, ...]
 
@@ -100,7 +104,7 @@ class Fitter:
 
     start: Loops
     policy: Policy
-    allowance: Allowance
+    allowance: FitAllowance
     phaser: Phaser
     may_tile: bool
     keeps_misses: bool  # it applies the loops that it has chosen even if the allowance then runs out
@@ -108,6 +112,7 @@ class Fitter:
     precedents: dict[object, _Precedent] = field(default_factory=dict)
 
     def fit(self, limit: int) -> Fitted:
+        """Apply the policy until the block is under `limit`, or nothing more helps."""
         profiled = self.start.profiled
         try:
             if self.policy.outer_loop is not None and profiled.profile.peak > limit:
@@ -136,7 +141,7 @@ class Fitter:
         return chosen
 
     def _fit(self, profiled: ProfiledBlock, limit: int, trips: int = 1) -> Fitted:
-        """`trips` is how often the block will run, at least."""
+        """Recompute and then tile a block, which will run at least `trips` times."""
         if profiled.profile.peak <= limit:
             return Fitted(profiled, used_share=False)
         most_seconds = self.allowance.seconds / trips

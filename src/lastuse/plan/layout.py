@@ -34,6 +34,7 @@ class Slot:
 
     @property
     def size(self) -> int:
+        """The allocation's bytes."""
         return self.allocation.size
 
 
@@ -51,6 +52,7 @@ class Layout:
 
     @property
     def arena_bytes(self) -> int:
+        """The size of the arena."""
         return self.block_sizes[ARENA]
 
     @property
@@ -69,6 +71,7 @@ class Layout:
 
     @cached_property
     def lower_bound_bytes(self) -> int:
+        """The most bytes alive in the arena at once, which no placement could beat."""
         return lower_bound(self.buffers)
 
     @cached_property
@@ -93,11 +96,12 @@ class Layout:
 
     @cached_property
     def space(self) -> str:
-        """The fullest of the spaces that the budget bounds. What follows is about this one."""
+        """The fullest of the spaces that the budget bounds, which the next three members describe."""
         return max(sorted(self._bounded), key=self.peaks.__getitem__)
 
     @property
     def peak_bytes(self) -> int:
+        """The most bytes held in `space`, including all of the arena."""
         return self.peaks[self.space]
 
     @cached_property
@@ -106,6 +110,7 @@ class Layout:
         return levels(self.trace, [(item.lower, item) for item in self.trace.allocations], self.space)
 
     def alive_at_peak(self) -> list[Slot]:
+        """List the slots that are alive when the most bytes are, the largest first."""
         moment = self.live_bytes.index(max(self.live_bytes))
         inside = (slot for slot in self.placed if slot.allocation.space == self.space)
         alive = [slot for slot in inside if slot.allocation.lower <= moment < slot.allocation.upper]
@@ -113,7 +118,7 @@ class Layout:
 
 
 def levels(trace: Trace, starts: list[tuple[int, Allocation]], space: str) -> list[int]:
-    """The bytes that some allocations hold of a space at each tick, less the inputs freed so far."""
+    """Return the bytes that some allocations hold of a space at each tick, less the inputs freed so far."""
     changes = [0] * (trace.ticks[-1] + 2)
     for lower, allocation in starts:
         if allocation.space == space:
@@ -135,11 +140,15 @@ def _buffer(allocation: Allocation) -> Buffer:
 
 
 def on_heap(trace: Trace, why: str) -> Layout:
+    """Return the layout without an arena. `why` is the reason, for the report."""
     return Layout(trace, tuple(map(Slot, trace.allocations)), no_arena=why)
 
 
 def in_arena(trace: Trace, may_borrow: bool) -> Layout:
-    """Results of variable size do not lend: a small one would then hold the memory of the largest."""
+    """Pack the temporaries into an arena. With `may_borrow`, they may also use results not yet made.
+
+    That is not allowed where sizes vary, since a small result would then hold the memory of the largest.
+    """
     plain = _packed(trace, {}, ())
     if not may_borrow or plain.peak_bytes <= 1.03 * max(plain.live_bytes):
         return plain
@@ -160,7 +169,9 @@ def _packed(trace: Trace, loans: dict[Allocation, Slot], lender_sizes: tuple[int
 
 
 def _loans(trace: Trace, arena_bytes: int) -> tuple[dict[Allocation, Slot], tuple[int, ...]]:
-    """Each large result takes temporaries that follow one another: the largest first, then the latest."""
+    """Lend each large result's memory to temporaries that do not overlap: the largest first, then the
+    latest.
+    """
     results = [
         item
         for item in trace.allocations

@@ -1,4 +1,4 @@
-"""What to tell a user whose budget no plan fits."""
+"""The message for a budget that no plan fits."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ _NOTABLE_PARTS = 8  # a tensor below one such part of the peak is not what keeps
 
 
 def explain_no_fit(plan: Plan, operators: Operators, budget: int, exact: bool) -> str:
+    """Explain why the smallest plan exceeds a budget, and list what is alive at its peak."""
     result_bytes = plan.layout.live_bytes[plan.layout.trace.ticks[-1]]
     room = format_bytes(budget) if budget >= 0 else "a budget that other tensors have used up"
     lines = [

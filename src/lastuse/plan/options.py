@@ -1,4 +1,4 @@
-"""What a caller asks of the planner."""
+"""The options with which the planner is called."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from lastuse.support.units import parse_bytes
 
 @dataclass(frozen=True)
 class Options:
-    """What the user's settings ask of the planner."""
+    """The budget, and everything else that the planner must know of the user's settings and of the stores."""
 
     budget: int | str | None = None  # bytes, "min" or None
     exact: bool = False
@@ -32,6 +32,7 @@ class Options:
 
 
 def parse_budget(budget: object) -> int | str | None:
+    """Convert a user's `budget` to bytes, "min" or None, or raise `UsageError`."""
     if budget is None or (isinstance(budget, str) and budget.strip().lower() == "min"):
         return budget and "min"
     try:

@@ -1,4 +1,4 @@
-"""Make values again after each barrier, so that no large one lives from one loop to the next.
+"""Recompute values after each barrier, so that no large one lives from one loop to the next.
 
 This is how people run forward twice by micro-batches around a contrastive loss, and how they take a pass
 over an image for each norm's statistics. The loops themselves are left to the tiling that follows.
@@ -44,7 +44,10 @@ class _Track:
     def follow(
         self, profiled: ProfiledBlock, axes: Callable[[Op], Sequence[Axis]]
     ) -> tuple[Stream, list[Size]]:
-        """Also gives the sizes that the extent did not divide. What is `claimed` already is left out."""
+        """Follow the dimension through a block, leaving out what is `claimed` already.
+
+        Also returns the sizes that the extent did not divide.
+        """
 
         def free_axes(op: Op) -> Sequence[Axis]:
             return axes(op) if self.claimed.isdisjoint(op.results) and not facts(op).ordered else ()
@@ -175,7 +178,7 @@ class _Phasing:
         return self.profiled.recomputer.seconds(chain)
 
     def rewrite(self, schedule: _Schedule) -> tuple[ProfiledBlock, set[Var]]:
-        """Also gives the results of the operations that now belong to the stream."""
+        """Apply a schedule. Also returns the results of the operations that now belong to the stream."""
         pairs = list(zip(self.stream.phases, schedule.origins, strict=True))
         gone = {phase.start: self._gone(origin, phase.start) for phase, origin in pairs}
         readers = {at for root in self.roots for at in self.stream.crosswise.get(root, ())}
@@ -194,7 +197,10 @@ class Phaser:
     def rewrite(
         self, profiled: ProfiledBlock, limit: int, room: int, most_seconds: float
     ) -> ProfiledBlock | None:
-        """Hold no more than `room` whole. None if that takes more than `most_seconds` of recomputation."""
+        """Recompute between phases so that at most `room` bytes are held whole.
+
+        Returns None if that takes more than `most_seconds`.
+        """
         small = profiled.small_bytes(limit // _SMALL_SHARE)
         claimed: set[Var] = set()
         for _ in range(_ROUNDS):
@@ -238,7 +244,7 @@ class Phaser:
 
 
 def _most_relieving(tracks: list[_Track], whole: list[Var], levels: list[int], room: int) -> list[_Track]:
-    """By how much of the excess over `room` would pass in tiles. What others read counts for half."""
+    """Select the tracks that would tile the most of the excess over `room`. Crosswise reads count half."""
 
     def relief(track: _Track) -> int:
         stream = track.sketch[0]

@@ -1,4 +1,4 @@
-"""The Plan: a finished program, where its memory lies, and what can be said of it beforehand."""
+"""The plan: a finished program, the layout of its memory, and the figures that are known before it runs."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from lastuse.plan.process import Process
 
 @dataclass(frozen=True)
 class Context:
-    """What the front end knows about a program, for the plan to report."""
+    """The facts about a call that only its caller knows, for the plan to report."""
 
     resident: Mapping[str, int] = field(default_factory=dict)  # bytes by kind
     assumptions: tuple[str, ...] = ()
@@ -51,34 +51,42 @@ class Plan:
 
     @property
     def peak_bytes(self) -> int:
+        """The bound on the call's working memory, for this CPU, torch version and thread count."""
         return self.layout.peak_bytes + self.context.held_bytes
 
     @property
     def eager_bytes(self) -> int:
+        """An estimate of eager's working memory for the same call."""
         return self.eager.peak_bytes
 
     @property
     def arena_bytes(self) -> int:
+        """The size of the arena."""
         return self.layout.arena_bytes
 
     @property
     def lower_bound_bytes(self) -> int:
+        """The most bytes alive in the arena at once."""
         return self.layout.lower_bound_bytes
 
     @property
     def resident_bytes(self) -> int:
+        """The bytes of inputs, weights, buffers and optimizer state."""
         return sum(self.context.resident.values())
 
     @property
     def memory_bytes(self) -> int:
+        """The bound on the whole process, which `memory=` limits."""
         return sum(self.process_breakdown.values())
 
     @property
     def fetched_bytes(self) -> int:
+        """The bytes that one call reads from stores."""
         return self.process.fetched_bytes + self.context.spilled_bytes + 2 * self.context.clipped_bytes
 
     @property
     def spilled_bytes(self) -> int:
+        """The bytes that one call writes to stores."""
         return self.process.traffic.spilled_bytes + self.context.spilled_bytes + self.context.clipped_bytes
 
     @property
@@ -95,10 +103,12 @@ class Plan:
 
     @property
     def assumptions(self) -> list[str]:
+        """What else the bound rests on, as sentences."""
         return list(self.context.assumptions)
 
     @property
     def eager_parts(self) -> list[str]:
+        """Each place that runs as Python, with its line and the reason."""
         return list(self.context.eager_parts)
 
     @property
@@ -132,11 +142,13 @@ class Plan:
         return [var.name for var in body.params if var not in used and hasattr(var.type, "shape")]
 
     def to_json(self) -> str:
+        """Return a summary of the plan as JSON text."""
         from lastuse.report.summary import to_json
 
         return to_json(self)
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
+        """Write the plan's report to a file, as one web page."""
         from lastuse.report.plan_html import write_html
 
         write_html(self, path)

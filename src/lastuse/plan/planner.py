@@ -1,4 +1,4 @@
-"""From a captured function to a verified Plan."""
+"""The planner's entry point, from a captured function to a verified plan."""
 
 from __future__ import annotations
 
@@ -41,7 +41,10 @@ def make_plan(
     context: Context | None = None,
     ones: Iterable[Var] = (),
 ) -> Plan:
-    """`sizes` has the largest value of each symbol. `ones` are inputs known to hold nothing but ones."""
+    """Prepare a function, search for its rewrites, lay out its memory and verify the result.
+
+    `sizes` has the largest value of each symbol. `ones` are inputs known to hold nothing but ones.
+    """
     given = tuple(var for var in function.body.params if var not in function.borrowed)
     recording = (context and context.recording) or Recording(function.body)
     operators.bound(function.body, options.budget if isinstance(options.budget, int) else None)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 
 class Method(StrEnum):
-    """How the values that are made again are chosen."""
+    """A way to choose the values that are recomputed."""
 
     CHEAPEST = "cheapest"  # one by one, at the least cost a byte, and more than once if need be
     CHECKPOINTS = "checkpoints"  # all between the narrowest points of forward, once
@@ -76,9 +76,9 @@ FOR_TRAINING = Policies(
 # A thorough search that has no good answer tries these however much work the others have taken.
 BY_HAND = (_CHECKPOINTS[0], _PHASES[-1])
 WITH_A_STORE = (
-    Policy(Method.CHECKPOINTS, 0.6, puts_away=True),
-    Policy(Method.CHEAPEST, 0.4, puts_away=True),
-    Policy(Method.CHECKPOINTS, 0.95, puts_away=True),
+    Policy(Method.CHECKPOINTS, tile_share=0.6, puts_away=True),
+    Policy(Method.CHEAPEST, tile_share=0.4, puts_away=True),
+    Policy(Method.CHECKPOINTS, tile_share=0.95, puts_away=True),
 )
 
 
@@ -89,24 +89,25 @@ class Slowdown(NamedTuple):
     seconds: float = 0.0
 
     def of(self, seconds: float) -> float:
+        """Return the time allowed to a program that took `seconds` as captured."""
         return seconds * self.ratio + self.seconds
 
 
 AS_FAST = Slowdown(1.02)  # not worth bettering
-UNNOTICED = Slowdown(1.05)
+FOR_ANY_SAVING = Slowdown(1.05)  # without a budget, this much is spent on whatever memory it saves
 BY_DEFAULT = Slowdown(1.17)  # it leaves the model of time some room below the 1.2 that is promised
-FOR_LESS_THAN_HALF = Slowdown(1.14)
+FOR_LESS_THAN_HALF = Slowdown(1.14)  # in training, on going below half of eager's memory
 AS_CHECKPOINTING = Slowdown(1.4)  # about one more forward
 AS_THE_NET = Slowdown(1.7, 0.01)  # about what scratch files make of a call that has no plan
-MINIMAL = Slowdown(2.6, 2e-4)
+MINIMAL = Slowdown(2.6, 2e-4)  # for budget="min"
 MINIMAL_ON_GPU = Slowdown(2.6, 0.04)  # a small model there is all launches, so no tile would be allowed
-BEARABLE = Slowdown(8.0, 0.25)
+MOST_FOR_A_BUDGET = Slowdown(8.0, 0.25)  # a budget that needs more than this is refused
 WITHOUT_ARENA = 1.15  # what page faults make of a plan's time
 
 
 @dataclass(frozen=True)
-class Effort:
-    """How much work a search may take. Work counts operations visited; a million take about a second."""
+class SearchEffort:
+    """The limits on a search's work. Work counts operations visited, and a million take about a second."""
 
     policy: int  # for one policy at one limit, with `per_operation` more for each operation of the program
     per_operation: int
@@ -118,10 +119,10 @@ class Effort:
     keeps_misses: bool = False  # a block that stays above its limit counts if it is the smallest yet
 
 
-FOR_A_BUDGET = Effort(
+FOR_A_BUDGET = SearchEffort(
     policy=300_000, per_operation=100, bettering=400_000, hopeless=1_500_000, total=1_200_000
 )
-FOR_THE_LEAST = Effort(
+FOR_THE_LEAST = SearchEffort(
     policy=100_000,
     per_operation=100,
     bettering=200_000,
@@ -132,9 +133,9 @@ FOR_THE_LEAST = Effort(
 )
 FOR_A_FIRST_LOOK = replace(FOR_A_BUDGET, hopeless=400_000)
 FOR_A_REFUSAL = replace(FOR_THE_LEAST, hopeless=300_000, total=600_000)
-FOR_A_TRY = Effort(policy=100_000, per_operation=60, bettering=250_000, hopeless=350_000)
-FOR_A_SHARE = Effort(policy=50_000, per_operation=40, bettering=100_000, hopeless=250_000)
-FOR_NO_BUDGET = Effort(
+FOR_A_TRY = SearchEffort(policy=100_000, per_operation=60, bettering=250_000, hopeless=350_000)
+FOR_A_SHARE = SearchEffort(policy=50_000, per_operation=40, bettering=100_000, hopeless=250_000)
+FOR_NO_BUDGET = SearchEffort(
     policy=30_000, per_operation=20, bettering=60_000, total=160_000, steps=5, is_thorough=False
 )
 
@@ -144,7 +145,7 @@ BYTES_PER_WORK, WORK_TO_COPY = 100, 40
 
 
 class Decisions(NamedTuple):
-    """What a search has chosen for one plan. The plan for similar sizes takes it over, with no search."""
+    """The choices of a search for one plan, which the plan for similar sizes takes over."""
 
     policy: Policy
     bytes_before: int  # the modelled temporaries of the program as it was captured

@@ -1,4 +1,4 @@
-"""What a plan's process holds besides the plan's own working memory, and which weights it pins."""
+"""The memory that a plan's process holds besides its working memory, and the choice of weights to pin."""
 
 from __future__ import annotations
 
@@ -32,15 +32,20 @@ class Process:
     margin_bytes: int = 0
 
     def bytes_in_file(self, var: Var) -> int:
+        """Return the size of a stored input in its file."""
         return round(prod(var.tensor.sizes_at({})) * self.stored[var])
 
     @property
     def pinned_bytes(self) -> int:
+        """The bytes of stored inputs that stay in memory between calls."""
         return sum(map(self.bytes_in_file, self.pinned)) + self.expert_bytes
 
     @property
     def fetched_bytes(self) -> int:
-        """A stored gradient is read by each addition but the first, and once by the optimizer."""
+        """The bytes that a call reads: unpinned weights, and all that it has written to a store.
+
+        A stored gradient is read by each addition but the first, and once by the optimizer.
+        """
         pinned = set(self.pinned)
         weights = sum(read.bytes for read in self.traffic.reads if read.input not in pinned)
         return weights + self.traffic.spilled_bytes
@@ -73,6 +78,7 @@ class Process:
 
 
 def room_for_pins(limit_bytes: int | None, held_bytes: int) -> int:
+    """Return the bytes that a limit leaves for pins, after what is held, a margin and some slack."""
     if limit_bytes is None:
         return 1 << 62
     room = limit_bytes - MARGIN_BYTES - _slack(limit_bytes) - held_bytes

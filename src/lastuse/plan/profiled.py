@@ -71,25 +71,28 @@ class ProfiledBlock:
         return MemoryProfile(self.liveness, before, during)
 
     def changed(self, block: Block) -> ProfiledBlock:
-        """The profile of a rewrite of this block, without the code that it has left dead."""
+        """Profile a rewrite of this block, after removing the code that it has left dead."""
         if block is self.block:
             return self
         return self.inner(remove_dead_code(block, self.estimator.operators), self.sizes, self.depth)
 
     def inner(self, block: Block, sizes: Sizes, depth: int) -> ProfiledBlock:
-        """The profile of another block of the same program."""
+        """Profile another block of the same program."""
         return ProfiledBlock(self.estimator, block, self._given, sizes, depth, self._has_arena)
 
     @cached_property
     def dependence(self) -> Dependence:
+        """The block's dependence graph."""
         return Dependence(self.block, self.liveness.aliases)
 
     @cached_property
     def recomputer(self) -> Recomputer:
+        """The rewriter that drops and recomputes the block's values."""
         return Recomputer(self.liveness, self.sizes)
 
     @cached_property
     def root_bytes(self) -> dict[Var, int]:
+        """The bytes that each root counts for against the budget."""
         return {root: self.estimator.operators.held_bytes(root, self.sizes) for root in self.liveness.born}
 
     @cached_property
@@ -99,7 +102,7 @@ class ProfiledBlock:
         return [root for root in born if born[root] >= 0 and dies[root] < len(self.block.ops)]
 
     def entering(self, roots: Iterable[Var]) -> list[int]:
-        """The bytes of `roots` that are alive just before each operation, and at the end."""
+        """Return the bytes of `roots` that are alive just before each operation, and at the end."""
         changes = [0] * (len(self.block.ops) + 2)
         for root in roots:
             changes[self.liveness.born[root] + 1] += self.root_bytes[root]
@@ -107,7 +110,9 @@ class ProfiledBlock:
         return list(accumulate(changes))[:-1]
 
     def small_bytes(self, most: int) -> int:
-        """The largest size such that the temporaries up to that size never take more than `most` together."""
+        """Return the largest size such that the temporaries up to that size never take more than `most`
+        together.
+        """
         sizes = sorted({0, *(self.root_bytes[root] for root in self.temporaries)})
 
         def level(size: int) -> int:
@@ -118,7 +123,10 @@ class ProfiledBlock:
     def each_cut(
         self, seed: Var, follow: Callable[[Cut, Size | None], tuple[list[_T], list[Size]]]
     ) -> Iterator[_T]:
-        """What `follow` finds for each cut and extent. It also gives the sizes that would not divide."""
+        """Call `follow` for each dimension of `seed` and each likely extent, and yield what it finds.
+
+        `follow` also returns the sizes that its extent did not divide, whose common factors are tried next.
+        """
         for dim, size in enumerate(seed.tensor.shape):
             extents = [size] if evaluate(size, self.sizes) > 1 else []
             for extent in extents:
@@ -140,7 +148,7 @@ class ProfiledBlock:
         return min((int(axis.operands[0] != 0) for axis in axes if axis.window), default=inf)
 
     def during(self, span: range, ops: tuple[Op, ...]) -> tuple[list[int], list[int]]:
-        """The bytes alive before and during each of `ops`, if they replaced those in `span`."""
+        """Return the bytes alive before and during each of `ops`, if they replaced those in `span`."""
         liveness, old = self.liveness, self.block.ops[span.start : span.stop]
         read = liveness.aliases.roots_of([var for op in old for var in op.uses])
         given = [

@@ -1,4 +1,6 @@
-"""Let values wait in a store, where holding them takes too much room and making them again too long."""
+"""Offload idle activations to a store, where holding them takes too much room and recomputing them too
+long.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +16,7 @@ _ROUNDS = 4
 
 
 def price_of_storing(profiled: ProfiledBlock) -> float:
-    """The seconds a byte that it takes to put the block's largest value away."""
+    """Return the seconds a byte that it takes to put the block's largest value away."""
     root = max(profiled.temporaries, key=profiled.root_bytes.__getitem__, default=None)
     if root is None or not profiled.root_bytes[root]:
         return 0.0
@@ -22,7 +24,7 @@ def price_of_storing(profiled: ProfiledBlock) -> float:
 
 
 def put_away(profiled: ProfiledBlock, allowed_bytes: int) -> ProfiledBlock:
-    """Until no more than `allowed_bytes` are idle anywhere. The values that wait longest go first."""
+    """Offload values until at most `allowed_bytes` are idle anywhere. Those that wait longest go first."""
     for _ in range(_ROUNDS):
         recomputer, levels = profiled.recomputer, profiled.recomputer.idle(HORIZON)
         position = levels.index(max(levels))
@@ -43,7 +45,7 @@ def put_away(profiled: ProfiledBlock, allowed_bytes: int) -> ProfiledBlock:
 
 
 def _can_go(profiled: ProfiledBlock, root: Var) -> bool:
-    """Only where a copy serves as well. The CPU and CUDA have stores."""
+    """Return whether a value is worth storing, a copy would serve for it, and its device has a store."""
     liveness, type_ = profiled.liveness, root.tensor
     is_dense = not type_.depends_on_data and type_.has_strides(dense_strides(type_.shape, type_.order))
     return (

@@ -1,4 +1,4 @@
-"""What a policy makes again, or puts away, before anything is tiled."""
+"""The first step of a policy: recomputing or offloading values, before anything is tiled."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _EVICTIONS = 16  # rounds; a quarter as many for each loop around a nested one
 
 
 class Recomputed(NamedTuple):
-    """A block in which values are made again; None if the policy's method finds no way in its time."""
+    """The block after recomputation, or None if the policy's method finds no way in its time."""
 
     profiled: ProfiledBlock | None
     used_share: bool  # whether the policy's `tile_share` made a difference
@@ -25,6 +25,7 @@ class Recomputed(NamedTuple):
 def recompute(
     profiled: ProfiledBlock, limit: int, policy: Policy, phaser: Phaser, most_seconds: float
 ) -> Recomputed:
+    """Recompute and offload values as a policy says, leaving its `tile_share` of the limit for tiles."""
     method, share, spare = policy.method, policy.tile_share, limit - profiled.result_bytes
     used_share = False
     if method is Method.PHASES:

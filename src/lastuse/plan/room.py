@@ -1,4 +1,4 @@
-"""From a limit on the whole process to the budget of one plan."""
+"""The derivation of one plan's budget from a limit on the whole process."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Maker = Callable[[int | str, int], Plan]  # from a budget, and the bytes that th
 
 
 class NoRoom(BudgetError):
-    """The limit leaves too little room for a good plan. Other refusals are of the user's own budget."""
+    """The error that a limit leaves too little room for a good plan, as opposed to the user's own budget."""
 
 
 class Room(NamedTuple):
@@ -40,6 +40,7 @@ class Room(NamedTuple):
 
     @property
     def free_bytes(self) -> int:
+        """What the limit leaves, after a margin, for a plan's working memory. It may be negative."""
         margin = _WARM_MARGIN_BYTES if self.is_warm else MARGIN_BYTES
         return int(self.limit_bytes * (1 - self.spare_share)) - margin - self.held_bytes - self.growth_bytes
 
@@ -57,6 +58,7 @@ class Room(NamedTuple):
         return 1 << share.bit_length() - 1
 
     def refusal(self, peak_bytes: int, details: str = "") -> NoRoom:
+        """Build the error for a plan of `peak_bytes` that does not fit, naming a limit that would work."""
         needed = self.held_bytes + self.growth_bytes + peak_bytes + MARGIN_BYTES + _HEADROOM_BYTES
         smallest = int(needed / (1 - self.spare_share))
         smallest += -smallest % _MiB
@@ -72,7 +74,7 @@ class Room(NamedTuple):
 
 
 def plan_in_room(make: Maker, budget: int | str | None, measure: Callable[[], Room]) -> Plan:
-    """A plan that fits, and keeps the user's `budget` too. Planning takes memory, so it measures again.
+    """Make a plan that fits under the limit and in `budget`. Planning takes memory, so it measures again.
 
     Where there are movable weights, `NoRoom` also says that the plan would do better without them.
     """

@@ -13,9 +13,9 @@ from lastuse.ir.sizes import Sizes
 from lastuse.passes.schedule import schedule
 from lastuse.plan import policies
 from lastuse.plan.candidates import Loops
-from lastuse.plan.fitting import Allowance, Fitter
+from lastuse.plan.fitting import FitAllowance, Fitter
 from lastuse.plan.phases import Phaser
-from lastuse.plan.policies import AS_CHECKPOINTING, AS_FAST, Effort, Method, Policy
+from lastuse.plan.policies import AS_CHECKPOINTING, AS_FAST, Method, Policy, SearchEffort
 from lastuse.plan.profiled import ProfiledBlock
 
 _log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class Solution:
 
 
 class Goal(NamedTuple):
-    """What a search under one limit looks for."""
+    """The target of a search under one limit."""
 
     limit: int
     most_seconds: float
@@ -45,7 +45,7 @@ class Goal(NamedTuple):
 
 
 class Means(NamedTuple):
-    """What a search has at its disposal, besides making values again."""
+    """The means that a search may use, besides recomputation."""
 
     tiles: bool
     store: bool  # in which activations may wait
@@ -85,12 +85,12 @@ class Search:
             self.start = replace(self.start, peak=min(self.start.peak, self.peak_of(fuse(profiled.block))))
 
     def peak_of(self, block: Block) -> int:
-        """The modelled peak of a block, with what has been learnt of scratch by now."""
+        """Return the modelled peak of a block, with what has been learnt of scratch by now."""
         start = self._start.profiled
         return start.inner(block, start.sizes, 0).profile.peak
 
-    def fastest(self, goal: Goal, effort: Effort) -> Solution | None:
-        """The fastest solution found under the limit, or the first that is fast enough."""
+    def fastest(self, goal: Goal, effort: SearchEffort) -> Solution | None:
+        """Find the fastest solution under the limit, or the first that is fast enough."""
         if self.start.peak <= goal.limit:
             return self.start
         best = None
@@ -98,10 +98,11 @@ class Search:
             best = found if found.peak <= goal.limit else best
         return best
 
-    def leanest(self, most_seconds: float, effort: Effort) -> Solution:
-        """The lowest peak found within `most_seconds`, by bisecting on the limit.
+    def leanest(self, most_seconds: float, effort: SearchEffort) -> Solution:
+        """Find the lowest peak within `most_seconds`, by bisecting on the limit.
 
-        One that `keeps_misses` sets out from the simple plan, so it has an answer however little it may work.
+        An effort that `keeps_misses` starts from the simple plan, so it has an answer however little it may
+        work.
         """
         best, began, floor, failed = self.start, self._estimator.work, self.result_bytes, 0.0
         if effort.keeps_misses:
@@ -122,8 +123,8 @@ class Search:
             failed = failed if best.peak <= limit else middle
         return best
 
-    def _tries(self, goal: Goal, effort: Effort) -> Iterator[Solution]:
-        """What each policy makes of the block, unless that is slower than the best under the limit."""
+    def _tries(self, goal: Goal, effort: SearchEffort) -> Iterator[Solution]:
+        """Yield each policy's result, unless that is slower than the best so far under the limit."""
         if goal.limit <= self.result_bytes:
             return
         best: Solution | None = None
@@ -147,7 +148,7 @@ class Search:
             if not used_share and effort.is_thorough:
                 skipped.update(other for other in order if _differs_by_share(policy, other))
 
-    def _order(self, favourite: Policy | None, effort: Effort) -> list[Policy]:
+    def _order(self, favourite: Policy | None, effort: SearchEffort) -> list[Policy]:
         table, storing = self._policies, policies.WITH_A_STORE if self.means.store else ()
         listed = (*table.first, *storing[:1], *table.others, *storing) if effort.is_thorough else table.quick
         order = dict.fromkeys((favourite, *listed) if favourite else listed)
@@ -155,7 +156,7 @@ class Search:
         return [policy for policy in order if self.means.tiles or policy.method is not Method.PHASES]
 
     def _is_worth_trying(
-        self, policy: Policy, best: Solution | None, goal: Goal, effort: Effort, began: int
+        self, policy: Policy, best: Solution | None, goal: Goal, effort: SearchEffort, began: int
     ) -> bool:
         work = self._estimator.work - began
         takes_any = goal.enough_seconds >= goal.most_seconds
@@ -167,16 +168,16 @@ class Search:
         return effort.is_thorough and is_slow and (policy in policies.BY_HAND or policy.puts_away)
 
     def _fitted(
-        self, policy: Policy, goal: Goal, effort: Effort, tiled: set[Hashable]
+        self, policy: Policy, goal: Goal, effort: SearchEffort, tiled: set[Hashable]
     ) -> tuple[Solution, bool]:
-        """As far as one policy gets, and whether its `tile_share` made a difference."""
+        """Run one policy, and return its result and whether its `tile_share` made a difference."""
         operations, limit, began = len(self.start.block.ops), goal.limit, self._estimator.work
         work = effort.policy + effort.per_operation * operations
         if self.means.bytes is not None and policy.copies_program:
             work = min(work, self.means.bytes // policies.BYTES_PER_WORK)
             if work < policies.WORK_TO_COPY * operations:
                 return self.start, False
-        allowance = Allowance(self._estimator, goal.most_seconds - self.start.seconds, work)
+        allowance = FitAllowance(self._estimator, goal.most_seconds - self.start.seconds, work)
         fitter = Fitter(
             self._start, policy, allowance, self._phaser, self.means.tiles, effort.keeps_misses, tiled
         )

@@ -1,4 +1,4 @@
-"""The smallest plan: what `budget="min"` asks for, and what a refusal names."""
+"""The search for the smallest plan, which `budget="min"` asks for and a refusal names."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from lastuse.plan.layout import on_heap
 from lastuse.plan.plan import Plan
-from lastuse.plan.policies import Effort, Slowdown
+from lastuse.plan.policies import SearchEffort, Slowdown
 from lastuse.plan.task import ABOUT, ARENA_TOO_LARGE, Task, timed
 
 _ROUNDS = 2  # the second knows the scratch that the first has measured
@@ -15,14 +15,14 @@ _ROUNDS = 2  # the second knows the scratch that the first has measured
 class Smallest:
     """The search for the least memory. `solution` is what it finds by the models of scratch alone."""
 
-    def __init__(self, task: Task, slowdown: Slowdown, effort: Effort) -> None:
+    def __init__(self, task: Task, slowdown: Slowdown, effort: SearchEffort) -> None:
         self._task, self._slowdown, self._effort = task, slowdown, effort
         self._search = task.search(has_arena=False)
         with timed("search"):
             self.solution = self._search.leanest(slowdown.of(self._search.start.seconds), effort)
 
     def plan(self, budget: int | None = None) -> Plan:
-        """The smallest plan found, or the first that fits in `budget`.
+        """Return the smallest plan found, or the first that fits in `budget`.
 
         A refusal names its peak, which must then work as a budget. So the solutions that are tried here do
         not depend on the budget. Their peaks do, since a probe may have been stopped, but a higher budget

@@ -1,4 +1,4 @@
-"""One prepared function to plan: what its searches share, and the way from a solution to a plan."""
+"""One planning task: what its searches share, and the steps from a solution to a plan."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _WORK_TO_REALISE = 40  # for each instruction: its fusion, its trace and its lay
 
 
 class Realised(NamedTuple):
-    """A solution as a plan. That has no arena if one would waste memory."""
+    """A solution turned into a plan, which has no arena if one would waste memory."""
 
     plan: Plan
     packed_bytes: int  # its peak with an arena
@@ -50,10 +50,11 @@ class Task:
 
     @property
     def operators(self) -> Operators:
+        """The source of all answers about kernels."""
         return self.estimator.operators
 
     def search(self, has_arena: bool) -> Search:
-        """A new one, with the present model of scratch."""
+        """Start a new search, with the present model of scratch."""
         means = Means(
             tiles=not self.options.exact,
             store=self.options.has_store,
@@ -68,13 +69,16 @@ class Task:
         return use_native_kernels(block, self.operators, self.sizes, native) if native else block
 
     def inherited(self, search: Search, ratio: float) -> Decisions | None:
-        """The decisions of an earlier plan, if its program was of about this size."""
+        """Return the decisions of an earlier plan, if its program was of about this size."""
         earlier, now = self.options.decisions, search.start.peak - search.result_bytes
         is_near = earlier and max(now, earlier.bytes_before) <= ratio * min(now, earlier.bytes_before)
         return earlier if is_near else None
 
     def realise(self, search: Search, solution: Solution, most_bytes: int, fusing: bool = True) -> Realised:
-        """The arena is given up if it alone takes the plan over `most_bytes`."""
+        """Turn a solution into a plan: select kernels, place drops, trace it and lay it out.
+
+        The arena is given up if it alone takes the plan over `most_bytes`.
+        """
         block = self._fused(solution.block) if fusing else solution.block
         function = finish(self.function.with_body(block), self.operators)
         with timed("trace"):
@@ -105,6 +109,7 @@ class Task:
 
 @contextmanager
 def timed(stage: str) -> Iterator[None]:
+    """Log how long the enclosed stage takes."""
     start = perf_counter()
     yield
     _log.info("%s: %.1f ms", stage, 1e3 * (perf_counter() - start))

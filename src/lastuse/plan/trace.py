@@ -68,6 +68,7 @@ class _Value(NamedTuple):
 
 
 def trace(function: Function, operators: Operators, sizes: Sizes) -> Trace:
+    """List a finished function's allocations and their lifetimes, at these sizes."""
     return _Tracer(function, operators).run(sizes)
 
 

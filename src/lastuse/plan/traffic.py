@@ -1,4 +1,4 @@
-"""What one call of a program reads from its stores, and writes to them."""
+"""The traffic of one call: what it reads from its stores, and writes to them."""
 
 from __future__ import annotations
 
@@ -41,9 +41,11 @@ class Traffic:
 
     @property
     def spilled_bytes(self) -> int:
+        """The bytes that the call writes to stores."""
         return self.added_bytes + sum(self.activations)
 
     def by_input(self) -> Counter[Var]:
+        """Add up the bytes read of each input."""
         totals: Counter[Var] = Counter()
         for read in self.reads:
             totals[read.input] += read.bytes
@@ -51,7 +53,10 @@ class Traffic:
 
 
 def traffic_of(body: Block, sizes: Sizes, stored: Mapping[Var, float]) -> Traffic:
-    """`stored` has the bytes of an element of each stored input. Of a branch both arms are counted."""
+    """Count a program's reads and writes, with both arms of each branch.
+
+    `stored` has the bytes of an element of each stored input.
+    """
     traffic, inputs = Traffic(), {var: var for var in stored}  # the input that each handle is a view of
 
     def walk(block: Block, sizes: Sizes, trips: float) -> None:
@@ -104,7 +109,7 @@ class Fetch(NamedTuple):
 
 
 def fetches_of(body: Block, sizes: Sizes, stored: Iterable[Var]) -> Iterator[Fetch]:
-    """In their order, trip by trip. It leaves out those that data decides, and those of inputs that grow."""
+    """Yield a call's fetches in order, trip by trip, except those that data decides or whose input grows."""
     views = {var: (var, 0) for var in stored if var.tensor.is_static}  # each with its input and its offset
     is_backward = False
 

@@ -23,14 +23,14 @@ _Key = tuple[int, int]  # an instruction, and the rank of an allocation inside i
 
 
 def verify(function: Function, layout: Layout) -> None:
-    """Raise `ProgramError`, naming the two buffers or the instruction at fault."""
+    """Check a plan, and raise `ProgramError` naming the two buffers or the instruction at fault."""
     check(function)
     for sample in range(max(map(len, layout.trace.footprints.values()), default=1)):
         _Player(function, layout, sample).play()
 
 
 @dataclass
-class _State:
+class _Counts:
     """The verifier's reference counts, and the memory in use, at one point of a program."""
 
     holds: dict[Var, frozenset[_Key]] = field(default_factory=dict)
@@ -38,8 +38,8 @@ class _State:
     in_use: list[tuple[int, int, int, _Key]] = field(default_factory=list)  # block, start, end; sorted
     heap_bytes: Counter[str] = field(default_factory=Counter)  # by space, beyond what there was on entry
 
-    def copy(self) -> _State:
-        return _State(dict(self.holds), dict(self.references), list(self.in_use), self.heap_bytes.copy())
+    def copy(self) -> _Counts:
+        return _Counts(dict(self.holds), dict(self.references), list(self.in_use), self.heap_bytes.copy())
 
 
 class _Player:
@@ -51,7 +51,7 @@ class _Player:
         self._numbers = {op: number for number, op in enumerate(self._ops)}
         self._slots = {(slot.allocation.instruction, slot.allocation.nth): slot for slot in layout.placed}
         self._slots.update({(-1, nth): Slot(item) for nth, item in enumerate(layout.trace.handed_over)})
-        self._state = _State()
+        self._state = _Counts()
 
     def play(self) -> None:
         body = self._function.body

@@ -1,4 +1,17 @@
-"""Tiling rules: which dimensions of an operator pass through, and which are reduced, and by what."""
+"""The tiling rules: which dimensions of each operator pass through, and which are reduced, and by what.
+
+A rule is a generator of the ways to cut one call. This one says that a linear layer can be cut by rows, by
+output columns, or along the summed dimension:
+
+    @rule("linear")
+    def linear(call: KernelCall) -> Iterator[Axis]:
+        yield call.axis(0, input=0)
+        yield call.axis(1, weight=0, bias=0)
+        if call["bias"] is None:
+            yield call.axis(SUM, input=1, weight=1)
+
+The real one, in `products.py`, does the same for an input of any rank.
+"""
 
 from __future__ import annotations
 
@@ -38,6 +51,7 @@ _SOMETIMES_COPY = frozenset({"einsum", "positive", "conj_physical"})
 
 @cache
 def rule_for(name: str) -> Rule | None:
+    """Find an operator's rule: by overload, by base name, or by torch's `pointwise` tag."""
     found = overload(name)
     if found is not None and schema_of(found).is_mutable:
         return None
@@ -48,12 +62,12 @@ def rule_for(name: str) -> Rule | None:
 
 
 def is_known(name: str) -> bool:
-    """Whether the operator is known to return new tensors, unless its schema says otherwise."""
+    """Return whether the operator is known to return new tensors, unless its schema says otherwise."""
     return rule_for(name) is not None and base_name(name) not in _SOMETIMES_COPY
 
 
 def lacks_rule(op: Op) -> bool:
-    """Whether nothing says how to tile the operator, or the plain form of one that works in place."""
+    """Return whether nothing says how to tile the operator, or the plain form of one that works in place."""
     found = overload(op.name)
     if found is None or found.is_view or "_unsafe_view" in op.name or declared(found).tiling is not None:
         return False
@@ -62,6 +76,7 @@ def lacks_rule(op: Op) -> bool:
 
 
 def axes(op: Op) -> list[Axis]:
+    """List the ways to tile a call, by the user's declaration or else by its rule."""
     types = [var.type for var in (*op.operands, *op.results)]
     if any(isinstance(item, TensorType) and 0 in item.shape for item in types):
         return []
@@ -73,12 +88,12 @@ def axes(op: Op) -> list[Axis]:
     if chosen is None:
         return []
     listed = list(chosen(call))
-    return [] if call.strangers and not call.strangers <= _known_arguments(chosen) else listed
+    return [] if call.unknown_names and not call.unknown_names <= _known_arguments(chosen) else listed
 
 
 @cache
 def _known_arguments(chosen: Rule) -> set[str]:
-    """Those of all the rule's operators. One that torch has renamed would silently be left uncut."""
+    """Collect the argument names of all a rule's operators, to notice one that torch has renamed."""
     names: list[str] = []
     for key in (key for key, item in RULES.items() if item is chosen):
         base = key.partition(".")[0]

@@ -27,6 +27,7 @@ _COMBINED_OVERLOADS = {"aten.max.default": MAX, "aten.min.default": MIN}
     """
 )
 def pointwise(call: KernelCall) -> Iterator[Axis]:
+    """Tile along any dimension, with the operands that do not broadcast along it."""
     for dim in range(call.result.rank if call.result else 0):
         yield call.axis(dim, **call.broadcast(dim))
 
@@ -39,6 +40,7 @@ def pointwise(call: KernelCall) -> Iterator[Axis]:
     """
 )
 def reduction(call: KernelCall) -> Iterator[Axis]:
+    """Tile along a dimension that is kept, or along a reduced one if partial results can be combined."""
     rank = call.type().rank
     reduced = call.dims("dim", rank)
     if call["dim"] == () and base_name(call.op.name) in ("any", "all"):
@@ -62,7 +64,7 @@ def reduction(call: KernelCall) -> Iterator[Axis]:
     """
 )
 def along(call: KernelCall) -> Iterator[Axis]:
-    """Operators that mix elements only along the dimensions that they name."""
+    """Tile along any dimension but those that the call names, which are the only ones that it mixes."""
     rank = call.out.rank
     if all(getattr(var.type, "rank", rank) == rank for var in call.op.operands):
         for dim in call.other_dims("dims" if "dims" in call.given else "dim", rank):
@@ -71,13 +73,14 @@ def along(call: KernelCall) -> Iterator[Axis]:
 
 @rule("renorm _weight_norm_interface _weight_norm_interface_backward")
 def by_slice(call: KernelCall) -> Iterator[Axis]:
-    """Operators that mix elements along every dimension but the one that they name."""
+    """Tile along the dimension that the call names, which is the only one that it does not mix."""
     if all(var.tensor.rank == call.out.rank > 0 for var in call.op.operands):
         yield call.axis(call["dim"] % call.out.rank, **call.everywhere(call["dim"] % call.out.rank))
 
 
 @rule("tril triu")
 def triangle(call: KernelCall) -> Iterator[Axis]:
+    """Tile by matrix, and by rows if the diagonal is a constant that can be shifted."""
     for dim in range(call.out.rank - isinstance(call["diagonal"], int) * 1):
         if isinstance(call["diagonal"], int) or dim < call.out.rank - 2:
             yield call.axis(dim, self=dim)
@@ -90,6 +93,7 @@ def triangle(call: KernelCall) -> Iterator[Axis]:
     """
 )
 def elementwise_loss(call: KernelCall) -> Iterator[Axis]:
+    """Tile along any dimension, combining the tiles' losses as the reduction says."""
     shape = call.type("self").shape
     if call.type("target").shape == shape:
         for dim in range(len(shape)):
@@ -103,6 +107,6 @@ def elementwise_loss(call: KernelCall) -> Iterator[Axis]:
     """
 )
 def elementwise_loss_backward(call: KernelCall) -> Iterator[Axis]:
-    """A mean divides by the size of its input, which a tile would get wrong."""
+    """Tile as a pointwise call, except for a mean: a tile would divide by the wrong size."""
     if call["reduction"] != 1:
         yield from pointwise(call)

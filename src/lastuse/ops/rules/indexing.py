@@ -14,6 +14,7 @@ from lastuse.ops.rules.table import KernelCall, aligned_dim, rule
 
 @rule("embedding")
 def embedding(call: KernelCall) -> Iterator[Axis]:
+    """Tile by indices, or by the table's columns."""
     last = call.out.rank - 1
     for dim in range(last):
         yield call.axis(dim, indices=dim)
@@ -22,18 +23,21 @@ def embedding(call: KernelCall) -> Iterator[Axis]:
 
 @rule("lastuse.fetch lastuse.read")
 def fetch(call: KernelCall) -> Iterator[Axis]:
+    """Tile along any dimension of the stored weight."""
     for dim in range(call.out.rank):
         yield call.axis(dim, weight=dim)
 
 
 @rule("lastuse.read_rows")
 def read_rows(call: KernelCall) -> Iterator[Axis]:
+    """Tile by indices."""
     for dim in range(call.type("indices").rank):
         yield call.axis(dim, indices=dim)
 
 
 @rule("embedding_dense_backward")
 def embedding_backward(call: KernelCall) -> Iterator[Axis]:
+    """Tile by indices and sum, unless the gradient is scaled by their frequency."""
     if not call["scale_grad_by_freq"]:
         for dim in range(call.type("indices").rank):
             yield call.axis(SUM, grad_output=dim, indices=dim)
@@ -41,12 +45,14 @@ def embedding_backward(call: KernelCall) -> Iterator[Axis]:
 
 @rule("lastuse.add_rows")
 def add_rows(call: KernelCall) -> Iterator[Axis]:
+    """Tile by indices, each tile adding to the same total."""
     for dim in range(call.type("indices").rank):
         yield call.axis([], rows=dim, indices=dim)
 
 
 @rule("one_hot")
 def one_hot(call: KernelCall) -> Iterator[Axis]:
+    """Tile by indices, unless their largest decides the number of classes."""
     if call["num_classes"] != -1:
         for dim in range(call.out.rank - 1):
             yield call.axis(dim, self=dim)
@@ -54,6 +60,7 @@ def one_hot(call: KernelCall) -> Iterator[Axis]:
 
 @rule("index_select")
 def index_select(call: KernelCall) -> Iterator[Axis]:
+    """Tile by indices, or along any other dimension of the source."""
     chosen = call.dims("dim", call.out.rank)
     for dim in range(call.out.rank):
         if dim not in chosen:
@@ -78,7 +85,7 @@ def _starts_from_self(call: KernelCall) -> bool:
 
 @rule("take bucketize.Tensor isin.Tensor_Tensor isin.Tensor_Scalar")
 def look_up(call: KernelCall) -> Iterator[Axis]:
-    """Each element of one operand is looked up in the whole of the other."""
+    """Tile along the operand whose elements are each looked up in the whole of the other."""
     name = next(name for name in ("index", "elements", "self") if name in call.given)
     for dim in range(call.out.rank):
         yield call.axis(dim, **{name: dim})
@@ -86,6 +93,7 @@ def look_up(call: KernelCall) -> Iterator[Axis]:
 
 @rule("searchsorted.Tensor")
 def search(call: KernelCall) -> Iterator[Axis]:
+    """Tile by batch, or by the values that are searched for."""
     batch = call.type("sorted_sequence").rank - 1
     for dim in range(call.out.rank):
         yield call.axis(dim, **call.everywhere(dim)) if dim < batch else call.axis(dim, self=dim)
@@ -93,12 +101,14 @@ def search(call: KernelCall) -> Iterator[Axis]:
 
 @rule("put")
 def put(call: KernelCall) -> Iterator[Axis]:
+    """Tile by indices, each tile updating the same copy."""
     if call.rank("index") and call.type("index").shape == call.type("source").shape:
         yield call.axis(UPDATED, index=0, source=0)
 
 
 @rule("gather")
 def gather(call: KernelCall) -> Iterator[Axis]:
+    """Tile by indices along `dim`, or with the source along a dimension in which the two are alike."""
     if call.type().rank == call.out.rank > 0:
         yield from _other_dims(call, "self", "index")
         yield call.axis(call["dim"] % call.out.rank, index=call["dim"] % call.out.rank)
@@ -106,6 +116,7 @@ def gather(call: KernelCall) -> Iterator[Axis]:
 
 @rule("scatter scatter_add scatter_reduce")
 def scatter(call: KernelCall) -> Iterator[Axis]:
+    """Tile beside `dim` where all tensors are alike, or along it with each tile updating the same copy."""
     if not call.rank("index") == call.out.rank > 0 or call.rank("src") == 0:
         return
     yield from _other_dims(call, "self", "index", "src")
@@ -117,6 +128,7 @@ def scatter(call: KernelCall) -> Iterator[Axis]:
 
 @rule("index_add index_copy index_reduce index_fill")
 def index_update(call: KernelCall) -> Iterator[Axis]:
+    """Tile beside `dim`, or by indices with each tile updating the same copy."""
     if call.rank("source") in (None, call.out.rank):
         yield from _other_dims(call, "self", "source")
     if call.rank("index") and call.rank("source") and call.out.rank and _starts_from_self(call):
@@ -151,6 +163,7 @@ def _indexed(call: KernelCall) -> _Indexed | None:
 
 @rule("index.Tensor _unsafe_index.Tensor")
 def index(call: KernelCall) -> Iterator[Axis]:
+    """Tile along a dimension of the source that is kept, or along one of the integer indices."""
     if picked := _indexed(call):
         for dim, source in picked.kept.items():
             yield call.axis(dim, self=source)
@@ -160,6 +173,7 @@ def index(call: KernelCall) -> Iterator[Axis]:
 
 @rule("index_put")
 def index_put(call: KernelCall) -> Iterator[Axis]:
+    """Tile along a dimension that is not indexed, or by indices with each tile updating the same copy."""
     picked = _indexed(call)
     if picked is None:
         yield from _fill_under_mask(call)
@@ -175,7 +189,7 @@ def index_put(call: KernelCall) -> Iterator[Axis]:
 
 
 def _fill_under_mask(call: KernelCall) -> Iterator[Axis]:
-    """`self[mask] = number`."""
+    """Tile `self[mask] = number` along any dimension."""
     if len(call["indices"]) == 1 and call.type("values").numel == 1:
         for dim in range(call.out.rank):
             yield call.axis(dim, self=dim, indices=dim if dim < call["indices"][0].tensor.rank else None)

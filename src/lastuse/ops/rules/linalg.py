@@ -19,6 +19,7 @@ from lastuse.ops.rules.table import KernelCall, aligned_dim, rule
     """
 )
 def by_matrix(call: KernelCall) -> Iterator[Axis]:
+    """Tile along the batch dimensions."""
     batch = call.type().shape[:-2]
     tolerances = [name for name in ("atol", "rtol", "tol", "rcond") if call.rank(name) is not None]
     if all(call.type(name).rank <= len(batch) for name in tolerances):
@@ -29,7 +30,7 @@ def by_matrix(call: KernelCall) -> Iterator[Axis]:
 
 @rule("_linalg_det _linalg_slogdet")
 def factored_determinant(call: KernelCall) -> Iterator[Axis]:
-    """Their factors are those of the transpose if the operand is contiguous, so its tiles must stay so."""
+    """Tile along the first dimension only, since the factors depend on the operand being contiguous."""
     if call.type().rank > 2:
         yield call.axis(0, A=0)
 
@@ -54,7 +55,7 @@ _RIGHT_SIDES = {
 
 @rule(" ".join(_RIGHT_SIDES))
 def solve(call: KernelCall) -> Iterator[Axis]:
-    """By matrix, and by right-hand side where the factors are not among the results."""
+    """Tile by matrix, and by right-hand side where the factors are not among the results."""
     name = call.op.name.split(".")[1]
     sides, vectors = _RIGHT_SIDES[name], {"pivots", "input2" if name == "ormqr" else ""}
     names = [item for item in call.given if call.rank(item) is not None]
@@ -81,12 +82,13 @@ def _batch_dim(batch: tuple[object, ...], from_end: int) -> int | None:
 
 @rule("linalg_cross")
 def cross(call: KernelCall) -> Iterator[Axis]:
+    """Tile along any dimension but that of the vectors."""
     for dim in call.other_dims("dim", call.out.rank):
         yield call.axis(dim, **call.broadcast(dim))
 
 
 @rule("linalg_vander")
 def vandermonde(call: KernelCall) -> Iterator[Axis]:
-    """Without `N`, the number of points sets the number of powers."""
+    """Tile by batch, and by point if `N` is given. Otherwise the number of points sets that of the powers."""
     for dim in range(call.type().rank - (call["N"] is None)):
         yield call.axis(dim, x=dim)

@@ -12,6 +12,7 @@ from lastuse.ops.rules.table import KernelCall, rule
 
 @rule("lastuse.product")
 def product(call: KernelCall) -> Iterator[Axis]:
+    """Tile by rows, by columns or whole panels, or along the summed dimension if there is no epilogue."""
     last = call.out.rank - 1
     for dim in range(last):
         yield call.axis(dim, input=dim, addend=dim)
@@ -24,6 +25,7 @@ def product(call: KernelCall) -> Iterator[Axis]:
 
 @rule("lastuse.convolve")
 def convolve(call: KernelCall) -> Iterator[Axis]:
+    """Tile by sample, by whole panels of output channels, or in space with a halo."""
     yield call.axis(0, input=0, addend=0)
     if call.type("weight").shape[1] >= prod(call["kernel"]) * call.type().shape[1]:  # it has no groups
         yield from _by_panels(call, 1)
@@ -39,6 +41,7 @@ def convolve(call: KernelCall) -> Iterator[Axis]:
 
 @rule(BLOCKWISE_ATTENTION)
 def blockwise_attention(call: KernelCall) -> Iterator[Axis]:
+    """Tile by queries."""
     yield call.axis(2, query=2, **call.broadcast(2, "attn_mask"))
 
 

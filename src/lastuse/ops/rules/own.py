@@ -15,6 +15,7 @@ from lastuse.ops.rules.table import KernelCall, rule
 
 @rule(f"{MOMENTS} {EXPONENTIALS} {EXTREME}")
 def summary(call: KernelCall) -> Iterator[Axis]:
+    """Tile along any dimension, merging the summaries if it is a reduced one."""
     reduced = call.dims("dim", call.type().rank)
     for dim in range(call.type().rank):
         if dim in reduced:
@@ -25,13 +26,14 @@ def summary(call: KernelCall) -> Iterator[Axis]:
 
 @rule("lastuse.total_weight")
 def total_weight(call: KernelCall) -> Iterator[Axis]:
+    """Tile by labels, and sum."""
     for dim in range(call.type("target").rank):
         yield call.axis(SUM, target=dim)
 
 
 @rule("lastuse.draw_bits")
 def draw_bits(call: KernelCall) -> Iterator[Axis]:
-    """Only along the outermost dimension do the tiles follow one another in the generator's stream."""
+    """Tile along the outermost dimension, where alone tiles follow one another in the generator's stream."""
     dim = next((dim for dim, size in enumerate(call.out.shape[:-1]) if size != 1), None)
     if dim is not None and draws_in_pieces():
         yield call.axis(dim)
@@ -39,13 +41,14 @@ def draw_bits(call: KernelCall) -> Iterator[Axis]:
 
 @rule("lastuse.unpack_bits")
 def unpack_bits(call: KernelCall) -> Iterator[Axis]:
+    """Tile along any dimension."""
     for dim in range(call.out.rank):
         yield call.axis(dim, self=dim)
 
 
 @rule("_grouped_mm")
 def grouped_mm(call: KernelCall) -> Iterator[Axis]:
-    """By tokens: the rows of a product with the experts' matrices, and what their gradient sums over."""
+    """Tile by tokens: the rows of a product with the experts' matrices, or what their gradient sums over."""
     left, right = call.type("self"), call.type("mat2")
     if call["offs"] is None or call["bias"] is not None or left.rank != 2:
         return
@@ -63,11 +66,13 @@ def _has_aligned_tokens(matrix: TensorType, dim: int) -> bool:
 
 @rule(ADD_GROUPED_PRODUCT)
 def add_grouped_product(call: KernelCall) -> Iterator[Axis]:
+    """Tile by tokens, each tile adding to the same total."""
     yield call.axis([], self=1, mat2=0)
 
 
 @rule(STREAMED_PRODUCT)
 def streamed_product(call: KernelCall) -> Iterator[Axis]:
+    """Tile by rows, by columns, or along the summed dimension if there is no bias."""
     last, depth = call.out.rank - 1, int(call["transposed"])
     for dim in range(last):
         yield call.axis(dim, input=dim)
@@ -78,10 +83,11 @@ def streamed_product(call: KernelCall) -> Iterator[Axis]:
 
 @rule(GROUPED_PRODUCT)
 def grouped_product(call: KernelCall) -> Iterator[Axis]:
+    """Tile by tokens."""
     yield call.axis(0, input=0)
 
 
 @rule("sym_size sym_numel")
 def count(call: KernelCall) -> Iterator[Axis]:
-    """Known to return a number, and so never its operand."""
+    """Give no axes. Having a rule says that the call never returns its operand."""
     return iter(())

@@ -16,6 +16,7 @@ _FEW_ROWS = 25  # left to choose, it does so if either side has more
 
 @rule("linear")
 def linear(call: KernelCall) -> Iterator[Axis]:
+    """Tile by rows, by output columns, or along the summed dimension if there is no bias."""
     last = call.out.rank - 1
     if call.type("weight").rank != 2:
         return
@@ -28,6 +29,7 @@ def linear(call: KernelCall) -> Iterator[Axis]:
 
 @rule("mm bmm matmul linalg_matmul _int_mm addmm.default _addmm_activation baddbmm.default mv addmv dot vdot")
 def product(call: KernelCall) -> Iterator[Axis]:
+    """Tile by batch, rows or columns, or along the summed dimension if there is no addend."""
     *addend, left, right = [name for name, value in call.given.items() if hasattr(value, "tensor")][:3]
     left_rank, right_rank, rank = call.type(left).rank, call.type(right).rank, call.out.rank
     rows, columns = left_rank > 1, right_rank > 1
@@ -49,6 +51,7 @@ def product(call: KernelCall) -> Iterator[Axis]:
 
 @rule("linalg_multi_dot")
 def chain(call: KernelCall) -> Iterator[Axis]:
+    """Tile by the rows of the first matrix, or by the columns of the last."""
     others = [None] * (len(call["tensors"]) - 1)
     if call.out.rank == 2:
         yield call.axis(0, tensors=[0, *others])
@@ -57,12 +60,14 @@ def chain(call: KernelCall) -> Iterator[Axis]:
 
 @rule("addr addbmm")
 def added_outer_products(call: KernelCall) -> Iterator[Axis]:
+    """Tile by rows or by columns."""
     yield call.axis(0, vec1=0, batch1=1, **call.broadcast(0, "self"))
     yield call.axis(1, vec2=0, batch2=2, **call.broadcast(1, "self"))
 
 
 @rule("_weight_int8pack_mm _weight_int4pack_mm_for_cpu")
 def quantised_product(call: KernelCall) -> Iterator[Axis]:
+    """Tile by rows, and by columns where each has its own scale."""
     yield call.axis(0, self=0)
     if "scales" in call.given:
         yield call.axis(1, mat2=0, scales=0)
@@ -70,7 +75,7 @@ def quantised_product(call: KernelCall) -> Iterator[Axis]:
 
 @rule("_trilinear")
 def trilinear(call: KernelCall) -> Iterator[Axis]:
-    """Each factor gets new dimensions, and their product is summed over some."""
+    """Tile along any dimension of the expanded factors, summing where the call sums."""
     rank = call.type("i1").rank + len(call["expand1"])
     own = {
         f"i{at}": call.other_dims(f"expand{at}", rank) if call[f"expand{at}"] else range(rank)
@@ -85,11 +90,13 @@ def trilinear(call: KernelCall) -> Iterator[Axis]:
 
 @rule("lastuse.add_product")
 def add_product(call: KernelCall) -> Iterator[Axis]:
+    """Tile along the summed dimension, each tile adding to the same total."""
     yield call.axis([], left=1, right=0)
 
 
 @rule("einsum")
 def einsum(call: KernelCall) -> Iterator[Axis]:
+    """Tile along any label that no term repeats, summing if the result lacks it."""
     inputs, arrow, output = call["equation"].replace(" ", "").partition("->")
     types = [var.tensor for var in call["tensors"]]
     terms = [labels(term, item.rank) or [] for term, item in zip(inputs.split(","), types, strict=True)]
@@ -107,7 +114,10 @@ def einsum(call: KernelCall) -> Iterator[Axis]:
 
 @rule("cdist _cdist_forward _euclidean_dist")
 def distances(call: KernelCall) -> Iterator[Axis]:
-    """With few rows torch changes its formula, so a tile of rows is told to use that of the whole."""
+    """Tile by batch, and by either side's rows where a tile can be told to use the whole's formula.
+
+    With few rows torch changes its formula.
+    """
     rank, rows = call.out.rank, call.out.shape[-2:]
     for dim in range(rank - 2):
         yield call.axis(dim, **call.broadcast(dim))
@@ -119,6 +129,7 @@ def distances(call: KernelCall) -> Iterator[Axis]:
 
 @rule("_cdist_backward")
 def distances_backward(call: KernelCall) -> Iterator[Axis]:
+    """Tile by batch, by the rows of `x1`, or by those of `x2` with a sum."""
     rank, gradient = call.type("cdist").rank, next(iter(call.given))  # its name depends on torch's version
     if call.out.rank == call.type("x1").rank == rank:
         for dim in range(rank - 2):
@@ -129,6 +140,7 @@ def distances_backward(call: KernelCall) -> Iterator[Axis]:
 
 @rule("cosine_similarity linalg_vecdot")
 def cosine_similarity(call: KernelCall) -> Iterator[Axis]:
+    """Tile along any dimension but the reduced one."""
     reduced = call["dim"] % (call.out.rank + 1)
     shape = (*call.out.shape[:reduced], 0, *call.out.shape[reduced:])
     for dim in range(call.out.rank):
@@ -140,6 +152,7 @@ def cosine_similarity(call: KernelCall) -> Iterator[Axis]:
     "lastuse.causal_attention"
 )
 def attention(call: KernelCall) -> Iterator[Axis]:
+    """Tile by batch and head, and by queries if there is no dropout and causality can be kept."""
     rank = call.out.rank
     if call.type("query").rank != rank:
         return
@@ -165,6 +178,7 @@ def _splits_causally(call: KernelCall) -> bool:
 
 @rule("_scaled_dot_product_flash_attention_for_cpu_backward lastuse.attention_backward")
 def attention_backward(call: KernelCall) -> Iterator[Axis]:
+    """Tile by batch and by head."""
     for dim in (0, 1):
         if call.type("key").shape[dim] != 1:
             yield call.axis(dim, **{**call.everywhere(dim), **call.broadcast(dim, "attn_mask")})

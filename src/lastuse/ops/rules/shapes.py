@@ -11,7 +11,7 @@ from lastuse.ops.rules.table import KernelCall, aligned_dim, rule
 
 @rule("reshape")
 def reshape(call: KernelCall) -> Iterator[Axis]:
-    """Two dimensions correspond if as many elements lie outside the one as outside the other."""
+    """Tile along two corresponding dimensions: those with equally many elements outside them."""
     before, after = call.type().shape, call.out.shape
     for source, size in enumerate(before):
         for target, other in enumerate(after):
@@ -21,18 +21,21 @@ def reshape(call: KernelCall) -> Iterator[Axis]:
 
 @rule("permute")
 def permute(call: KernelCall) -> Iterator[Axis]:
+    """Tile along any dimension."""
     for target, source in enumerate(call["dims"]):
         yield call.axis(target, self=source % call.out.rank)
 
 
 @rule("expand")
 def expand(call: KernelCall) -> Iterator[Axis]:
+    """Tile along any dimension. Along an expanded one, every tile reads the whole operand."""
     for dim in range(call.out.rank):
         yield call.axis(dim, **call.broadcast(dim))
 
 
 @rule("repeat")
 def repeat(call: KernelCall) -> Iterator[Axis]:
+    """Tile along a dimension that is not repeated, or that has size 1 in the operand."""
     for dim, count in enumerate(call["repeats"]):
         source = aligned_dim(call["self"], dim, call.out.shape)
         if source is None or count == 1:
@@ -41,6 +44,7 @@ def repeat(call: KernelCall) -> Iterator[Axis]:
 
 @rule("select unbind")
 def drop_dimension(call: KernelCall) -> Iterator[Axis]:
+    """Tile along any dimension that remains."""
     dropped = call["dim"] % call.type().rank
     for dim in range(call.out.rank):
         yield call.axis(dim, self=dim + (dim >= dropped))
@@ -48,6 +52,7 @@ def drop_dimension(call: KernelCall) -> Iterator[Axis]:
 
 @rule("stack select_backward")
 def add_dimension(call: KernelCall) -> Iterator[Axis]:
+    """Tile along any dimension but the new one."""
     added = call["dim"] % call.out.rank
     for dim in range(call.out.rank - 1):
         yield call.axis(dim + (dim >= added), **call.everywhere(dim))
@@ -55,13 +60,14 @@ def add_dimension(call: KernelCall) -> Iterator[Axis]:
 
 @rule("select_scatter")
 def replace_row(call: KernelCall) -> Iterator[Axis]:
+    """Tile along any dimension but the one that is selected from."""
     for place, dim in enumerate(call.other_dims("dim", call.out.rank)):
         yield call.axis(dim, self=dim, src=place)
 
 
 @rule("diagonal linalg_diagonal diagonal_backward diag_embed diagonal_scatter")
 def beside_diagonal(call: KernelCall) -> Iterator[Axis]:
-    """The diagonal is the last dimension of the smaller tensor."""
+    """Tile along the batch dimensions. The diagonal is the last dimension of the smaller tensor."""
     takes = call.out.rank < call.type().rank
     rank = max(call.out.rank, call.type().rank)
     for place, dim in enumerate(
@@ -75,7 +81,10 @@ def beside_diagonal(call: KernelCall) -> Iterator[Axis]:
 
 @rule("unfold unfold_backward")
 def frames(call: KernelCall) -> Iterator[Axis]:
-    """Framing is a window as a convolution's is, and its backward, an overlap-add, as a transposed one's."""
+    """Tile beside the framed dimension, or along it with a halo.
+
+    Framing is a window as a convolution's is. Its backward, an overlap-add, is like a transposed one's.
+    """
     rank, is_backward = min(call.out.rank, call.type().rank), "dim" in call.given
     along, size, step = call.dims("dim" if is_backward else "dimension", rank), call["size"], call["step"]
     for dim in range(rank):
@@ -90,19 +99,24 @@ def frames(call: KernelCall) -> Iterator[Axis]:
 
 @rule("lastuse.assign")
 def assign(call: KernelCall) -> Iterator[Axis]:
+    """Tile along any dimension that is not sliced."""
     for dim in sorted(set(range(call.out.rank)) - {dim for dim, *_ in call["slices"]}):
         yield call.axis(dim, self=dim, **call.broadcast(dim, "src"))
 
 
 @rule("view_as_real view_as_complex")
 def beside_parts(call: KernelCall) -> Iterator[Axis]:
+    """Tile along any dimension but that of the real and imaginary parts."""
     for dim in range(min(call.out.rank, call.type().rank)):
         yield call.axis(dim, self=dim)
 
 
 @rule("pad constant_pad_nd")
 def pad(call: KernelCall) -> Iterator[Axis]:
-    """A constant padding may be negative, and so trim."""
+    """Tile along a dimension that is not padded, or along a padded one with a halo.
+
+    Constant padding may trim.
+    """
     amounts, is_constant = call["pad"], call["mode"] in (None, "constant")
     for dim in range(call.out.rank):
         place = 2 * (call.out.rank - 1 - dim)
@@ -117,11 +131,12 @@ def pad(call: KernelCall) -> Iterator[Axis]:
 
 @rule("zeros ones full empty.memory_format new_empty new_zeros new_ones new_full lastuse.empty lastuse.zeros")
 def filled(call: KernelCall) -> Iterator[Axis]:
+    """Tile along any dimension."""
     for dim in range(call.out.rank):
         yield call.axis(dim)
 
 
 @rule("arange scalar_tensor")
 def untiled(call: KernelCall) -> Iterator[Axis]:
-    """Known to return a new tensor, and too small to tile."""
+    """Give no axes, as the result is small. Having a rule says that it is a new tensor."""
     return iter(())

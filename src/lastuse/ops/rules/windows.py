@@ -35,6 +35,7 @@ def _convolution_window(call: KernelCall, place: int, transposed: bool) -> Windo
 
 @rule("convolution conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
 def convolution(call: KernelCall) -> Iterator[Axis]:
+    """Tile by sample, by channels or whole groups, or in space with a halo."""
     rank = call.out.rank
     if call.type("weight").rank != rank:
         return
@@ -52,6 +53,7 @@ def convolution(call: KernelCall) -> Iterator[Axis]:
 
 @rule("convolution_backward")
 def convolution_backward(call: KernelCall) -> Iterator[Axis]:
+    """Tile by sample, by channels or whole groups, and in space if only the weight's is wanted."""
     yield call.axis([0, SUM, SUM], grad_output=0, input=0)
     transposed = call["transposed"]
     if call["groups"] == 1:
@@ -86,18 +88,21 @@ def _spatial_rank(call: KernelCall) -> int:
     """
 )
 def by_plane(call: KernelCall) -> Iterator[Axis]:
+    """Tile by sample and by channel."""
     for dim in range(call.out.rank - _spatial_rank(call)):
         yield call.axis(dim, **call.everywhere(dim))
 
 
 @rule("fractional_max_pool2d fractional_max_pool3d")
 def fractional_pooling(call: KernelCall) -> Iterator[Axis]:
+    """Tile by sample and by channel, if each plane has its own random numbers."""
     if call.type("random_samples").shape[:2] == call.out.shape[: -_spatial_rank(call)]:
         yield from by_plane(call)
 
 
 @rule("max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d")
 def pooling(call: KernelCall) -> Iterator[Axis]:
+    """Tile by sample, by channel, or in space with a halo."""
     yield from by_plane(call)
     first = call.out.rank - _spatial_rank(call)
     for place in range(_spatial_rank(call)):
@@ -117,7 +122,10 @@ _RESAMPLINGS = """
 
 @rule(_RESAMPLINGS)
 def resampling(call: KernelCall) -> Iterator[Axis]:
-    """A tile's input is cut too only at a power of two, where positions are exact from any start."""
+    """Tile by sample, by channel, or by output rows.
+
+    The input is cut too only when the scale is a power of two, where positions are exact from any start.
+    """
     yield from by_plane(call)
     reach = 0 if "nearest" in call.op.name else 2 if "cubic" in call.op.name else 1
     for dim in range(2, call.out.rank) if call.op.name.endswith(".vec") and not call["align_corners"] else ():
@@ -131,13 +139,14 @@ def resampling(call: KernelCall) -> Iterator[Axis]:
 
 @rule(" ".join(f"{name}_backward" for name in _RESAMPLINGS.split()))
 def resampling_backward(call: KernelCall) -> Iterator[Axis]:
+    """Tile by sample, by channel, or by the output's rows with a sum."""
     yield from by_plane(call)
     for dim in _resampled_dims(call, call.out, call.type()):
         yield call.axis(SUM, grad_output=dim)
 
 
 def _resampled_dims(call: KernelCall, before: TensorType, after: TensorType) -> list[int]:
-    """Those along which `ops.resample` makes some rows of the output from the whole input.
+    """List the dimensions along which `ops.resample` can make some output rows from the whole input.
 
     Where a size stays or doubles although its scale says otherwise, torch's kernels differ.
     """
@@ -150,19 +159,21 @@ def _resampled_dims(call: KernelCall, before: TensorType, after: TensorType) -> 
 
 @rule(f"{RESAMPLE} {RESAMPLE_BACKWARD}")
 def resampled_rows(call: KernelCall) -> Iterator[Axis]:
+    """Tile by sample and by channel."""
     for dim in (0, 1):
         yield call.axis(dim, **call.everywhere(dim))
 
 
 @rule("pixel_shuffle pixel_unshuffle")
 def shuffle(call: KernelCall) -> Iterator[Axis]:
+    """Tile along any dimension, with proportional parts of the operand and the result."""
     for dim in range(call.out.rank):
         yield call.axis(dim, self=dim)
 
 
 @rule("im2col col2im")
 def patches(call: KernelCall) -> Iterator[Axis]:
-    """By sample, by channel, and along a signal, whose patches form a single row or column."""
+    """Tile by sample, by channel, and along a signal, whose patches form a single row or column."""
     is_folding = call.out.rank > call.type().rank
     image, columns = (call.out, call.type()) if is_folding else (call.type(), call.out)
     for dim in range(image.rank - 2):
@@ -183,6 +194,7 @@ def patches(call: KernelCall) -> Iterator[Axis]:
 
 @rule("reflection_pad1d replication_pad1d")
 def signal_padding(call: KernelCall) -> Iterator[Axis]:
+    """Tile by sample, by channel, or along the signal with a halo."""
     yield from by_plane(call)
     if all(isinstance(end, int) and end >= 0 for end in call["padding"]):
         yield call.axis(call.out.rank - 1, Window(1, 1, *call["padding"]), self=call.out.rank - 1)
@@ -190,17 +202,20 @@ def signal_padding(call: KernelCall) -> Iterator[Axis]:
 
 @rule("channel_shuffle")
 def beside_channels(call: KernelCall) -> Iterator[Axis]:
+    """Tile along any dimension but the channels."""
     for dim in (0, *range(2, call.out.rank)):
         yield call.axis(dim, self=dim)
 
 
 @rule("affine_grid_generator")
 def affine_grid(call: KernelCall) -> Iterator[Axis]:
+    """Tile by sample."""
     yield call.axis(0, theta=0)
 
 
 @rule("grid_sampler grid_sampler_2d grid_sampler_3d")
 def grid_sampling(call: KernelCall) -> Iterator[Axis]:
+    """Tile by sample, by channel, or by the grid's positions."""
     yield call.axis(0, input=0, grid=0)
     yield call.axis(1, input=1)
     for dim in range(2, call.out.rank):
@@ -209,6 +224,7 @@ def grid_sampling(call: KernelCall) -> Iterator[Axis]:
 
 @rule("grid_sampler_2d_backward grid_sampler_3d_backward")
 def grid_sampling_backward(call: KernelCall) -> Iterator[Axis]:
+    """Tile by sample, by channel or by the grid's positions, summing the gradient that is shared."""
     yield call.axis(0, **call.everywhere(0))
     yield call.axis([1, SUM], grad_output=1, input=1)
     for dim in range(2, call.type().rank):
@@ -216,7 +232,7 @@ def grid_sampling_backward(call: KernelCall) -> Iterator[Axis]:
 
 
 def scales_of(op: Op) -> tuple[float | None, ...]:
-    """Those of a call of an `upsample_*` operator, for each spatial dimension."""
+    """Return the scale of an `upsample_*` call for each spatial dimension, or None where it has none."""
     given = arguments(op)
     listed = tuple(value for name, value in given.items() if name.startswith("scales"))
     return listed or given["scale_factors"] or (None,) * (op.result.tensor.rank - 2)
