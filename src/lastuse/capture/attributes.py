@@ -16,8 +16,9 @@ from typing import Any, TypeAlias
 
 from torch import nn
 
-from lastuse.capture.containers import assigned, namespace_of
+from lastuse.capture.containers import namespace_of
 from lastuse.internals import REGISTRIES
+from lastuse.support.patching import patched
 
 Key: TypeAlias = tuple[int, str]  # the `id` of an object or of its namespace, and a name
 _ABSENT = object()
@@ -47,7 +48,7 @@ class Attributes:
     def lending(self, classes: Iterable[type]) -> Iterator[None]:
         try:
             with self._loans:
-                self._loans.enter_context(assigned(nn.Module, "register_buffer", self._registering()))
+                self._loans.enter_context(patched(nn.Module, "register_buffer", self._registering()))
                 for cls in classes:
                     self.lend(cls)
                 yield
@@ -68,10 +69,10 @@ class Attributes:
         if "__getattribute__" in vars(cls):
             return False
         try:
-            self._loans.enter_context(assigned(cls, "__getattribute__", self._look_up_for(cls)))
+            self._loans.enter_context(patched(cls, "__getattribute__", self._look_up_for(cls)))
         except TypeError:  # its metaclass is native, as pybind11's is
             return False
-        self._loans.enter_context(assigned(cls, "__setattr__", self._assign_for(cls)))
+        self._loans.enter_context(patched(cls, "__setattr__", self._assign_for(cls)))
         self.classes.append(cls)
         return True
 

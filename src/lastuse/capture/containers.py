@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from types import CellType, MemberDescriptorType
@@ -16,7 +16,6 @@ Entries: TypeAlias = dict[Any, Any]
 _Answer = TypeVar("_Answer")
 COLLECTIONS = (dict, list, set, deque)
 BARE_COLLECTIONS = frozenset({*COLLECTIONS, OrderedDict})  # exactly these classes; a module has a dozen
-_MISSING = object()
 
 
 @dataclass(frozen=True, eq=False)
@@ -189,21 +188,6 @@ def restore(container: Container, saved: Entries, keys: Sequence[Any]) -> None:
     for key in keys:
         if key in saved:
             put(container, key, saved[key])
-
-
-@contextmanager
-def assigned(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Give a class or a Python module an attribute for a while, past any metaclass."""
-    base: Any = type if isinstance(owner, type) else object
-    before = vars(owner).get(name, _MISSING)
-    base.__setattr__(owner, name, value)
-    try:
-        yield
-    finally:
-        if before is _MISSING:
-            base.__delattr__(owner, name)
-        else:
-            base.__setattr__(owner, name, before)
 
 
 def _base(mapping: dict[Any, Any]) -> Any:

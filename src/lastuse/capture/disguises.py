@@ -14,10 +14,11 @@ from typing import Any
 import sympy
 import torch
 
-from lastuse.capture.containers import Transparent, assigned
+from lastuse.capture.containers import Transparent
 from lastuse.capture.ranges import Range
 from lastuse.capture.sources import is_models
 from lastuse.capture.stand_ins import StandIn, UnknownText
+from lastuse.support.patching import patched
 
 _NUMBERS: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
@@ -72,20 +73,6 @@ def _call_at(file: str, line: int) -> CodeType:
 
 
 @contextmanager
-def disguising(name: str, disguise: Any, namespace: dict[str, Any]) -> Iterator[None]:
-    """Put a stand-in for a builtin among the globals of a module, unless that has its own."""
-    if name in namespace:
-        yield
-        return
-    namespace[name] = disguise
-    try:
-        yield
-    finally:
-        if namespace.get(name) is disguise:
-            del namespace[name]
-
-
-@contextmanager
 def numbers_as_numbers() -> Iterator[None]:
     """A comparison gives a `bool`. What no symbol can do, such as give its text, fixes its value."""
     methods: list[tuple[type, str, Callable[..., Any]]] = []
@@ -98,7 +85,7 @@ def numbers_as_numbers() -> Iterator[None]:
         methods.append((torch.SymFloat, name, _multiplying(getattr(torch.SymFloat, name))))
     with ExitStack() as stack:
         for method in methods:
-            stack.enter_context(assigned(*method))
+            stack.enter_context(patched(*method))
         stack.callback(setattr, _local, "is_capturing", getattr(_local, "is_capturing", False))
         _local.is_capturing = True
         yield

@@ -24,7 +24,7 @@ from torch import nn
 
 from lastuse.capture.attributes import Attributes, Key
 from lastuse.capture.containers import namespace_of
-from lastuse.capture.disguises import DISGUISED_BUILTINS, LookUp, disguising
+from lastuse.capture.disguises import DISGUISED_BUILTINS, LookUp
 from lastuse.capture.links import is_carrier, mentions
 from lastuse.capture.locks import LOCK_METHODS, HeldLocks
 from lastuse.capture.lru_caches import LruCache
@@ -52,6 +52,7 @@ from lastuse.capture.writes import (
     withdraw_warning,
 )
 from lastuse.errors import CaptureError
+from lastuse.support.patching import shadowed_builtin
 from lastuse.support.user_code import Origin, namespace_origin, origin_of
 
 # What these do has no bearing on a result, whatever code they call.
@@ -321,7 +322,7 @@ class Listener:
 
     def _disguise_builtins(self, namespace: dict[str, Any]) -> None:
         for name, disguise in self._disguises(namespace).items():
-            self._loans.enter_context(disguising(name, disguise, namespace))
+            self._loans.enter_context(shadowed_builtin(namespace, name, disguise))
 
     def _disguises(self, namespace: dict[str, Any]) -> dict[str, Any]:
         """The builtins that are replaced in a module. The user's code is heard looking up computed names."""

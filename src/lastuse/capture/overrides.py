@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from lastuse.capture.containers import assigned
 from lastuse.capture.functions import Functions
 from lastuse.capture.pause import is_paused
 from lastuse.internals import CUSTOM_FUNCTION_APPLY, RUN_BACKWARD, dynamo_callback
+from lastuse.support.patching import patched
 
 
 @contextmanager
@@ -25,7 +25,7 @@ def overridden(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterat
             return replacement(original, *args, **kwargs)
         return original(*args, **kwargs)
 
-    with assigned(owner, name, call):
+    with patched(owner, name, call):
         try:
             yield
         finally:
@@ -46,7 +46,7 @@ def through_autograd(functions: Functions) -> Iterator[None]:
         with functions:
             return original(*args, **kwargs)
 
-    with assigned(owner, name, classmethod(apply)), overridden(*RUN_BACKWARD, run_backward):
+    with patched(owner, name, classmethod(apply)), overridden(*RUN_BACKWARD, run_backward):
         yield
 
 

@@ -24,11 +24,12 @@ from torch import nn
 from lastuse.capture.capture import LOCK, Target, is_capturing
 from lastuse.capture.containers import Transparent
 from lastuse.capture.survey import Survey
+from lastuse.compiled.copies import hide_from_shallow_copies
 from lastuse.compiled.parts import EagerParts, Failures, NotCaptured, refuse_communication
 from lastuse.differentiable.call import call_with_gradients, prepare_with_gradients
 from lastuse.differentiable.rerun import is_rerunning
 from lastuse.errors import CheckFailed, UsageError
-from lastuse.internals import SUBMODULES, is_in_checkpoint, is_observed, submodules_of
+from lastuse.internals import is_in_checkpoint, is_observed
 from lastuse.jit.dispatcher import Dispatcher
 from lastuse.jit.dropped import Trainable
 from lastuse.jit.executable import StatsRecorder
@@ -356,7 +357,7 @@ class PlannedForward(PlannedCall):
         return type(self)(self.model, self.group, self.keep)
 
     def install(self) -> None:
-        _keep_out_of_shallow_copies()
+        hide_from_shallow_copies()
         found = vars(self.model).get("forward")
         self.covered = found if isinstance(found, PlannedForward) and found is not self else None
         method = self.__wrapped__  # the class has these names too, so `__getattr__` is not asked for them
@@ -467,24 +468,6 @@ class Forwards:
         if not self.group.applied and not self.group.users:
             for forward in self:
                 forward.remove()
-
-
-@functools.cache
-def _keep_out_of_shallow_copies() -> None:
-    """From now on `copy.copy` of a module leaves out its stand-in, which would run the original."""
-    set_state = nn.Module.__setstate__
-
-    @functools.wraps(set_state)
-    def set_own_state(module: nn.Module, state: dict[str, Any]) -> None:
-        set_state(module, state)
-        found = state.get("forward")
-        owner = vars(found).get("model", module) if type(found) in (PlannedForward, _PlannedPart) else module
-        if owner is not module and vars(owner).get(SUBMODULES) is submodules_of(module):
-            del vars(module)["forward"]
-            if (original := state["forward"].original) is not None:
-                vars(module)["forward"] = original
-
-    nn.Module.__setstate__ = set_own_state  # type: ignore[method-assign]
 
 
 def _own_forward(module: nn.Module) -> Any:

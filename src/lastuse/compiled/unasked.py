@@ -12,7 +12,9 @@ from weakref import WeakSet
 import torch
 from torch import nn
 
+from lastuse.compiled.copies import hide_from_pickles
 from lastuse.internals import is_observed
+from lastuse.support.patching import patch_for_good
 
 _seen: WeakSet[nn.Module] = WeakSet()  # those that have been planned, or that never will be
 _called_once: WeakSet[nn.Module] = WeakSet()
@@ -43,28 +45,8 @@ def plan_called_modules() -> None:
         finally:
             calls.is_inside_module = False
 
-    nn.Module.__call__ = planning_call  # type: ignore[method-assign]
-    _hide_from_copies()
-
-
-def _hide_from_copies() -> None:
-    """A shallow copy of a module would otherwise get its stand-in, and so run the original."""
-    get_state = nn.Module.__getstate__
-
-    @functools.wraps(get_state)
-    def state_as_written(module: nn.Module) -> Any:
-        state = get_state(module)
-        if "forward" in state:
-            from lastuse.compiled.forwards import PlannedForward
-
-            found = state["forward"]
-            if isinstance(found, PlannedForward) and found.model is module and found.group.settings.unasked:
-                del state["forward"]
-                if found.original is not None:
-                    state["forward"] = found.original
-        return state
-
-    nn.Module.__getstate__ = state_as_written  # type: ignore[method-assign]
+    patch_for_good(nn.Module, "__call__", planning_call)
+    hide_from_pickles()
 
 
 def _is_hashable(module: nn.Module) -> bool:

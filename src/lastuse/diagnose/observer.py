@@ -7,9 +7,8 @@ and a dispatch mode would switch off `torch.compile`.
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -22,8 +21,7 @@ from lastuse.internals import (
     pop_function_mode,
     push_function_mode,
 )
-
-_MISSING = object()
+from lastuse.support.patching import patched
 
 
 class Observer(TorchFunctionMode):
@@ -53,41 +51,6 @@ class Observer(TorchFunctionMode):
             push_function_mode(mode)
 
 
-class Patch:
-    """Replacements for attributes of classes, in force while any thread is inside `applied`."""
-
-    def __init__(self, replacements: dict[tuple[type, str], object]) -> None:
-        self._replacements = replacements
-        self._originals: dict[tuple[type, str], object] = {}
-        self._users = 0
-        self._lock = threading.Lock()
-
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        self._count(1)
-        try:
-            yield
-        finally:
-            self._count(-1)
-
-    def _count(self, change: int) -> None:
-        with self._lock:
-            if self._users == 0:
-                self._originals = {key: vars(key[0]).get(key[1], _MISSING) for key in self._replacements}
-                self._assign(self._replacements)
-            self._users += change
-            if self._users == 0:
-                self._assign(self._originals)
-
-    @staticmethod
-    def _assign(values: dict[tuple[type, str], object]) -> None:
-        for (owner, name), value in values.items():
-            if value is _MISSING:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, value)
-
-
 def _call_as_one_function(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Call the module with the observers off the stack, and show them the call as a whole."""
     modes = [] if torch.compiler.is_compiling() or module.training else function_modes()
@@ -102,11 +65,13 @@ def _call_as_one_function(module: torch.nn.Module, /, *args: Any, **kwargs: Any)
 
 # In `eval()` these modules leave their fused kernels under any torch function mode, and give other results.
 _FUSED_MODULES = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer, torch.nn.TransformerEncoder)
-_KEEP_FUSED_KERNELS = Patch({(kind, "__call__"): _call_as_one_function for kind in _FUSED_MODULES})
 
 
 @contextmanager
 def observing(observer: Observer) -> Iterator[None]:
     """Show each call of a torch function in the block to `observer`."""
-    with _KEEP_FUSED_KERNELS.applied(), observer:
-        yield
+    with ExitStack() as patches:
+        for kind in _FUSED_MODULES:
+            patches.enter_context(patched(kind, "__call__", _call_as_one_function))
+        with observer:
+            yield

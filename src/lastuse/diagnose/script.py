@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 
 from lastuse.errors import UsageError
+from lastuse.support.patching import patched
 
 
 class Script:
@@ -34,13 +35,14 @@ class Script:
         """Make the script `__main__` for a block. Its variables live on after `run`."""
         main = ModuleType("__main__")
         main.__file__ = self._code.co_filename
-        before = sys.modules["__main__"], sys.argv, sys.path[:]
-        sys.modules["__main__"], sys.argv = main, [str(self.path), *self._arguments]
+        before = sys.modules["__main__"], sys.path[:]
+        sys.modules["__main__"] = main
         sys.path.insert(0, str(self.path.resolve().parent))
         try:
-            yield
+            with patched(sys, "argv", [str(self.path), *self._arguments]):
+                yield
         finally:
-            sys.modules["__main__"], sys.argv, sys.path[:] = before
+            sys.modules["__main__"], sys.path[:] = before
 
     def run(self) -> None:
         try:

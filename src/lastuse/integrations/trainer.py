@@ -6,8 +6,7 @@ accumulation, scaling, clipping, schedules, checkpoints and other processes are 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -24,6 +23,7 @@ from lastuse.jit.settings import Settings
 from lastuse.memory.access import is_in_scratch
 from lastuse.memory.gradients import clip_gradients
 from lastuse.plan.plan import Plan
+from lastuse.support.patching import patched
 from lastuse.training.optimizers import innermost
 from lastuse.updates.hooks import slice_steps
 from lastuse.updates.updater import Updater
@@ -73,7 +73,7 @@ class Trainer(transformers.Trainer):
             self._lastuse_optimizer = optimizer
             slice_steps(Updater(optimizer, self._lastuse_settings.budget))
         method = loss if model is self.model else self.compute_loss
-        with loss.forwards.installed(), _overridden(self, "compute_loss", method):
+        with loss.forwards.installed(), patched(self, "compute_loss", method):
             return type(self).training_step(self, model, *args, **kwargs)
 
     def _clip_within_limit(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Any:
@@ -116,8 +116,8 @@ class Trainer(transformers.Trainer):
         if type(self).prediction_step is not Trainer.prediction_step or self.args.world_size > 1:
             return super().evaluation_loop(*args, **kwargs)
         with (
-            _overridden(self, "_lastuse_preprocess", self.preprocess_logits_for_metrics),
-            _overridden(self, "preprocess_logits_for_metrics", None),
+            patched(self, "_lastuse_preprocess", self.preprocess_logits_for_metrics),
+            patched(self, "preprocess_logits_for_metrics", None),
         ):
             return super().evaluation_loop(*args, **kwargs)
 
@@ -183,16 +183,3 @@ def _check(trainer: Trainer) -> None:
             raise UsageError(
                 f"lastuse's Trainer does not support {name}; turn it off, or use transformers' own"
             )
-
-
-@contextmanager
-def _overridden(owner: Any, name: str, value: Any) -> Iterator[None]:
-    attributes = vars(owner)
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        attributes.update(before)
-        if not before:
-            del attributes[name]

@@ -23,6 +23,7 @@ from lastuse.internals import NATIVE_FILE_WRITERS, never_compiled
 from lastuse.memory import direct, scratch_files
 from lastuse.memory.files import File
 from lastuse.memory.mappings import can_map
+from lastuse.support.patching import patch_for_good
 from lastuse.support.units import format_bytes
 
 _COPIED_BYTES = 2 << 20
@@ -50,7 +51,7 @@ def protect(file: File) -> None:
 def _watch_writers() -> None:
     sys.addaudithook(_on_audit_event)
     for owner, name in NATIVE_FILE_WRITERS:
-        setattr(owner, name, _announcing(getattr(owner, name)))
+        patch_for_good(owner, name, _announcing(getattr(owner, name)))
 
 
 @never_compiled

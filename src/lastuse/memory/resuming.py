@@ -12,6 +12,7 @@ from torch import Tensor, nn, optim
 from lastuse.memory import offloading, scratch, spilling
 from lastuse.memory.ledger import Ledger, ledger_of
 from lastuse.memory.tensor import StoredTensor
+from lastuse.support.patching import patch_for_good
 
 _PLANS_SHARE = 4  # loaded state leaves one part in this many of the limit free, for the plans to come
 
@@ -34,7 +35,7 @@ def bound_loaded_state(impose_limits: Callable[[Ledger], None]) -> None:
         with self.register_load_state_dict_pre_hook(partial(_within_limits, impose_limits)):  # the last one
             original(self, state_dict)
 
-    optim.Optimizer.load_state_dict = load_state_dict  # type: ignore[method-assign]
+    patch_for_good(optim.Optimizer, "load_state_dict", load_state_dict)
 
 
 def _within_limits(

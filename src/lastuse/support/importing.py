@@ -8,6 +8,8 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
+from lastuse.support.patching import patch_for_good
+
 
 def after_import(name: str, action: Callable[[], None]) -> None:
     """Run `action` once the package `name` has been imported, which may be now."""
@@ -34,5 +36,5 @@ class _Watcher:
             sys.meta_path.remove(self)
             self._action()
 
-        spec.loader.exec_module = load_then_act  # type: ignore[method-assign]
+        patch_for_good(spec.loader, "exec_module", load_then_act)
         return spec

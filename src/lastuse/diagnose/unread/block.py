@@ -9,7 +9,7 @@ from pathlib import Path
 from lastuse.diagnose.observer import observing
 from lastuse.diagnose.unread.allow import Allow, from_argument, from_project
 from lastuse.diagnose.unread.evidence import Evidence
-from lastuse.diagnose.unread.functions import AROUND_FUNCTIONS
+from lastuse.diagnose.unread.functions import around_functions
 from lastuse.diagnose.unread.recorder import Recorder
 from lastuse.diagnose.unread.report import AuditReport
 from lastuse.errors import UnusedInputError
@@ -45,7 +45,7 @@ def gathering(evidence: Evidence) -> Iterator[None]:
     if outer is not None:
         outer.paused = True
     try:
-        with AROUND_FUNCTIONS.applied(), observing(recorder):
+        with around_functions(), observing(recorder):
             yield
     finally:
         if outer is not None:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction
 
-from lastuse.diagnose.observer import Patch
 from lastuse.diagnose.unread.recorder import GENERATED_PREFIX, METADATA_KEY, Recorder
 from lastuse.internals import CUSTOM_FUNCTION_APPLY, is_tracing, never_compiled
+from lastuse.support.patching import patched
 
 _OWNER, _NAME = CUSTOM_FUNCTION_APPLY
 
@@ -58,13 +59,18 @@ def _metadata(ctx: Any) -> dict[str, Any]:
         return {}
 
 
-AROUND_FUNCTIONS = Patch(
-    {
-        CUSTOM_FUNCTION_APPLY: classmethod(_apply),
-        **{
-            (BackwardCFunction, name): _around_backward(getattr(BackwardCFunction, name))
-            for name in ("apply", "apply_boxed")
-            if hasattr(BackwardCFunction, name)
-        },
-    }
-)
+_BACKWARDS = {
+    name: _around_backward(getattr(BackwardCFunction, name))
+    for name in ("apply", "apply_boxed")
+    if hasattr(BackwardCFunction, name)
+}
+
+
+@contextmanager
+def around_functions() -> Iterator[None]:
+    """Show the audit each forward and backward of a custom function inside the block."""
+    with ExitStack() as patches:
+        patches.enter_context(patched(_OWNER, _NAME, classmethod(_apply)))
+        for name, backward in _BACKWARDS.items():
+            patches.enter_context(patched(BackwardCFunction, name, backward))
+        yield
