@@ -8,7 +8,7 @@ from checks import assert_same_gradients
 from torch import nn
 
 import lastuse
-from lastuse.differentiable.changes import Fingerprint, _sum_of_words
+from lastuse.jit.changes import Fingerprint, _sums_both_ways, _words
 from lastuse.memory import spilling
 from lastuse.memory.access import is_in_scratch
 
@@ -76,11 +76,11 @@ def test_a_tensor_is_compared_wherever_it_lives():
     spilling.spill(spilling.movable([weight]))
     in_a_file = Fingerprint(weight)
     assert is_in_scratch(weight)
-    assert in_memory.matches(weight)
-    assert in_a_file.matches(weight)
+    assert in_memory.compare(weight)
+    assert in_a_file.compare(weight)
     weight.data[2900, 7] += 1
-    assert not in_memory.matches(weight)
-    assert not in_a_file.matches(weight)
+    assert not in_memory.compare(weight)
+    assert not in_a_file.compare(weight)
 
 
 def test_a_weight_in_a_checkpoint_is_compared_once_it_has_left_it(tmp_path):
@@ -88,12 +88,12 @@ def test_a_weight_in_a_checkpoint_is_compared_once_it_has_left_it(tmp_path):
     torch.save(model.state_dict(), tmp_path / "weights.pt")
     lastuse.map_weights(model, tmp_path / "weights.pt")
     fingerprint = Fingerprint(model.weight)
-    assert fingerprint.matches(model.weight)
+    assert fingerprint.compare(model.weight)
     assert not model.weight.is_loaded
     model.weight.load()
-    assert fingerprint.matches(model.weight)
+    assert fingerprint.compare(model.weight)
     model.weight.data[299, 7] += 1
-    assert not fingerprint.matches(model.weight)
+    assert not fingerprint.compare(model.weight)
 
 
 def test_only_a_views_own_elements_count():
@@ -101,12 +101,26 @@ def test_only_a_views_own_elements_count():
     view = table[:, :50].t().expand(3, -1, -1)
     fingerprint = Fingerprint(view)
     table[:, 50:] = 0
-    assert fingerprint.matches(view)
+    assert fingerprint.compare(view)
     table[599, 49] += 1
-    assert not fingerprint.matches(view)
+    assert not fingerprint.compare(view)
 
 
 def test_the_checksum_for_a_gpu_does_not_depend_on_where_the_elements_lie():
     values = torch.randn(101).bfloat16()
     shifted = torch.cat([values[:1], values])[1:]
-    assert _sum_of_words(shifted) == _sum_of_words(values) != _sum_of_words(values * 2)
+    assert _words(shifted).sum() == _words(values).sum() != _words(values * 2).sum()
+
+
+@pytest.mark.parametrize("rows", [4, 1024])
+@pytest.mark.parametrize("write", ["exchange", "negate"])
+def test_an_ordered_checksum_sees_what_a_sum_misses(rows, write):
+    """The rows that change places are as far apart as the sums' own rows are long."""
+    weight = torch.randn(rows, 64, dtype=torch.float64)
+    on_cpu, for_gpu = Fingerprint(weight, ordered=True), _sums_both_ways(weight).clone()
+    assert on_cpu.compare(weight) and torch.equal(_sums_both_ways(weight), for_gpu)
+    if write == "exchange":
+        weight[[0, 509 % rows]] = weight[[509 % rows, 0]]
+    else:
+        weight.neg_()
+    assert not on_cpu.compare(weight) and not torch.equal(_sums_both_ways(weight), for_gpu)

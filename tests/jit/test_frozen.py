@@ -44,6 +44,7 @@ WRITES = {
     "last element": lambda model, array: model[3].weight.data[-1, -1].add_(1),
     "an older NumPy view": lambda model, array: array.__setitem__((80, 7), array[80, 7] + 1),
     "rows exchanged": lambda model, array: array.__setitem__([70, 90], array[[90, 70]]),
+    "signs flipped": lambda model, array: model[3].weight.data.neg_(),
     "channels exchanged": lambda model, array: model[0].weight.data.copy_(model[0].weight.flip(1)),
 }
 

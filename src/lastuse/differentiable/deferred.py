@@ -18,12 +18,12 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from lastuse.differentiable.changes import Lent
 from lastuse.differentiable.recipes import Recipe
 from lastuse.errors import UsageError
 from lastuse.internals import NO_TORCH_FUNCTION, make_wrapper_subclass, no_autocast, pytree
 from lastuse.ir.operators import View
 from lastuse.ir.sizes import Sizes
+from lastuse.jit.changes import WriteWatch
 from lastuse.memory.access import snapshot
 
 _aten = torch.ops.aten
@@ -31,38 +31,48 @@ _lock = threading.RLock()
 _unread: weakref.WeakSet[Ingredients] = weakref.WeakSet()
 
 
-class Ingredients:
-    """The values of a recipe's inputs at one call. The caller could change those that are `lent`."""
+class _Borrowed:
+    """A tensor of the caller's that a deferred result reads, with the watch that notices a write to it."""
 
-    def __init__(self, recipe: Recipe, sizes: Sizes, values: Sequence[Any], lent: Iterable[int]) -> None:
+    def __init__(self, owner: Tensor, name: str) -> None:
+        self.owner, self.tensor, self.name = owner, owner.detach(), name
+        self.is_unchanged = WriteWatch([self.tensor]).is_unchanged
+
+
+class Ingredients:
+    """The values of a recipe's inputs at one call. The caller could change those that are `borrowed`."""
+
+    def __init__(self, recipe: Recipe, sizes: Sizes, values: Sequence[Any], borrowed: Iterable[int]) -> None:
         self._recipe, self._sizes, self._values = recipe, sizes, list(values)
         self.view = View.of(recipe.result.tensor, sizes)
-        self._lent = {at: Lent(values[at], recipe.inputs[at].name) for at in lent}
-        if self._lent:
+        self._borrowed = {at: _Borrowed(values[at], recipe.inputs[at].name) for at in borrowed}
+        if self._borrowed:
             with _lock:
                 _watch_optimizers()
                 _unread.add(self)
 
     def changing_bytes(self) -> int:
-        """Of the lent tensors that training is about to change."""
-        return sum(lent.owner.nbytes for lent in self._lent.values() if lent.owner.requires_grad)
+        """Of the borrowed tensors that training is about to change."""
+        return sum(
+            borrowed.owner.nbytes for borrowed in self._borrowed.values() if borrowed.owner.requires_grad
+        )
 
     def copy(self, is_changing: Callable[[Tensor], bool]) -> None:
-        """Stop depending on the lent tensors that are about to change."""
+        """Stop depending on the borrowed tensors that are about to change."""
         with _lock:
-            for at, lent in list(self._lent.items()):
-                if is_changing(lent.owner) and lent.is_unchanged():
-                    self._values[at] = snapshot(self._lent.pop(at).tensor)
+            for at, borrowed in list(self._borrowed.items()):
+                if is_changing(borrowed.owner) and borrowed.is_unchanged():
+                    self._values[at] = snapshot(self._borrowed.pop(at).tensor)
 
     def make(self) -> Tensor:
         values = list(self._values)
-        for at, lent in self._lent.items():
-            if not lent.is_unchanged():
+        for at, borrowed in self._borrowed.items():
+            if not borrowed.is_unchanged():
                 raise UsageError(
-                    f"this result is made only when it is read, and {lent.name} has been changed since the "
+                    f"this result is made only when it is read, and {borrowed.name} has been changed since the "
                     "call; read it before that change, or clone() it"
                 )
-            values[at] = lent.tensor
+            values[at] = borrowed.tensor
         with torch.no_grad(), no_autocast():
             (made,) = self._recipe.runner([*map(self._sizes.get, self._recipe.symbols), *values], [0])
         result: Tensor = made.detach()

@@ -9,7 +9,7 @@ from a *rerun* of the model's own code.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
@@ -21,7 +21,6 @@ from torch import Tensor
 
 from lastuse.analysis.aliases import Aliases
 from lastuse.devices.cpu import arena
-from lastuse.differentiable.changes import Fingerprint, mismatches
 from lastuse.differentiable.choice import Chooser
 from lastuse.differentiable.deferred import DeferredTensor, Ingredients
 from lastuse.differentiable.gradients import Totals
@@ -30,10 +29,11 @@ from lastuse.differentiable.outline import Outline, positions_read
 from lastuse.differentiable.program import Joint, Order
 from lastuse.differentiable.rerun import Original, Rerun
 from lastuse.errors import BudgetError, UsageError
-from lastuse.internals import after_backward, is_batched, running_backward_id, version_of
+from lastuse.internals import after_backward, is_batched, running_backward_id
 from lastuse.ir.nodes import Var
 from lastuse.ir.operators import View
 from lastuse.jit.call import BoundCall
+from lastuse.jit.changes import WriteWatch, versions
 from lastuse.jit.dispatcher import Dispatcher
 from lastuse.jit.executable import Executable
 from lastuse.jit.prepared import PreparedCall
@@ -90,8 +90,7 @@ class Pending:
         self._chooser.note_forward()
         results = [self._result(position, supply) for position in range(len(outline.results))]
         self._before = {at: next(supply) for at in outline.written}
-        self._versions = _versions(inputs, set(range(len(inputs))) - self._before.keys())
-        self._fingerprints = {at: Fingerprint(inputs[at]) for at in outline.reads if at in self._versions}
+        self._watch = WriteWatch(inputs, set(range(len(inputs))) - self._before.keys(), summed=outline.reads)
         made = (item for item in results if type(item) is Tensor)
         self._result_bytes = sum(item.nbytes for item in made)
         if self._variant.order is Order.AHEAD:
@@ -99,9 +98,9 @@ class Pending:
             self._saved = _Anticipated(prepared.executable.plan, dict(zip(positions, supply, strict=True)))
         elif self._variant.seeds:
             values, executable = [*totals, *supply], prepared.executable
-            versions = _versions([*inputs, *values], _read_by(executable, outline))
+            read = versions([*inputs, *values], _read_by(executable, outline))
             awaited = executable.streaming and executable.streaming.ledger.turns.expect_backward()
-            self._saved = _Saved(executable, values, versions, awaited)
+            self._saved = _Saved(executable, values, read, awaited)
         return results
 
     def _result(self, position: int, supply: Iterator[Any]) -> Any:
@@ -109,12 +108,12 @@ class Pending:
         outline, var = self._outline, self._outline.results[position]
         if recipe := self._variant.deferred.get(position):
             values = list(islice(supply, len(recipe.inputs)))
-            lent = [
+            borrowed = [
                 at
                 for at, item in enumerate(recipe.inputs)
                 if outline.is_visible(item) and not self._variant.copies(recipe, item)
             ]
-            self._deferred[ingredients := Ingredients(recipe, self.call.sizes, values, lent)] = None
+            self._deferred[ingredients := Ingredients(recipe, self.call.sizes, values, borrowed)] = None
             return DeferredTensor.of(ingredients)
         value = next(supply)
         if not isinstance(value, Tensor) or var in outline.inputs:
@@ -183,18 +182,8 @@ class Pending:
         return saved.executable.plan
 
     def _is_intact(self, saved: _Saved) -> bool:
-        values = [*self.call.inputs, *saved.values]
-        return _versions(values, saved.versions) == saved.versions and not self._overwritten(saved.versions)
-
-    def _is_unchanged(self) -> bool:
-        """Whether every input is as it was at the call."""
-        versions = self._versions
-        return _versions(self.call.inputs, versions) == versions and not self._overwritten(versions)
-
-    def _overwritten(self, positions: Iterable[int]) -> list[int]:
-        """The inputs that have other values than at the call, although their versions may be the same."""
-        checked = sorted(self._fingerprints.keys() & set(positions))
-        return mismatches({at: self._fingerprints[at].compare(self.call.inputs[at]) for at in checked})
+        found = versions([*self.call.inputs, *saved.values], saved.versions)
+        return found == saved.versions and not self._watch.overwritten(saved.versions)
 
     def _replay(self, seeds: tuple[int, ...], totals: Totals, incoming: list[Tensor]) -> Plan:
         inputs = list(self.call.inputs)
@@ -205,7 +194,7 @@ class Pending:
         if self._shared:
             counted = sum(item.nbytes for item in incoming)
             executable = self._shared.prepare(self._dispatcher, call, variant, counted).executable
-        elif settings.is_limited and settings.budget is None and self._is_unchanged():
+        elif settings.is_limited and settings.budget is None and self._watch.is_unchanged():
             variant = self._chooser.plain()  # the next call will need this plan anyway
             executable = self._dispatcher.prepare_bound(call, lambda _: variant).executable
         else:
@@ -219,13 +208,12 @@ class Pending:
         return executable.plan
 
     def _check_unchanged(self, positions: Sequence[int]) -> None:
-        for position in self._versions.keys() & set(positions):
-            if self._versions[position] != version_of(self.call.inputs[position]):
-                raise RuntimeError(
-                    "one of the variables needed for gradient computation has been modified by an inplace "
-                    f"operation: {self._outline.block.params[position].name}, since the planned call"
-                )
-        for position in self._overwritten(positions):
+        for position in self._watch.counted_writes(positions):
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an inplace "
+                f"operation: {self._outline.block.params[position].name}, since the planned call"
+            )
+        for position in self._watch.overwritten(positions):
             raise UsageError(
                 f"{self._outline.block.params[position].name} has been overwritten since the planned call, "
                 "as through .data or NumPy, and backward needs the values that it had; change it after "
@@ -242,10 +230,6 @@ class Pending:
             if copied and (not isinstance(limit, int) or needed <= limit):
                 arena.release()
                 ingredients.copy(lambda tensor: tensor.requires_grad)
-
-
-def _versions(values: Sequence[Any], positions: Iterable[int]) -> dict[int, int]:
-    return {at: version_of(values[at]) for at in positions if isinstance(values[at], Tensor)}
 
 
 def _read_by(executable: Executable, outline: Outline) -> tuple[int, ...]:

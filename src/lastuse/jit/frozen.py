@@ -21,6 +21,7 @@ from lastuse.devices.cpu.writes import MemoryWatch
 from lastuse.engines import build_runner
 from lastuse.internals import no_autocast, version_of
 from lastuse.ir.nodes import Block, Function, Program, Var, map_variables
+from lastuse.jit.changes import WriteWatch
 from lastuse.ops.table import TorchOperators
 from lastuse.passes.dead_code import remove_dead_code
 from lastuse.passes.release import release
@@ -28,35 +29,6 @@ from lastuse.passes.release import release
 # Each value by how it was made. It stays for as long as a plan has it.
 Shared: TypeAlias = WeakValueDictionary[Hashable, Tensor]
 _TRUE_VIEWS = ("aten.permute.default", "aten.slice.Tensor", "aten.select.int", "aten.expand.default")
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-class _SumWatch:
-    """The sums of tensors' bits along rows and along columns, for memory that native code cannot read."""
-
-    addresses = None
-
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._tensors = tensors
-        self.checksums = [sha256(_sums(tensor).cpu().numpy().data).digest() for tensor in tensors]
-        self._sums = self._all_sums()
-
-    def is_unchanged(self) -> bool:
-        return all(map(torch.equal, self._all_sums(), self._sums))
-
-    def _all_sums(self) -> list[Tensor]:
-        """One tensor for each device, so that each is waited for once."""
-        devices = dict.fromkeys(tensor.device for tensor in self._tensors)
-        return [torch.cat([_sums(item) for item in self._tensors if item.device == at]) for at in devices]
-
-
-def _sums(tensor: Tensor) -> Tensor:
-    real = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
-    bits = real.view(_INTEGERS[real.element_size()])
-    if bits.dim() > 1:
-        others = tuple(range(1, bits.dim()))
-        bits = torch.cat([bits.sum(0, dtype=bits.dtype).flatten(), bits.sum(others, dtype=bits.dtype)])
-    return bits.flatten().contiguous().view(torch.uint8)
 
 
 class Folded(NamedTuple):
@@ -64,8 +36,14 @@ class Folded(NamedTuple):
 
     weights: list[Tensor]
     states: list[tuple[int, int]]
-    watch: MemoryWatch | _SumWatch
+    watch: MemoryWatch | WriteWatch
     values: list[Tensor]
+
+    @property
+    def watch_addresses(self) -> tuple[int | None, ...]:
+        """How native code asks whether the weights are unchanged. Only a `MemoryWatch` can tell it."""
+        assert isinstance(self.watch, MemoryWatch)
+        return self.watch.addresses
 
     def is_from(self, weights: list[Tensor], states: list[tuple[int, int]]) -> bool:
         return self.states == states and all(map(is_, self.weights, weights)) and self.watch.is_unchanged()
@@ -98,7 +76,7 @@ class Frozen:
 
     @property
     def is_watched_natively(self) -> bool:
-        return self._made is not None and self._made.watch.addresses is not None
+        return self._made is not None and isinstance(self._made.watch, MemoryWatch)
 
     def own_bytes(self, inputs: Sequence[Any]) -> int:
         """Views of the weights take none."""
@@ -114,7 +92,7 @@ class Frozen:
         values = {recipe.params[at]: weight for at, weight in zip(self._places, weights, strict=True)}
         copied = {var: weight for var, weight in values.items() if var in self._copied}
         watched = list(copied.values())
-        watch = MemoryWatch(watched) if MemoryWatch.can_watch(watched) else _SumWatch(watched)
+        watch = MemoryWatch(watched) if MemoryWatch.can_watch(watched) else WriteWatch(watched, ordered=True)
         keys = self._keys(values, dict(zip(copied, watch.checksums, strict=True)))
         values |= {
             var: known for var in recipe.returned if (known := self._shared.get(keys[var])) is not None

@@ -43,7 +43,7 @@ class Shortcut:
             state += folded.values
         containers, contents, names = capture.state.snapshot
         names += ((vars(registry), "_revision", registry.version()),)
-        watch, arena = folded.watch.addresses if folded else (), executable.arena.addresses
+        watch, arena = folded.watch_addresses if folded else (), executable.arena.addresses
         remembered = library.remember(args, tuple(state), watch, arena, entry.masks, executable.for_ones)
         self._repeat = partial(
             library.repeat, remembered, executable.linked, tuple(state), containers, contents, names
