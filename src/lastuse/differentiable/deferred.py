@@ -69,8 +69,8 @@ class Ingredients:
         for at, borrowed in self._borrowed.items():
             if not borrowed.is_unchanged():
                 raise UsageError(
-                    f"this result is made only when it is read, and {borrowed.name} has been changed since the "
-                    "call; read it before that change, or clone() it"
+                    f"this result is made only when it is read, and {borrowed.name} has been changed since "
+                    "the call; read it before that change, or clone() it"
                 )
             values[at] = borrowed.tensor
         with torch.no_grad(), no_autocast():

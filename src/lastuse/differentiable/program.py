@@ -14,10 +14,9 @@ from lastuse.ir.builder import Builder, dense
 from lastuse.ir.checks import CHECK
 from lastuse.ir.cut import CUT
 from lastuse.ir.nodes import Argument, Block, Function, Op, Source, Var, variables
-from lastuse.ir.operators import ADD_TO
 from lastuse.ir.types import HOST
 from lastuse.jit.call import BoundCall
-from lastuse.passes.gradients import add_to_grad
+from lastuse.passes.gradients import Gradient, add_to_totals
 from lastuse.plan.eager import Recording
 from lastuse.plan.plan import Context, Plan
 
@@ -60,9 +59,12 @@ class Joint:
         host, params = Var("host", HOST), self.outline.block.params
         backward = self.outline.backward_from(self.seeds)
         ops, results = self._before_backward(host, backward.block.params)
-        totals = {at: Var(f"{params[at].name}.grad", dense(params[at].tensor)) for at in backward.gradients}
-        stored = (totals.keys() & context.fetched) - set(self.existing)
-        ops += [*backward.block.ops, *self._additions(backward.gradients, totals, host, stored)]
+        gradients = {at: Gradient(params[at], value) for at, value in backward.gradients.items()}
+        stored = (gradients.keys() & context.fetched) - set(self.existing)
+        additions, totals, _ = add_to_totals(
+            self.outline.backward.ops, gradients, host, stored, self.existing
+        )
+        ops += [*backward.block.ops, *additions]
         inputs = (*params, *map(totals.pop, self.existing), *([host] if self.order is Order.AHEAD else []))
         body = Block(inputs, tuple(ops), (*results, *(var for at, var in totals.items() if at not in stored)))
         context = replace(
@@ -109,20 +111,6 @@ class Joint:
     def copies(self, recipe: Recipe, var: Var) -> bool:
         """Whether the program hands over a copy of one of a recipe's inputs."""
         return var in recipe.small and self.outline.is_visible(var)
-
-    def _additions(
-        self, gradients: dict[int, Var], totals: dict[int, Var], host: Var, stored: set[int]
-    ) -> list[Op]:
-        """The operations that add each gradient to its total. A `stored` input has that in a scratch file."""
-        sources = {var: op.source for op in self.outline.backward.ops for var in op.results}
-        ops: list[Op] = []
-        for position, gradient in gradients.items():
-            builder = Builder(sources.get(gradient, Source()), ops)
-            if position in self.existing:
-                builder.do(ADD_TO, totals[position], gradient)
-            else:
-                add_to_grad(builder, host, position, totals[position], gradient, is_stored=position in stored)
-        return ops
 
     def _recording(self, call: BoundCall, backward: Block) -> Recording:
         """Eager's run of forward and of this backward."""

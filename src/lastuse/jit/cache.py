@@ -82,6 +82,7 @@ class CaptureCache:
         self.variation = Variation(dynamic, target.is_training)
         self._failures: Counter[CallKey] = Counter()  # of captures with variable sizes, by key
         self._payoff, self._has_warned = Payoff(), False
+        self._change = ""  # why calls have stopped finding a capture; worked out once after each capture
         # Whether a call that takes these bytes in eager may run as Python, where a capture would not pay.
         self.may_give_up: Callable[[int], bool] = lambda _: False
         self.shared: dict[int, Spec] = {}  # arguments that the model reaches by itself too, by `id`
@@ -119,12 +120,13 @@ class CaptureCache:
                 return known
             argument_bytes = sum([getattr(leaf, "nbytes", 0) for leaf in leaves])
             if not self._payoff.pays(argument_bytes):
-                self._give_up(known or self._what_changes(key))
+                self._change = self._change or self._what_changes(key)
+                self._give_up(known or self._change)
         # Room is never waited for under the lock, which a call that has room may need.
         with waiting("capturing the model"), room_to_capture(), LOCK:
             if not isinstance(known := self._checked(key, leaves, found), str):
                 return known
-            self.count += 1
+            self.count, self._change = self.count + 1, ""
             with (account := Account(argument_bytes)).charged():
                 entry, sizes = self._add(key, arguments, found)
             entry.account = self._payoff.add(account)

@@ -1,4 +1,10 @@
-"""From a capture of forward and backward to the function that a training step plans."""
+"""The program of `train_step`: forward, backward and the optimizer's updates, as one function.
+
+It shares its end, `passes/gradients.py`, with the program of a differentiable call. The rest must differ.
+Here the loss is known, so the capture has backward from it alone, the program runs without a pause, and it
+may update a weight as soon as that has its gradient. `Joint` in `differentiable/program.py` learns only in
+backward which results the loss used, hands control to its caller halfway, and may change no weight.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +14,9 @@ from typing import Any
 from torch import Tensor
 
 from lastuse.capture.capture import Capture
-from lastuse.ir.builder import Builder
 from lastuse.ir.checks import AFTER_CHECKS, end_of_checks
-from lastuse.ir.nodes import Block, Function, Op, Source, Var
-from lastuse.ir.types import HOST, TensorType, dense_strides, tensor
+from lastuse.ir.nodes import Block, Function, Op, Var
+from lastuse.ir.types import HOST
 from lastuse.jit.call import BoundCall
 from lastuse.jit.context import tensor_bytes
 from lastuse.memory import scratch
@@ -19,7 +24,7 @@ from lastuse.memory.access import is_in_scratch, is_in_use
 from lastuse.memory.gradients import zeros_for
 from lastuse.memory.ledger import HOST_LEDGER
 from lastuse.memory.overlap import overlapping
-from lastuse.passes.gradients import add_to_grad
+from lastuse.passes.gradients import Gradient, add_to_totals
 from lastuse.plan.plan import Context, Plan
 from lastuse.support.units import format_bytes
 from lastuse.updates.updater import Updater
@@ -115,26 +120,23 @@ class Training:
         """
         block, host, updates = capture.block, Var("host", HOST), dict(self.scratch)
         count = len(block.results) - len(capture.trained)
-        sources = {var: op.source for op in block.ops for var in op.results}
-        ops, results, late = list(block.ops), list(block.results[:count]), list[Op]()
-        params = (*block.params, host)
+        ops, params = list(block.ops), (*block.params, host)
         if checked := end_of_checks(ops):  # no `.grad` is touched by a step that may still be taken back
             host = Var("host", HOST)
             ops.insert(
                 checked, Op(AFTER_CHECKS, params[-1:], results=(host,), source=ops[checked - 1].source)
             )
+        parameters = [block.params[position] for position in capture.trained]
+        gradients = dict(enumerate(map(Gradient, parameters, block.results[count:])))
+        additions, totals, sources = add_to_totals(block.ops, gradients, host, stored)
         largest = max(updates.keys() - self.early, key=updates.__getitem__, default=None)
-        for rank, (position, gradient) in enumerate(zip(capture.trained, block.results[count:], strict=True)):
-            parameter, source = block.params[position], sources.get(gradient, Source())
-            total = Var(f"{parameter.name}.grad", _gradient_type(parameter.tensor))
-            add_to_grad(Builder(source, ops), host, rank, total, gradient, is_stored=rank in stored)
-            if rank in self.early or rank == largest:
-                late.append(
-                    Op("lastuse.update", (host, rank, parameter, total, updates[rank]), source=source)
-                )
-            if rank not in self.early and rank not in stored:
-                results.append(total)
-        body = Block(params, (*ops, *late), tuple(results))
+        ops += additions + [
+            Op("lastuse.update", (host, rank, parameters[rank], total, updates[rank]), source=sources[rank])
+            for rank, total in totals.items()
+            if rank in self.early or rank == largest
+        ]
+        kept = [total for rank, total in totals.items() if rank not in self.early and rank not in stored]
+        body = Block(params, tuple(ops), (*block.results[:count], *kept))
         return Function("main", body, frozenset(body.params))
 
 
@@ -180,8 +182,3 @@ def _frees_gradients(plan: Plan) -> bool:
         op.name for op in plan.layout.trace.instructions if op.name in ("lastuse.gradient", "lastuse.update")
     ]
     return "lastuse.update" in names and "lastuse.gradient" in names[names.index("lastuse.update") :]
-
-
-def _gradient_type(parameter: TensorType) -> TensorType:
-    is_dense = parameter.has_strides(dense_strides(parameter.shape, parameter.order))
-    return parameter if is_dense else tensor(parameter.dtype, parameter.shape, parameter.device)
