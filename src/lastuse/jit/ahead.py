@@ -16,7 +16,7 @@ _CREEP = 2  # without a bound on memory, a size that grows by less than this is 
 _FOR_A_CACHE, _FOR_A_TIGHT_CACHE, _LEAST_FOR_A_CACHE, _FOR_A_SIZE = 1 / 2, 1 / 8, 1 / 32, 1 / 4
 _BISECTIONS = 6
 _ROUNDEST = 64  # the largest multiple that a size is taken to be held to
-_SHORTEST_CACHE = 256
+_SHORTEST_CACHE, _CALLS_AHEAD = 256, 8  # a cache's share is of at least this length, or this many calls' growth
 FAR = 4  # sizes or plans that differ by this factor in bytes are not served by one plan
 _LEAPS = (16, 4)  # the factors by which sizes are planned ahead, while every tensor stays small
 _SMALL = 4 << 20
@@ -114,7 +114,8 @@ class Ahead:
         ahead = dict(sizes)
         for name, share in shares.items():
             if name in self._growing:
-                ahead[name] += int(share * max(sizes[name], _SHORTEST_CACHE))
+                added = evaluate(self._growing[name], sizes)
+                ahead[name] += int(share * max(sizes[name], _SHORTEST_CACHE, _CALLS_AHEAD * added))
             else:  # a model may require it to be a multiple, as one that halves an image does
                 ahead[name] += ceil(share * sizes[name] / (step := self._step(name, sizes))) * step
         for condition in self._conditions:
@@ -140,12 +141,14 @@ class Ahead:
         return sum(type_.bytes_at(sizes) for type_ in self._inputs if not type_.is_static)
 
 
-def _growing_symbols(capture: Capture) -> set[str]:
-    """Those that a call raises for the next, by replacing a tensor in its arguments with a longer one."""
-    block, found = capture.block, set[str]()
+def _growing_symbols(capture: Capture) -> dict[str, Size]:
+    """Return by how much a call raises each symbol for the next, by making an argument such as a cache longer."""
+    block, found = capture.block, dict[str, Size]()
     for donation in capture.donations:
         old, new = block.params[donation.param].tensor, block.results[donation.result].tensor
         for before, after in zip(old.shape, new.shape, strict=False):
-            if is_symbol(before) and is_symbolic(after) and (after - before).is_positive:
-                found.add(before.name)
+            if not (is_symbol(before) and is_symbolic(after)) or depends_on_data(after):
+                continue
+            if after != before and (added := after - before).is_nonnegative:
+                found[before.name] = added if added.free_symbols else int(added)
     return found

@@ -186,6 +186,7 @@ class Dispatcher:
             growth += untouched_bytes(call, key.stored)
             plan = self._admission.fit(call, problem, growth, mover)
         made = Executable(plan, self.settings.engine, key.for_ones).freeze(call.inputs, self._frozen)
+        made.runner_for(call.inputs)  # so that what it keeps is measured
         own = measured_own_bytes(made.plan, growth)
         made.plan = in_process(made.plan, dict(problem.options.stored), key.limit_bytes, own, call.inputs)
         if key.limit_bytes is not None or key.stored.positions:

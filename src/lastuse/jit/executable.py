@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -15,7 +16,7 @@ from lastuse.engines.driver import link, native_runner
 from lastuse.engines.pinned import PinnedProducts
 from lastuse.internals import no_autocast
 from lastuse.ir.cut import find_cut, split
-from lastuse.ir.nodes import Program
+from lastuse.ir.nodes import Op, Program
 from lastuse.ir.runner import Runner
 from lastuse.jit.frozen import Frozen, Shared
 from lastuse.jit.streaming import Streaming
@@ -45,13 +46,21 @@ class Executable:
         if halves:
             function, first = (halves.backward, halves.resumes_at) if resumes else (halves.forward, 0)
         self.program = Program({"main": function})
-        self.linked = link(function) if engine in ("auto", "aot") else None
-        self.runner = native_runner(self.linked) if self.linked else build_runner(self.program, engine)
         self._pinned: tuple[PinnedProducts, Runner] | None = None
         self.arena = Arena(plan.layout, first)
         self.frozen: Frozen | None = None
         self.streaming: Streaming | None = None
         self.keeps_arena = True  # between calls
+
+    @cached_property
+    def linked(self) -> object | None:
+        """The program as the native driver runs it. None for another engine, or if the driver cannot."""
+        return self._link({})
+
+    @cached_property
+    def runner(self) -> Runner:
+        """The runner that knows of no pinned weights."""
+        return native_runner(self.linked) if self.linked else build_runner(self.program, self._engine)
 
     @cached_property
     def backward(self) -> Executable:
@@ -74,18 +83,18 @@ class Executable:
         if self.streaming is None:
             return self._run(inputs, recorder, runner)
         with self.streaming.around(inputs, is_backward=self._resumes):
-            return self._run(inputs, recorder, runner or self._runner_for(inputs))
+            return self._run(inputs, recorder, runner or self.runner_for(inputs))
 
-    def _runner_for(self, inputs: list[Any]) -> Runner:
-        """One that knows where the stored weights among these inputs are pinned."""
-        if self.linked is None:
-            return self.runner
+    def runner_for(self, inputs: list[Any]) -> Runner:
+        """Return a runner that knows where the stored weights among these inputs are pinned."""
         if (known := self._pinned) is None or not known[0].holds_for(inputs):
-            function = self.program.functions["main"]
-            products = PinnedProducts(function.body, inputs)
-            runner = native_runner(link(function, products.parts)) if products.parts else self.runner
-            self._pinned = known = products, runner
+            products = PinnedProducts(self.program.functions["main"].body, inputs)
+            linked = products.parts and self._link(products.parts)
+            self._pinned = known = products, native_runner(linked) if linked else self.runner
         return known[1]
+
+    def _link(self, pinned: Mapping[Op, Sequence[int]]) -> object | None:
+        return link(self.program.functions["main"], pinned) if self._engine in ("auto", "aot") else None
 
     def _run(self, inputs: list[Any], recorder: StatsRecorder, runner: Runner | None) -> tuple[Any, ...]:
         counters = new_counters()

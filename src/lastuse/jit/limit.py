@@ -116,8 +116,9 @@ class Admission:
 
     def has_room(self, call: BoundCall, ledger: Ledger, sizes: Sizes, peak_bytes: int) -> bool:
         """Whether a plan with this peak would fit once the call's arguments have grown to `sizes`."""
-        growth_bytes = 0 if needs_store(call) else _argument_growth(call, sizes)
-        room = ledger.room(self._is_warm)._replace(growth_bytes=growth_bytes)
+        if needs_store(call):  # where a longer cache takes no more memory
+            return True
+        room = ledger.room(self._is_warm)._replace(growth_bytes=_argument_growth(call, sizes))
         return peak_bytes <= room.budget_bytes
 
     def _as_before(

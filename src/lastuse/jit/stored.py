@@ -33,7 +33,8 @@ def stored_inputs(call: BoundCall) -> StoredInputs:
     stored, loaded = fetched_inputs(call), []
     for position, item in enumerate(call.inputs):
         if type(item) is StoredTensor and position not in stored:
-            item.load(in_scratch=False)
+            if not item.is_loaded:
+                item.load(in_scratch=False)
             loaded.append(position)
     return StoredInputs(tuple(stored.items()), tuple(loaded))
 
@@ -49,7 +50,7 @@ def fetched_inputs(call: BoundCall) -> dict[int, Stored]:
         if (position < arguments and type(item) is Tensor) or not (recipe := access.recipe_of(item)):
             continue
         if not item.is_cuda:
-            found[position] = Stored(name_of(recipe.dtype), recipe.is_mappable, recipe.encoded_size)
+            found[position] = recipe.as_stored
         else:  # the last step of an upload casts it
             size = recipe.encoded_size if can_decode(recipe) else None
             found[position] = Stored(name_of(item.dtype), is_mappable=size is None, encoded_size=size)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from lastuse.memory import decoding, host, link
+from lastuse.memory.ledger import ledger_of
 from lastuse.memory.recipes import Geometry, Recipe
 from lastuse.memory.records import Record
 from lastuse.memory.source import Source, loading, view_of
@@ -163,6 +164,7 @@ class OffloadedSource(Source):
 
     def unpin(self) -> None:
         self._on_device, self._blocks = None, {}
+        ledger_of(self.device).pins.note_change()
 
     def _place(self, view: Geometry) -> link.Place:
         return link.Place(self.recipe, view.offset, view.offset + view.span)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary, WeakSet
 
 _PLAN_MEMORY = 0.9  # what is left of a plan's share of the calls after one more call
@@ -45,6 +45,14 @@ class Demand:
     spare_bytes: int = 0  # the room that the last choice for it left
 
 
+class _Total(NamedTuple):
+    """The bytes of all pins, as of a number of changes and of items."""
+
+    changes: int
+    items: int
+    bytes: int
+
+
 class Pins:
     """The pins of all models on one device. A pin goes with its model."""
 
@@ -54,13 +62,21 @@ class Pins:
         self._uses: WeakKeyDictionary[Pinnable, tuple[float, int]] = (
             WeakKeyDictionary()
         )  # a rate, as of a call
-        self._calls = 0
+        self._calls = self._changes = 0
+        self._total = _Total(0, 0, 0)
         self.lock = threading.RLock()
 
     @property
     def bytes(self) -> int:
+        """What the pins take. A call asks several times, so it is added up only after a change."""
         with self.lock:
-            return sum(size for item, size in self._sizes.items() if item.is_pinned)
+            if (now := (self._changes, len(self._sizes))) != self._total[:2]:
+                self._total = _Total(*now, sum(size for item, size in self._sizes.items() if item.is_pinned))
+            return self._total.bytes
+
+    def note_change(self) -> None:
+        """Say that something has been pinned or unpinned. It needs no lock."""
+        self._changes += 1
 
     def note_uses(self, items: Iterable[Pinnable]) -> None:
         """Count a reading that no plan could foresee."""
@@ -91,6 +107,7 @@ class Pins:
             for item in filter(is_unwanted, list(self._sizes)):
                 item.unpin()
                 del self._sizes[item]
+                self.note_change()
 
     def clear(self) -> None:
         self.drop(lambda item: True)
@@ -130,4 +147,5 @@ class Pins:
             if not item.is_pinned:
                 item.pin()
                 self._sizes[item] = size
+                self.note_change()
         return room_bytes

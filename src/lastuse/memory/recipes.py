@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lastuse.ir.fetching import elements_read
+from lastuse.ir.fetching import Stored, elements_read
 from lastuse.memory.records import Record, Stretch
 
 WINDOW_BYTES = 2 << 20  # the most that is mapped at once while a copy is made
@@ -153,6 +153,11 @@ class Recipe:
             return None
         sizes = (record.nbytes * part.numel / record.count for record, part in self.extents)
         return sum(sizes) / self.count
+
+    @cached_property
+    def as_stored(self) -> Stored:
+        """What planning needs to know of it."""
+        return Stored(str(self.dtype).removeprefix("torch."), self.is_mappable, self.encoded_size)
 
     @property
     def is_writable(self) -> bool:

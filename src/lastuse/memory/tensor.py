@@ -78,8 +78,9 @@ class StoredTensor(Tensor):
 
     def load(self, in_scratch: bool | None = None) -> Tensor:
         """An ordinary tensor that shares this one's storage from now on."""
-        loaded = self._source.loaded
-        return view_of(self._source.load(in_scratch) if loaded is None else loaded, Geometry.of(self))
+        if (loaded := self._source.loaded) is None:
+            loaded = self._source.load(in_scratch)
+        return loaded.as_strided(self.shape, self.stride(), self.storage_offset())
 
     def make_writable(self) -> None:
         """Move it from its checkpoint to its device's store."""

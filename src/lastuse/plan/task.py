@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import NamedTuple
 
@@ -47,6 +47,7 @@ class Task:
     estimator: Estimator
     options: Options
     eager: EagerUse
+    _last_fused: dict[Block, Block] = field(default_factory=dict, init=False)  # a memo of one block
 
     @property
     def operators(self) -> Operators:
@@ -65,8 +66,12 @@ class Task:
             return Search(self.function.body, self.estimator, self.sizes, self.given, means, self._fused)
 
     def _fused(self, block: Block) -> Block:
-        native = self.options.native
-        return use_native_kernels(block, self.operators, self.sizes, native) if native else block
+        if not (native := self.options.native):
+            return block
+        if block not in self._last_fused:  # the search's start is often the solution too
+            self._last_fused.clear()
+            self._last_fused[block] = use_native_kernels(block, self.operators, self.sizes, native)
+        return self._last_fused[block]
 
     def inherited(self, search: Search, ratio: float) -> Decisions | None:
         """Return the decisions of an earlier plan, if its program was of about this size."""

@@ -91,6 +91,11 @@ def lower(op: Op, dims: Dims) -> Term | None:
     return (dtype, term[1] if term[0] == "clone" else term)
 
 
+def reduces(op: Op) -> bool:
+    """Return whether a call's term would give one number for each row."""
+    return op.name.removeprefix("aten.") in _REDUCTIONS
+
+
 def loads(term: Term) -> Iterator[Load]:
     """Yield the leaves of a term that read tensors."""
     if isinstance(term, Load):
@@ -309,7 +314,16 @@ def _gelu(call: _Operands) -> Term:
 
 
 _UNARY = "clone neg abs relu relu6 hardsigmoid hardswish sqrt rsqrt exp log tanh sigmoid silu"
+_REDUCTIONS: dict[str, Callable[[_Operands], Term]] = {
+    "sum.dim_IntList": _reduction("sum"),
+    "mean.dim": _reduction("mean"),
+    "amax.default": _reduction("amax"),
+    "linear.default": _linear,
+    "addmm.default": _addmm,
+    **dict.fromkeys(("mm.default", "bmm.default", "matmul.default"), lambda call: _column(call, *call.args)),
+}
 _RULES: dict[str, Callable[[_Operands], Term]] = {
+    **_REDUCTIONS,
     **{f"{name}.default": _direct(name) for name in (*_UNARY.split(), "maximum", "minimum")},
     **{f"{name}.{kind}": _direct(name) for name in ("mul", "div") for kind in ("Tensor", "Scalar")},
     "add.Tensor": lambda call: ("add", call[0], call.scaled(call.rounded(1), "alpha")),
@@ -330,16 +344,10 @@ _RULES: dict[str, Callable[[_Operands], Term]] = {
     "clamp_max.default": _direct("minimum"),
     "tanh_backward.default": lambda call: ("mul", call[0], ("sub", 1, ("mul", call[1], call[1]))),
     "sigmoid_backward.default": lambda call: ("mul", ("mul", call[0], ("sub", 1, call[1])), call[1]),
-    "sum.dim_IntList": _reduction("sum"),
-    "mean.dim": _reduction("mean"),
-    "amax.default": _reduction("amax"),
     "softmax.int": _softmax,
     "_softmax.default": _softmax,
     "layer_norm.default": _layer_norm,
     "cat.default": _cat,
-    "linear.default": _linear,
-    "addmm.default": _addmm,
-    **dict.fromkeys(("mm.default", "bmm.default", "matmul.default"), lambda call: _column(call, *call.args)),
     PERMUTE.removeprefix("aten."): _permute,
     RESHAPE.removeprefix("aten."): _reshape,
 }

@@ -34,7 +34,7 @@ from lastuse.ir.nodes import Block, Op, Var
 from lastuse.ir.operators import Operators
 from lastuse.ir.sizes import Sizes
 from lastuse.ir.types import TensorType, dense_strides, tensor
-from lastuse.passes.native.formulas import FUSED, Dims, Term, formula, is_float, load, loads, lower
+from lastuse.passes.native.formulas import FUSED, Dims, Term, formula, is_float, load, loads, lower, reduces
 from lastuse.passes.views import RESHAPE
 
 _MOST_MEMBERS = 24
@@ -59,6 +59,7 @@ class _Group:
     terms: dict[Var, Term] = field(default_factory=dict)
     members: set[int] = field(default_factory=set)
     kernels: int = 0  # the members that are not views
+    missed_reduction: bool = False  # it could not take one in, which it might in a longer space
 
 
 class _Fuser:
@@ -97,12 +98,12 @@ class _Fuser:
     def _groups(self) -> Iterator[_Group]:
         taken: set[int] = set()
         for position in reversed(range(len(self._block.ops))):
-            spaces = [] if position in taken else self._spaces(position)
-            best = max(
-                (self._grow(position, space) for space in spaces),
-                key=lambda group: group.kernels,
-                default=None,
-            )
+            best = None
+            for space in [] if position in taken else self._spaces(position):
+                group = self._grow(position, space)
+                best = group if best is None or group.kernels > best.kernels else best
+                if not group.missed_reduction:
+                    break
             if best and best.kernels > 1:
                 taken |= best.members
                 yield best
@@ -126,6 +127,7 @@ class _Fuser:
             position = -heappop(waiting)
             term = self._term(position, group, wanted)
             if term is None:
+                group.missed_reduction |= reduces(self._block.ops[position])
                 continue
             group.terms[self._block.ops[position].result] = term
             group.members.add(position)
