@@ -16,7 +16,8 @@ _CREEP = 2  # without a bound on memory, a size that grows by less than this is 
 _FOR_A_CACHE, _FOR_A_TIGHT_CACHE, _LEAST_FOR_A_CACHE, _FOR_A_SIZE = 1 / 2, 1 / 8, 1 / 32, 1 / 4
 _BISECTIONS = 6
 _ROUNDEST = 64  # the largest multiple that a size is taken to be held to
-_SHORTEST_CACHE, _CALLS_AHEAD = 256, 8  # a cache's share is of at least this length, or this many calls' growth
+_SHORTEST_CACHE = 256
+_CALLS_AHEAD = 8  # a cache is taken to be at least as long as it grows in so many calls
 FAR = 4  # sizes or plans that differ by this factor in bytes are not served by one plan
 _LEAPS = (16, 4)  # the factors by which sizes are planned ahead, while every tensor stays small
 _SMALL = 4 << 20
@@ -142,7 +143,7 @@ class Ahead:
 
 
 def _growing_symbols(capture: Capture) -> dict[str, Size]:
-    """Return by how much a call raises each symbol for the next, by making an argument such as a cache longer."""
+    """Return by how much a call raises each symbol for the next, by making a cache longer."""
     block, found = capture.block, dict[str, Size]()
     for donation in capture.donations:
         old, new = block.params[donation.param].tensor, block.results[donation.result].tensor

@@ -14,7 +14,7 @@ from lastuse.ir.nodes import Block
 from lastuse.ir.sizes import Size, Sizes, evaluate
 from lastuse.ir.types import TensorType
 from lastuse.jit.call import BoundCall
-from lastuse.memory import access, growth, scratch
+from lastuse.memory import access, growth, offloading
 from lastuse.plan.plan import Plan
 
 
@@ -63,9 +63,11 @@ def needs_store(call: BoundCall) -> bool:
     entry = call.entry
     if entry.unfitting_bytes is not None and result_bytes(call, call.sizes) >= entry.unfitting_bytes:
         return True
-    if not scratch.is_in_use():
+    if not access.is_in_use():
         return False
     arguments = len(call.capture.passed)
+    if any(map(offloading.is_on_host, call.inputs[:arguments])):
+        return True
     changed = (
         *(item.param for item in call.capture.donations),
         *(at for at in entry.guard.written if at < arguments),
@@ -78,9 +80,7 @@ def result_bytes(call: BoundCall, sizes: Sizes) -> int:
     block = call.capture.block
     types = [var.type for var in set(block.returned).difference(block.params)]
     known = (item for item in types if isinstance(item, TensorType) and not item.depends_on_data)
-    return sum(
-        size for item in known if item.device == "cpu" and (size := item.bytes_at(sizes)) >= LEAST_BYTES
-    )
+    return sum(size for item in known if (size := item.bytes_at(sizes)) >= LEAST_BYTES)
 
 
 def large_arguments(call: BoundCall) -> tuple[int, ...]:
@@ -89,7 +89,6 @@ def large_arguments(call: BoundCall) -> tuple[int, ...]:
     return tuple(
         position
         for position, item in enumerate(call.inputs[: len(call.capture.passed)])
-        if type(item) is Tensor
-        and item.is_cpu
+        if (type(item) is Tensor or offloading.is_on_host(item))
         and (access.is_in_scratch(item) or (position in changed and item.nbytes >= LEAST_BYTES))
     )

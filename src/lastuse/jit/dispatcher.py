@@ -34,7 +34,7 @@ from lastuse.jit.shortcut import MISSED, Shortcut, Streak
 from lastuse.jit.stored import stored_inputs
 from lastuse.jit.streaming import Streaming, in_process, measured_own_bytes
 from lastuse.jit.strides import unexpected_strides
-from lastuse.jit.variants import Variant, inference
+from lastuse.jit.variants import Variant, inference, stored_arguments
 from lastuse.memory.ledger import Ledger
 from lastuse.memory.limits import IN_FORCE
 from lastuse.memory.room import Mover
@@ -165,9 +165,8 @@ class Dispatcher:
 
     def _key(self, call: BoundCall, variant: Variant, limit_bytes: int | None) -> PlanKey:
         copied = unexpected_strides(call) if self.captures.is_bounded else ()
-        return PlanKey(
-            variant, bool(known_ones(call, self.settings)), stored_inputs(call), copied, limit_bytes
-        )
+        stored = stored_inputs(call, stored_arguments(variant) or ())
+        return PlanKey(variant, bool(known_ones(call, self.settings)), stored, copied, limit_bytes)
 
     def _found(self, call: BoundCall, key: PlanKey) -> Executable | None:
         plans = call.entry.plans.get(key)

@@ -155,7 +155,8 @@ class Admission:
 
     def _are_results_too_large(self, call: BoundCall, mover: Mover) -> bool:
         """Whether they would leave so little room that a plan beside them is not worth a search."""
-        new_bytes = 0 if call.capture.donations else result_bytes(call, call.sizes)
+        freed_bytes = sum(call.inputs[item.param].nbytes for item in call.capture.donations)
+        new_bytes = result_bytes(call, call.sizes) - freed_bytes
         if new_bytes <= (free := mover.ledger.room(self._is_warm).free_bytes) * _MOST_FOR_RESULTS:
             return False
         return new_bytes > (free + mover.own_bytes() + mover.other_bytes()) * _MOST_FOR_RESULTS

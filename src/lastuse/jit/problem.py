@@ -14,7 +14,7 @@ from lastuse.jit.plans import PlanKey
 from lastuse.jit.settings import Settings
 from lastuse.jit.streaming import disk_rates
 from lastuse.jit.strides import with_copies
-from lastuse.jit.variants import Inference, Variant
+from lastuse.jit.variants import Variant, stored_arguments
 from lastuse.ops import native
 from lastuse.plan.options import Options
 from lastuse.plan.plan import Plan
@@ -38,7 +38,7 @@ class Problem:
         self.sizes = {**sizes, **capture.symbols.bounds_at(sizes)}
         self.ones, self._settings = ones, settings
         self._decisions, self._variant = call.entry.decisions, hash(key.variant)
-        in_store = key.variant.stored_arguments if isinstance(key.variant, Inference) else None
+        in_store = stored_arguments(key.variant)
         context = context_of(
             call, self.sizes, ones, frozenset(dict(key.stored.fetched)).union(in_store or ())
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from weakref import WeakKeyDictionary
 
 from torch import Tensor
@@ -24,15 +24,17 @@ _SMALL_BYTES = 64 << 10  # a vector up to this size costs more to fetch than to 
 _streamable: WeakKeyDictionary[Capture, tuple[int, ...]] = WeakKeyDictionary()
 
 
-def stored_inputs(call: BoundCall) -> StoredInputs:
-    """Loads each stored tensor that the program cannot fetch."""
+def stored_inputs(call: BoundCall, caches: Collection[int] = ()) -> StoredInputs:
+    """Loads each stored tensor that the program cannot fetch, but for the `caches` that it keeps stored."""
     if not access.is_in_use():
         return StoredInputs()
     for item in unloaded_trained(call):
         item.load()
     stored, loaded = fetched_inputs(call), []
+    for position in caches:
+        stored.pop(position, None)
     for position, item in enumerate(call.inputs):
-        if type(item) is StoredTensor and position not in stored:
+        if type(item) is StoredTensor and position not in stored and position not in caches:
             if not item.is_loaded:
                 item.load(in_scratch=False)
             loaded.append(position)

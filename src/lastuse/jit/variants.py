@@ -57,6 +57,11 @@ class Inference:
 INFERENCE = Inference()
 
 
+def stored_arguments(variant: Hashable) -> tuple[int, ...] | None:
+    """Return the positions of the arguments in a store. None if no cache or result goes there."""
+    return variant.stored_arguments if isinstance(variant, Inference) else None
+
+
 def inference(call: BoundCall) -> Variant:
     return INFERENCE
 

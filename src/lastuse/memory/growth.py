@@ -1,4 +1,4 @@
-"""Tensors with room behind them, in memory or in a scratch file, into which a cache grows in place.
+"""Tensors with room behind them, in memory or in a store, into which a cache grows in place.
 
 The dimension that grows is outermost. So the tensor stays dense, and its strides never change.
 """
@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 
 from lastuse.internals import body_address, storage_holders
-from lastuse.memory import access, scratch
+from lastuse.memory import access, offloading, scratch
 from lastuse.memory.ledger import HOST_LEDGER
+from lastuse.memory.recipes import Geometry
 
 _ROOM_SHARE, _LEAST_ROOM = 4, 64  # a cache gets room for a quarter more positions, or at least so many
 _roomy: WeakSet[torch.UntypedStorage] = (
@@ -33,22 +34,32 @@ def growing_strides(shape: Sequence[int], dim: int) -> tuple[int, ...]:
 
 def has_room(cache: Tensor, dim: int, length: int, in_store: bool) -> bool:
     """Whether it can grow to `length` where it is, unseen: no other tensor may have its storage."""
-    storage, strides = cache.untyped_storage(), cache.stride()
+    strides = cache.stride()
     return (
-        storage in _roomy
-        and storage_holders(body_address(storage)) == 2  # the tensor and `storage` itself
-        and strides == growing_strides(cache.shape, dim)
-        and (cache.storage_offset() + length * strides[dim]) * cache.itemsize <= storage.nbytes()
+        strides == growing_strides(cache.shape, dim)
+        and cache.storage_offset() + length * strides[dim] <= _private_elements(cache)
         and cache.is_inference() == torch.is_inference_mode_enabled()
-        and not storage.is_shared()
         and (not in_store or access.is_in_scratch(cache))
     )
+
+
+def _private_elements(cache: Tensor) -> int:
+    """Return the length of a storage that `with_room` made and only `cache` has. For any other it is 0."""
+    if not cache.is_cpu:
+        source = offloading.source_of(cache)
+        return len(source.on_host) if source and source.on_host is not None and source.has_one_tensor else 0
+    storage = cache.untyped_storage()
+    is_alone = storage_holders(body_address(storage)) == 2  # the tensor and `storage` itself
+    is_private = is_alone and storage in _roomy and not storage.is_shared()
+    return storage.nbytes() // cache.itemsize if is_private else 0
 
 
 def with_room(cache: Tensor, dim: int, length: int, most: int, in_store: bool) -> Tensor:
     """A copy that can grow to `length`, and further. In memory that is never beyond `most`."""
     strides, roomy = growing_strides(cache.shape, dim), length + max(length // _ROOM_SHARE, _LEAST_ROOM)
     count = max((roomy if in_store else min(roomy, most)) * strides[dim], 1)
+    if not cache.is_cpu:
+        return offloading.copy_with_room(cache, Geometry(0, tuple(cache.shape), strides), count)
     if in_store:
         vector = scratch.allocate(count, cache.dtype)
         write_in_order(vector, cache.movedim(dim, 0))

@@ -123,6 +123,7 @@ class OffloadedSource(Source):
     def shared_on_host(self) -> Tensor:
         """The true copy itself. Its holder may write it, so the one on the device goes."""
         self.unpin()
+        self.tensors = None
         self._settled(self._whole)
         return self.make_writable()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -42,6 +43,19 @@ def copy_of(tensor: Tensor) -> StoredTensor:
     assert source is not None
     source.write(Geometry.of(made), tensor)
     return made
+
+
+def copy_with_room(tensor: Tensor, view: Geometry, count: int) -> StoredTensor:
+    """Return a copy on the host, as a view of `count` elements whose tensors are counted."""
+    with torch.inference_mode(False):
+        vector = torch.empty(count, dtype=tensor.dtype, device="cpu")
+    source = OffloadedSource.holding(vector, tensor.device)
+    source.tensors = WeakValueDictionary()
+    if old := source_of(tensor):
+        view_of(vector, view).copy_(old.read_on_host(Geometry.of(tensor)))
+    else:
+        source.write(view, tensor)
+    return StoredTensor(source, view)
 
 
 def copy_from_host(tensor: Tensor, like: Tensor) -> StoredTensor:

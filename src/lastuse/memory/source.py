@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +25,19 @@ class Source:
     def __init__(self, recipe: Recipe | None, dtype: torch.dtype, loaded: Tensor | None = None) -> None:
         self.recipe, self.dtype, self.loaded = recipe, dtype, loaded
         self.device = torch.device("cpu") if loaded is None else loaded.device
+        self.tensors: weakref.WeakValueDictionary[int, Tensor] | None = None  # its own, if they are counted
         sources.add(self)
+
+    @property
+    def has_one_tensor(self) -> bool:
+        """Whether it is known that only one tensor can reach its elements."""
+        return self.tensors is not None and len(self.tensors) == 1
+
+    def give_to(self, tensor: Any) -> None:
+        """Make it the source of a stored tensor."""
+        tensor._source = self
+        if self.tensors is not None:
+            self.tensors[id(tensor)] = tensor
 
     def load(self, in_scratch: bool | None = None) -> Tensor:
         """By default into a scratch file if the process has a limit that leaves little room."""

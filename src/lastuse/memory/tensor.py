@@ -59,7 +59,7 @@ class StoredTensor(Tensor):
         made: StoredTensor = make_wrapper_subclass(
             cls, view.shape, view.strides, view.offset, dtype=source.dtype, device=source.device
         )
-        made._source = source
+        source.give_to(made)
         return made
 
     @staticmethod
@@ -124,7 +124,7 @@ class StoredTensor(Tensor):
         else:
             source = Source(None, value.dtype, value.detach())
         TensorBase.data.__set__(self, StoredTensor(source, Geometry.of(value)))
-        self._source = source
+        source.give_to(self)
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.dim() == 0 else super().__format__(spec)

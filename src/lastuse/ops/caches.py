@@ -11,9 +11,10 @@ from torch import Tensor
 
 from lastuse.internals import kernel_of
 from lastuse.ir.caches import APPEND, APPEND_IN_STORE, BLOCKWISE_ATTENTION, DROP_PAGES, PUT_IN_STORE
+from lastuse.ir.devices import is_host
 from lastuse.ir.nodes import Op
 from lastuse.ir.sizes import Sizes
-from lastuse.memory import access, page_cache, scratch
+from lastuse.memory import access, offloading, page_cache, scratch
 from lastuse.memory.growth import write_in_order
 from lastuse.memory.recipes import WINDOW_BYTES, Geometry
 from lastuse.ops import native
@@ -33,6 +34,10 @@ def append(cache: Tensor, new: Tensor, dim: int) -> Tensor:
 
 def append_in_store(cache: Tensor, new: Tensor, dim: int) -> Tensor:
     """Append to a cache that lives in a store, without keeping the written pages in memory."""
+    if source := offloading.source_of(cache):
+        grown = _longer(cache, new.size(dim), dim)
+        source.write(Geometry.of(grown).narrowed(dim, cache.size(dim), new.size(dim)), new)
+        return grown
     if page_cache.is_used():
         scratch.put_away(grown := append(cache, new, dim))
         return grown
@@ -51,6 +56,8 @@ def put_in_store(value: Tensor) -> Tensor:
     """Copy a tensor to a scratch file, keeping the order of its dimensions in memory."""
     if not value.numel():
         return value.clone()
+    if not value.is_cpu:
+        return offloading.copy_of(value)
     order = Geometry.of(value).order
     ordered, vector = value.permute(order), scratch.allocate(value.numel(), value.dtype)
     write_in_order(vector, ordered)
@@ -126,6 +133,13 @@ def hidden_scratch(op: Op, sizes: Sizes) -> int:
     return scratch.CHUNK_BYTES
 
 
-def attention_scratch(op: Op, sizes: Sizes) -> int:
-    """Return the scratch of `blockwise_attention`: the total and one part, in float32."""
-    return 2 * 4 * int(prod(op.result.tensor.sizes_at(sizes)))
+def scratch_bytes(op: Op, sizes: Sizes) -> int:
+    """Return what a call takes from its device's allocator for a moment.
+
+    Attention has a total and a part, in float32. On a GPU, what goes to the host is first put in order, and
+    a cache that is written is brought to the device for that.
+    """
+    if op.name == BLOCKWISE_ATTENTION:
+        return 2 * 4 * int(prod(op.result.tensor.sizes_at(sizes)))
+    moved = op.args[1 if op.name == APPEND_IN_STORE else 0].tensor
+    return 0 if is_host(moved.device) else int(moved.bytes_at(sizes))

@@ -51,8 +51,8 @@ def scratch(op: Op, sizes: Sizes, threads: int) -> int:
     family, name = family_of(op.name), base_name(op.name)
     if adds_in_store(op):
         return fetching.adding_scratch(op, sizes)
-    if op.name == BLOCKWISE_ATTENTION:
-        return caches.attention_scratch(op, sizes)
+    if op.name == BLOCKWISE_ATTENTION or op.name in caches.IN_STORE:
+        return caches.scratch_bytes(op, sizes)
     if family == "attention":
         return _attention_scratch(op, sizes, threads)
     if family == "convolution":

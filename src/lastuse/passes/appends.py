@@ -45,13 +45,18 @@ def extended_inputs(block: Block) -> dict[Var, Op]:
     return {var: op for var, op in cats.items() if op.name == _CAT and _extends(op, var)}
 
 
-def grow_in_place(block: Block, donated: Collection[Var], context: PassContext) -> Block:
-    """Replace the `cat` onto each `donated` cache by an `append`, where that cannot be observed."""
+def grow_in_place(block: Block, donated: Collection[Var], in_store: bool, context: PassContext) -> Block:
+    """Replace the `cat` onto each `donated` cache by an `append`, where that cannot be observed.
+
+    A GPU's cache grows so only if it is `in_store`.
+    """
     aliases, readers = aliases_in(block, context.operators), _readers(block)
     renamed: dict[Var, Var] = {}
     replaced: dict[Op, Op | None] = {}
     for cache, cat in extended_inputs(block).items():
         if cache not in donated or not _can_grow(cat, aliases, context):
+            continue
+        if not (in_store or is_host(cache.tensor.device)):
             continue
         users = list(_users(cat.result, readers))
         hand_overs = [op for op in users if op.name == HAND_OVER]
@@ -88,8 +93,7 @@ def _extends(cat: Op, cache: Var) -> bool:
 def _can_grow(cat: Op, aliases: Aliases, context: PassContext) -> bool:
     made = cat.result.tensor
     is_plain = aliases.is_plain(cat.args[0][0]) and aliases.is_plain(cat.result)
-    is_known = is_host(made.device) and not made.depends_on_data
-    return is_plain and is_known and made.bytes_at(context.sizes) >= LEAST_BYTES
+    return is_plain and not made.depends_on_data and made.bytes_at(context.sizes) >= LEAST_BYTES
 
 
 def _users(var: Var, readers: defaultdict[Var, list[Op]]) -> Iterator[Op]:

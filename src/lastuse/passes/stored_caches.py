@@ -1,7 +1,7 @@
 """Keep a call's caches and other large results in a store, so that at most one is in memory at a time.
 
-Attention reads stored keys and values block by block. Any other call that reads a stored tensor gets a copy,
-and one that writes it does so where it lies.
+On the CPU, attention reads stored keys and values block by block. Any other call that reads a stored tensor
+gets a copy, and one that writes it does so where it lies.
 
 For example,
 
@@ -38,6 +38,7 @@ from lastuse.ir.caches import (
     LEAST_BYTES,
     PUT_IN_STORE,
 )
+from lastuse.ir.devices import is_host
 from lastuse.ir.fetching import READ
 from lastuse.ir.nodes import Block, Name, Op, Var
 from lastuse.ir.types import TensorType
@@ -49,7 +50,7 @@ def keep_in_store(block: Block, arguments: Collection[Var], context: PassContext
     """Move the block's caches and large results to a store. `arguments` may be in one already."""
     aliases = Aliases(block, context.operators)
     stored, leaving = set(arguments), _leaving(block, aliases, context)
-    returned = set(aliases.roots_of(block.returned))
+    returned = _with_their_bases(block, aliases)
     copies: dict[Var, Var] = {}
     ops: list[Op] = []
     for position, (op, facts) in enumerate(zip(block.ops, aliases.facts, strict=True)):
@@ -95,16 +96,32 @@ def _leaving(block: Block, aliases: Aliases, context: PassContext) -> dict[int, 
     return found
 
 
+def _with_their_bases(block: Block, aliases: Aliases) -> set[Var]:
+    """Return the block's results, and all that those are views of."""
+    found = set(block.returned)
+    for op, facts in zip(reversed(block.ops), reversed(aliases.facts), strict=True):
+        if not found.isdisjoint(op.results):
+            found.update(facts.views)
+    return found
+
+
 def _must_stay(view: Op, aliases: Aliases, returned: Collection[Var]) -> bool:
-    """A `reshape` may copy, so it is made of a copy in memory, unless a write or the caller needs it."""
-    roots = aliases.roots(view.args[0])
-    return view.name != RESHAPE or any(root in aliases.writers or root in returned for root in roots)
+    """Return whether a view is to be of the store itself, as it must for a write or for the caller.
+
+    Otherwise a `reshape`, which may copy, is made of a copy in memory, and so is any view on a GPU.
+    """
+    base = view.args[0]
+    is_needed = any(root in aliases.writers for root in aliases.roots(base))
+    is_needed |= any(var in returned for var in view.results)
+    return is_needed or (view.name != RESHAPE and is_host(base.tensor.device))
 
 
 def _is_blockwise(op: Op, stored: Collection[Var]) -> bool:
     if op.name != PLAIN or op.args[4] != 0 or op.args[5] or op.args[0] in stored or op.args[3] in stored:
         return False
     query, key, value = (var.tensor for var in op.args[:3])
+    if not is_host(query.device):  # a GPU's own kernel is faster, and one layer's keys have room
+        return False
     has_heads = all(var.tensor.rank == 4 for var in op.operands if isinstance(var.type, TensorType))
     is_shared = op.kwargs.get("enable_gqa") or query.shape[1] == key.shape[1]
     return bool(has_heads and is_shared and key.shape == value.shape and key.shape[0] == query.shape[0])

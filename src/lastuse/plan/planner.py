@@ -77,7 +77,7 @@ def _prepared(
     """The block that the search starts from, and the recipe of its frozen weights if it has any."""
     block = prepare(block, known.operators, known.sizes, options.exact)
     if given and not options.exact:
-        block = grow_in_place(block, given, known)
+        block = grow_in_place(block, given, options.stored_arguments is not None, known)
     if options.stored_arguments is not None:
         block = keep_in_store(block, [block.params[at] for at in options.stored_arguments], known)
     if options.stored:
