@@ -22,9 +22,7 @@ def on_gpu(inputs):
 @pytest.mark.parametrize("case", CASES)
 def test_each_kind_of_cache_gives_eagers_logits(case, monkeypatch):
     make, options = CASES[case]
-    model = (
-        make(attn_implementation="eager") if case == "encoder-decoder" else make()
-    )  # its bias is unaligned
+    model = make(attn_implementation="eager") if case == "encoder-decoder" else make()  # for alignment
     model, inputs = model.cuda(), on_gpu(prompt(1 if case == "cropped" else 2))
     expected = model.generate(**inputs, **OPTIONS, **options)
     monkeypatch.setattr(limit, "_MOST_FOR_RESULTS", 0)

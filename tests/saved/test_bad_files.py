@@ -49,7 +49,7 @@ def test_a_file_cut_anywhere_or_with_any_byte_changed_is_refused(path, released)
     [
         (lambda data: data[:-1], "cut short"),
         (lambda data: data + b"\n", "not fully covered"),
-        (lambda data: data.replace(b'"lastuse.format":"2"', b'"lastuse.format":"3"'), "format 3.*newer"),
+        (lambda data: data.replace(b'"lastuse.format":"2"', b'"lastuse.format":"4"'), "format 4.*newer"),
         (lambda data: data[:-40] + bytes(8) + data[-32:], "weights have been altered"),
         (lambda data: b"PK\3\4" + data, "not a file that lastuse saved"),
     ],

@@ -12,6 +12,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import lastuse
+from lastuse.passes.native.products import PRODUCT
 from lastuse.report.summary import summary
 
 
@@ -114,8 +115,8 @@ def test_autocast_keeps_its_dtypes():
     model = mlp(nn.LayerNorm(512))
     with torch.autocast("cpu", cache_enabled=False):
         step = check_training(model, rows, squared, tolerance=0.02, against_float64=True, budget="2MiB")
-    kinds = {op.result.type.dtype for op in step.plan.function.body.walk() if op.name == "aten.addmm.default"}
-    assert kinds == {"bfloat16"}
+    products = [op for op in step.plan.function.body.walk() if op.name in ("aten.addmm.default", PRODUCT)]
+    assert {op.result.type.dtype for op in products} == {"bfloat16"}
 
 
 def test_bfloat16_gradients_are_summed_in_float32():

@@ -49,7 +49,7 @@ class File:
         self._closer = weakref.finalize(self, _close, descriptor, None)
         self._closer.atexit = False
         self._stamp = self._read_stamp()
-        self._is_on_disk = memory_file_system(descriptor) is None
+        self._is_on_disk = can_map() and memory_file_system(descriptor) is None
 
     @staticmethod
     def open(path: Path) -> File:
