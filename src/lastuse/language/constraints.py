@@ -47,12 +47,14 @@ class Solver:
 
     @contextmanager
     def blaming(self, node: Node) -> Iterator[None]:
+        """Turn a type error in the enclosed block into one that points at `node`."""
         try:
             yield
         except (Mismatch, ProgramError) as error:
             raise self.tokens.error(str(error), node.at) from None
 
     def unify(self, node: Node, found: Type, wanted: Type) -> None:
+        """Make the type that `node` has equal to the one that is wanted, or raise an error there."""
         try:
             self.unifier.unify(found, wanted)
         except Mismatch as mismatch:
@@ -103,6 +105,7 @@ class Solver:
         self._ask(node, [type_], answer)
 
     def projection(self, node: Projection, whole: Type) -> Type:
+        """Return the type of an item of `whole`, which is settled once that is known to be a tuple."""
         part = self.unifier.fresh()
 
         def answer(_: bool) -> bool:
@@ -119,6 +122,10 @@ class Solver:
         return part
 
     def kernel(self, node: Kernel, args: list[Given], kwargs: Mapping[str, Given]) -> Type:
+        """Return the type of an operator's result.
+
+        Its overload is chosen once the arguments' types are known.
+        """
         from lastuse.language.overloads import types_in
 
         result = self.unifier.fresh()

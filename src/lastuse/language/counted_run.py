@@ -1,4 +1,4 @@
-"""Running a program once, as written, with every count taken."""
+"""A single run of a program as it is written, with all its objects and tensors counted."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Finding a value that no pattern of a match fits, after Maranget's "Warnings for pattern matching"."""
+"""The exhaustiveness check of matches, after Maranget's "Warnings for pattern matching"."""
 
 from __future__ import annotations
 

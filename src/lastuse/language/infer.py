@@ -52,6 +52,7 @@ class Typing:
     binders: dict[Node, Binder] = field(default_factory=dict)
 
     def of(self, node: Node) -> Type:
+        """Return the inferred type of a node, in the form that the IR takes."""
         try:
             return self.solver.unifier.final(self.types[node])
         except Mismatch as error:

@@ -58,6 +58,7 @@ class CompiledProgram(torch.nn.Module):
         return replace(program, supplied={**program.supplied, **self._stretches})
 
     def forward(self, *args: Any) -> Any:
+        """Call `@main` on these arguments."""
         if torch.is_grad_enabled():
             self._trainable.drop()
         return self._boundary.call(self._main, self._type, args)
@@ -77,11 +78,13 @@ class CompiledProgram(torch.nn.Module):
         return self._last[0].recorder.stats if self._last else arena.Stats()
 
     def save(self, path: object) -> None:
+        """Raise `UsageError`: a program is saved as its text."""
         raise UsageError(
             "a program is saved as its text, which lastuse.parse reads; only models have a file format"
         )
 
     def profile(self, *args: Any, **kwargs: Any) -> None:
+        """Raise `UsageError`: only models can be profiled."""
         raise UsageError("only models can be profiled; `lastuse run --json` counts what a program allocates")
 
     def release(self) -> None:

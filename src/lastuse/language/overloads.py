@@ -1,4 +1,4 @@
-"""Choosing an operator's overload from the types of its arguments."""
+"""The choice of an operator's overload from the types of its arguments."""
 
 from __future__ import annotations
 
@@ -72,7 +72,9 @@ def overloads(name: str) -> list[OpOverload]:
 
 
 def choices(name: str, args: Sequence[Given], kwargs: Mapping[str, Given], unifier: Unifier) -> list[Choice]:
-    """The overloads that could take these arguments, best first. Raises `ProgramError` if there is none."""
+    """List the overloads that could take these arguments, best first, or raise `ProgramError` if there is
+    none.
+    """
     found = []
     for overload in overloads(name):
         fit = _Fit(unifier, takes_numbers_as_tensors(name.split(".")[1]))
@@ -118,7 +120,7 @@ def _result_type(returned: Any) -> Type | None:
 
 
 class _Fit:
-    """How well arguments fit one schema."""
+    """The measure of how well some arguments fit one schema."""
 
     def __init__(self, unifier: Unifier, takes_numbers_for_tensors: bool) -> None:
         self.unifier = unifier

@@ -1,4 +1,4 @@
-"""Running a straight stretch of a program as a planned model."""
+"""The running of a straight stretch of a program as a planned model."""
 
 from __future__ import annotations
 
@@ -27,7 +27,9 @@ _LEAST_BYTES = 64 << 10
 
 
 def can_plan(op: Op) -> bool:
-    """Whether an operation can be part of a stretch, which it can if it goes through torch's dispatcher."""
+    """Return whether an operation can be part of a stretch, which it can if it goes through torch's
+    dispatcher.
+    """
     known = overload(op.name)
     if known is None or schema_of(known).is_mutable or not has_kernel(known):
         return False

@@ -71,7 +71,7 @@ def _whole_number(value: Any, name: str) -> int:
 
 
 def lower_bound(buffers: Sequence[Buffer]) -> int:
-    """The most bytes alive at once. No layout is lower."""
+    """Return the most bytes alive at once. No layout is lower."""
     changes: Counter[int] = Counter()
     for buffer in buffers:
         changes[buffer.lower] += buffer.size
@@ -80,5 +80,5 @@ def lower_bound(buffers: Sequence[Buffer]) -> int:
 
 
 def height(buffers: Sequence[Buffer], offsets: Sequence[int]) -> int:
-    """The bytes that a layout needs: where its highest buffer ends."""
+    """Return the bytes that a layout needs: where its highest buffer ends."""
     return max((offset + buffer.size for buffer, offset in zip(buffers, offsets, strict=True)), default=0)

@@ -20,7 +20,7 @@ def format_text(text: str) -> str:
 
 
 def needs_quotes(cell: str) -> bool:
-    """Whether a spreadsheet would split `cell`, under any of the delimiters that it may expect."""
+    """Return whether a spreadsheet would split `cell`, under any of the delimiters that it may expect."""
     return _NEEDS_QUOTES.search(cell) is not None
 
 
@@ -30,7 +30,7 @@ def parse_text(cell: str) -> str:
 
 
 def parse_integer(cell: str, delimiter: str) -> int | None:
-    """The integer in `cell`. `None` if there is none, or if it could be read in two ways, as 1.024 can."""
+    """Read an integer. None if the cell has none, or if it could be read in two ways, as 1.024 can."""
     cell = cell.replace("\N{MINUS SIGN}", "-")
     if plain := _PLAIN_INTEGER.fullmatch(cell):
         return int(plain[1])

@@ -1,4 +1,4 @@
-"""How long the algorithms may go on."""
+"""The accounting of work and time, which says how long the algorithms may go on."""
 
 from __future__ import annotations
 
@@ -22,10 +22,12 @@ class Effort(ctypes.Structure):
     stopped: int
 
     def spend(self, work: int) -> None:
+        """Count some work as done."""
         self.left -= work
 
     @property
     def exhausted(self) -> bool:
+        """Whether the work is used up, or the time."""
         return self.left <= 0 or bool(self.stopped)
 
     @contextmanager

@@ -24,7 +24,7 @@ class SearchStatus(IntEnum):
 
 
 def available() -> bool:
-    """Whether the C++ algorithms can be used. The first call builds them."""
+    """Return whether the C++ algorithms can be used. The first call builds them."""
     return library() is not None
 
 
@@ -63,7 +63,9 @@ def _call(
 
 
 def _load() -> ctypes.CDLL:
-    """Fused multiply-adds would make the search take another path on another processor."""
+    """Build the library without fused multiply-adds, which would make the search differ between
+    processors.
+    """
     source = with_headers(Path(__file__).parent / "cpp" / "library.cpp")
     return Source("placement", source, ["-ffp-contract=off"], compiler_bytes=140 << 20).load()
 

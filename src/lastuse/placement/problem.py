@@ -48,26 +48,32 @@ class Problem:
 
     @property
     def first(self) -> Integers:
+        """Each buffer's first section."""
         return self.table[:, 0]
 
     @property
     def last(self) -> Integers:
+        """The section just after each buffer's life."""
         return self.table[:, 1]
 
     @property
     def size(self) -> Integers:
+        """Each buffer's size, in units."""
         return self.table[:, 2]
 
     @property
     def alignment(self) -> Integers:
+        """Each buffer's alignment, in units."""
         return self.table[:, 3]
 
     @property
     def fixed(self) -> Integers:
+        """Each buffer's fixed offset in units, or `FREE`."""
         return self.table[:, 4]
 
     @cached_property
     def sections(self) -> int:
+        """The number of sections."""
         return int(self.last.max(initial=0))
 
     @cached_property
@@ -80,10 +86,11 @@ class Problem:
 
     @cached_property
     def peak(self) -> int:
+        """The most units alive in any section."""
         return int(self.loads.max(initial=0))
 
     def lower_bound_bytes(self) -> int:
-        """The fullest section's load, less the padding that its top buffer can do without."""
+        """Return the fullest section's load, less the padding that its top buffer can do without."""
         if not len(self):
             return 0
         fullest = self.loads.argmax()
@@ -92,18 +99,23 @@ class Problem:
         return self.peak * self.unit_bytes - int(padding[alive].max())
 
     def ends_bytes(self, offsets: Integers) -> Integers:
+        """Return the byte at which each buffer ends, at these offsets."""
         return offsets * self.unit_bytes + self.exact_bytes
 
     def height_bytes(self, offsets: Integers) -> int:
+        """Return the bytes that a layout with these offsets needs."""
         return int(self.ends_bytes(offsets).max(initial=0))
 
     def highest_offsets(self, capacity: int) -> Integers:
-        """The highest offset that each buffer can have within `capacity` bytes. Fixed ones stay put."""
+        """Return the highest offset that each buffer can have within `capacity` bytes.
+
+        Fixed ones stay put.
+        """
         highest = (capacity - self.exact_bytes) // self.unit_bytes
         return np.where(self.fixed == FREE, highest - highest % self.alignment, self.fixed)
 
     def next_height_bytes(self, capacity: int) -> int:
-        """The least number of bytes above `capacity` at which a buffer can end."""
+        """Return the least number of bytes above `capacity` at which a buffer can end."""
         return int(self.ends_bytes((capacity - self.exact_bytes) // self.unit_bytes + 1).min())
 
 

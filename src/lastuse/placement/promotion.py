@@ -33,7 +33,7 @@ class GreedyPlacer:
         self._priority = priority
 
     def place(self, effort: Effort) -> Integers | None:
-        """The next layout, or `None` if the effort ran out."""
+        """Make the next layout, and promote the buffers that stick out. None if the effort ran out."""
         problem = self._problem
         effort.spend(_PASS_WORK + _SORT_WORK * len(problem))
         order = np.lexsort((-_areas(problem), -self._priority, problem.fixed == FREE))

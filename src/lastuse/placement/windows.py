@@ -53,7 +53,7 @@ def repair(problem: Problem, offsets: Integers, capacity: int, work: int, seed: 
 
 
 def refute(problem: Problem, offsets: Integers, capacity: int, seed: int, effort: Effort) -> bool:
-    """Whether a window was found that cannot fit `capacity` even if nothing outside it counts."""
+    """Return whether a window was found that cannot fit `capacity` even if nothing outside it counts."""
     too_high = np.flatnonzero(offsets > problem.highest_offsets(capacity))
     for reach, index in product(_PROOF_REACHES, too_high):
         start, stop = problem.first[index] - reach, problem.last[index] + reach

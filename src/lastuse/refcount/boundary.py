@@ -1,4 +1,4 @@
-"""Python values into a program and out of it.
+"""The conversion of Python's values into a program's, and back.
 
 Numbers, tensors and tuples cross as they are. A cell, a closure or a ref comes out as a `Value`, and goes
 back in as that `Value`. Data may also go in as `{"Cons": [1, {"Nil": []}]}`, and a closure as any callable.
@@ -31,7 +31,7 @@ from lastuse.refcount.objects import COUNTED, Closure, Code, Weak
 from lastuse.refcount.reader import Reader
 from lastuse.refcount.tensors import tracked
 from lastuse.refcount.turns import TURN
-from lastuse.refcount.values import Value, follow, item_types
+from lastuse.refcount.values import Value, build, item_types
 
 
 class Boundary:
@@ -49,22 +49,24 @@ class Boundary:
         return Value(value, type_, self) if type(value) in COUNTED or type(value) is Weak else value
 
     def value(self, data: Any) -> Any:
+        """Build a program's value from Python data, inferring its type."""
         reader = Reader(self, "the data")
         type_ = reader.unifier.fresh()
-        recipe = reader.read(data, type_)
+        steps = reader.read(data, type_)
         with TURN:
-            return self.export(follow(recipe), reader.unifier.resolve(type_))
+            return self.export(build(steps), reader.unifier.resolve(type_))
 
     def call(
         self, code: Code, type_: FunctionType, args: Sequence[Any], closure: Closure | None = None
     ) -> Any:
+        """Check Python arguments against a function's type, call it, and convert its result."""
         if len(args) != len(type_.params):
             raise ProgramError(f"expected {len(type_.params)} argument(s), but got {len(args)}")
         reader = Reader(self, "an argument", refuse_gradients=torch.is_grad_enabled())
         *params, result = parts(reader.opened(type_))
-        recipes = [reader.read(arg, param) for arg, param in zip(args, params, strict=True)]
+        builds = [reader.read(arg, param) for arg, param in zip(args, params, strict=True)]
         with TURN:
-            owned = [*([] if closure is None else [heap.dup(closure)]), *map(follow, recipes)]
+            owned = [*([] if closure is None else [heap.dup(closure)]), *map(build, builds)]
             may_cycle = any(map(self.reach.holds_refs, params)) or closure is not None
             return self.export(enter(code, owned, [0], may_cycle), reader.unifier.resolve(result))
 
@@ -79,7 +81,7 @@ class Boundary:
             if type(result) is Tensor and type_.result == ANY_TENSOR:
                 return result
             reader = Reader(self, f"the result of {name}")
-            return follow(reader.read(result, reader.opened(type_.result)))
+            return build(reader.read(result, reader.opened(type_.result)))
 
         return run
 

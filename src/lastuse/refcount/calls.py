@@ -1,4 +1,4 @@
-"""Entering a program from Python, going deep in it, and leaving it on an error."""
+"""The entry into a program from Python, the limit on its recursion, and the reporting of its errors."""
 
 from __future__ import annotations
 

@@ -32,11 +32,13 @@ class Collector:
         self._written = False
 
     def note_write(self) -> None:
+        """Record a write to a suspect ref, and collect if enough objects have been made."""
         self._written = True
         if TALLY.allocated >= self._due_at_objects:
             self.collect()
 
     def note_bytes(self, count: int) -> None:
+        """Count the bytes of new tensors, and collect if there have been enough."""
         self._bytes_left -= count
         if self._bytes_left <= 0:
             self.collect()
@@ -48,6 +50,7 @@ class Collector:
         self._written = False
 
     def collect(self) -> None:
+        """Free all garbage cycles, and schedule the next collection."""
         start = perf_counter()
         garbage, survivors = _search()
         refs = tuple(dup(item) for item in garbage if type(item) is Ref)

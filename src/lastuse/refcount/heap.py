@@ -1,4 +1,4 @@
-"""Making, sharing and freeing counted objects."""
+"""The operations that make, share and free counted objects."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from lastuse.refcount.objects import (
 
 @dataclass(slots=True)
 class Tally:
-    """Totals since the process began."""
+    """The counts of objects since the process began."""
 
     cells: int = 0
     closures: int = 0
@@ -35,10 +35,12 @@ class Tally:
 
     @property
     def allocated(self) -> int:
+        """The number of objects made, not counting reused cells."""
         return self.cells + self.closures + self.refs
 
     @property
     def alive(self) -> int:
+        """The number of objects not yet freed."""
         return self.allocated - self.freed
 
 
@@ -80,7 +82,7 @@ def drop_all(values: Sequence[Any]) -> None:
 
 
 def _free(dead: Counted) -> tuple[Any, ...]:
-    """Returns the fields, which are still to be dropped."""
+    """Mark an object as freed, and return its fields, which are still to be dropped."""
     if dead.count < 0:
         raise ProgramError(f"a {type(dead).__name__.lower()} was dropped more often than it was shared")
     fields, dead.fields = dead.fields, ()
@@ -125,7 +127,7 @@ def close(code: Code, environment: tuple[Any, ...]) -> Closure:
 
 
 def member(code: Code, sibling: Closure) -> Closure:
-    """One closure of a recursive group, rebuilt from any other."""
+    """Return one closure of a recursive group, rebuilt from any other."""
     return dup(sibling) if sibling.code is code else close(code, dup(sibling.fields))
 
 

@@ -1,4 +1,4 @@
-"""Counting the bytes of tensor storage that are alive, as kernels make them and as they are freed."""
+"""The meter of the tensor storage that is alive, as kernels make it and as it is freed."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ class TensorMeter:
         self._storages: dict[int, weakref.ref[Any]] = {}
 
     def watching(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a kernel so that the storages of its results are counted."""
+
         def watched(*args: Any, **kwargs: Any) -> Any:
             result = function(*args, **kwargs)
             for tensor in tensors_in(result):

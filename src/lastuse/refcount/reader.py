@@ -1,4 +1,4 @@
-"""Checking Python values against a program's types, before any object is made from them."""
+"""The type check of Python values, which comes before any of a program's objects is made from them."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from lastuse.ir.unify import COMPARABLE, Mismatch, Unifier
 from lastuse.refcount import heap
 from lastuse.refcount.objects import Cell, Closure, Code, constructor
 from lastuse.refcount.tensors import check_annotation
-from lastuse.refcount.values import READY, UNKNOWN, Recipe, Value
+from lastuse.refcount.values import READY, UNKNOWN, BuildSteps, Value
 
 if TYPE_CHECKING:
     from lastuse.refcount.boundary import Boundary
@@ -53,7 +53,7 @@ class Reader:
         self._cells: dict[tuple[int, Any], tuple[Callable[..., Any], list[Type], Type]] = {}
 
     def opened(self, type_: Type, unknowns: dict[str, Type] | None = None) -> Type:
-        """`type_` with an unknown for each of its variables."""
+        """Return `type_` with an unknown for each of its variables."""
         unknowns = {} if unknowns is None else unknowns
         if type_ in (NUMBER, UNKNOWN):
             return self.unifier.fresh(COMPARABLE if type_ == NUMBER else None)
@@ -61,14 +61,15 @@ class Reader:
             return unknowns.setdefault(type_.name, self.unifier.fresh())
         return with_parts(type_, [self.opened(part, unknowns) for part in parts(type_)])
 
-    def read(self, value: Any, type_: Type) -> Recipe:
-        recipe: Recipe = []
+    def read(self, value: Any, type_: Type) -> BuildSteps:
+        """Check a value against a type, and return the steps that build it, or raise `ProgramError`."""
+        steps: BuildSteps = []
         seen: set[int] = set()
         pending = [(value, type_, 0)]
         while pending:
             value, type_, depth = pending.pop()
             if _AS_THEY_ARE.get(type(value)) is type_:
-                recipe.append((value, READY))
+                steps.append((value, READY))
                 continue
             seen.add(id(value))
             if depth > len(seen):
@@ -80,10 +81,10 @@ class Reader:
             except Mismatch:
                 wanted = self.unifier.text(type_)
                 raise ProgramError(f"{self.what} has {_describe(value)} where {wanted} belongs") from None
-            recipe.append((make, len(items)))
+            steps.append((make, len(items)))
             for position in range(len(items) - 1, -1, -1):
                 pending.append((items[position], types[position], depth + 1))
-        return recipe
+        return steps
 
     def _cell(self, value: dict[Any, Any], type_: Type) -> _Step:
         if len(value) != 1:

@@ -1,4 +1,4 @@
-"""What the runtime asks of tensors: whether one may be overwritten, and whether it is as annotated."""
+"""The runtime's tests of tensors: whether one may be overwritten, and whether it is as annotated."""
 
 from __future__ import annotations
 
@@ -120,7 +120,7 @@ def check_annotation(tensor: Tensor, dtype: str, sizes: Sequence[int | str], nam
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
-    """The dense tensors of a kernel's result."""
+    """Yield the dense tensors in a kernel's result."""
     if isinstance(value, tuple | list):
         for item in value:
             yield from tensors_in(item)

@@ -1,4 +1,4 @@
-"""Threads take turns on the heap, and give up their turn for the length of an extern."""
+"""The lock with which threads take turns on the heap. A thread gives it up while it runs an extern."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from lastuse.refcount.cycles import COLLECTOR
 from lastuse.refcount.heap import SUSPECTS, drop
 
 
-class _Turn:
+class _HeapLock:
     """The lock on the heap of counted objects. Hold this with `with` to touch a count."""
 
     def __init__(self) -> None:
@@ -65,6 +65,6 @@ class _Turn:
             COLLECTOR.collect()
 
 
-TURN = _Turn()
+TURN = _HeapLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=TURN.reset)

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 # A value from the top down: for each part, how to make it from its own parts, and how many those are.
 # A part that needs no making stands there itself, with the count `READY`.
-Recipe: TypeAlias = list[tuple[Any, int]]
+BuildSteps: TypeAlias = list[tuple[Any, int]]
 READY = -1
 
 UNKNOWN = TypeVariable("_")
@@ -53,16 +53,18 @@ class Value:
 
     @property
     def constructor(self) -> str:
+        """The name of a data value's constructor."""
         return str(self._as(Cell, "data").constructor.name)
 
     @property
     def fields(self) -> tuple[Any, ...]:
+        """The fields of a data value."""
         cell = self._as(Cell, "data")
         with TURN:
             return tuple(map(self._boundary.export, heap.dup(cell.fields), _field_types(cell, self._type)))
 
     def read(self) -> Any:
-        """What a ref holds now."""
+        """Return what a ref holds now."""
         ref = self._as(Ref, "a ref")
         with TURN:
             return self._boundary.export(heap.dup(ref.fields[0]), (*parts(self._type), UNKNOWN)[0])
@@ -74,8 +76,8 @@ class Value:
         return self._boundary.call(code, self._type, args, self._held)
 
     def to_python(self) -> Any:
-        """Data as nested `{constructor: [fields]}`. Closures and refs inside it stay values."""
-        recipe: Recipe = []
+        """Convert data to nested `{constructor: [fields]}`. Closures and refs inside it stay values."""
+        steps: BuildSteps = []
         pending = [(self._held, self._type)]
         with TURN:
             while pending:
@@ -83,14 +85,14 @@ class Value:
                 inside: list[tuple[Any, Type]] = []
                 if type(held) is Cell:
                     inside = list(zip(held.fields, _field_types(held, type_), strict=True))
-                    recipe.append((partial(_as_dict, held.constructor.name), len(inside)))
+                    steps.append((partial(_as_dict, held.constructor.name), len(inside)))
                 elif type(held) is tuple:
                     inside = list(zip(held, item_types(held, type_), strict=True))
-                    recipe.append((tuple, len(inside)))
+                    steps.append((tuple, len(inside)))
                 else:
-                    recipe.append((self._boundary.export(heap.dup(held), type_), READY))
+                    steps.append((self._boundary.export(heap.dup(held), type_), READY))
                 pending += reversed(inside)
-        return follow(recipe)
+        return build(steps)
 
     def _as(self, kind: type, what: str) -> Any:
         if type(self._held) is not kind:
@@ -98,10 +100,10 @@ class Value:
         return self._held
 
 
-def follow(recipe: Recipe) -> Any:
+def build(steps: BuildSteps) -> Any:
     """Build Python data by a list of steps, without recursion."""
     made: list[Any] = []
-    for make, count in reversed(recipe):
+    for make, count in reversed(steps):
         if count != READY:
             items = tuple(made[: -count - 1 : -1])
             del made[len(made) - count :]
@@ -115,7 +117,7 @@ def _as_dict(name: str, fields: tuple[Any, ...]) -> dict[str, list[Any]]:
 
 
 def item_types(items: tuple[Any, ...], type_: Type) -> Sequence[Type]:
-    """The type of each item of a tuple, as far as that is known."""
+    """Return the type of each item of a tuple, as far as that is known."""
     return type_.items if isinstance(type_, TupleType) else [UNKNOWN] * len(items)
 
 

@@ -72,7 +72,7 @@ def _interned(texts: list[str]) -> dict[str, Any]:
 
 
 def _address(slot: Slot, starts: list[int]) -> int | None:
-    """Results that lend their memory are drawn above the arena."""
+    """Return a slot's address in the drawing, where results that lend their memory lie above the arena."""
     return None if slot.block == HEAP else starts[slot.block] + max(slot.offset, 0)
 
 
@@ -128,6 +128,9 @@ def _readers(trace: Trace) -> dict[_Key, list[int]]:
 
 
 def _is_view(op: Op, footprint: Footprint) -> bool:
-    """A call that returns its operand has either written it, which its name or an `out=` tells, or not."""
+    """Return whether a call returns its operand unchanged.
+
+    One that writes it has a name or an `out=` to say so.
+    """
     writes = op.name.split(".")[1].endswith("_") or not footprint.results or bool(op.kwargs)
     return not (writes or footprint.events) and all(stored.operands for stored in footprint.results)

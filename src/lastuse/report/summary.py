@@ -1,4 +1,4 @@
-"""What there is to say about a plan, as plain data. Every view of a plan is made from this."""
+"""The summary of a plan as plain data, from which every view of it is made."""
 
 from __future__ import annotations
 
@@ -49,7 +49,10 @@ def summary(plan: Plan) -> dict[str, Any]:
 
 
 def _process(plan: Plan) -> dict[str, Any]:
-    """Left out of other plans' summaries, which stay the same from run to run."""
+    """Summarise the process.
+
+    Only a plan with a limit or stores has this, so that others' summaries repeat.
+    """
     process, pinned = plan.process, set(plan.process.pinned)
     return {
         "limit_bytes": process.limit_bytes,

@@ -60,7 +60,7 @@ def _process(facts: dict[str, Any]) -> Iterator[str]:
 
 
 def _reads(facts: dict[str, Any]) -> Iterator[str]:
-    """Weights that differ only in their layer's number are shown once."""
+    """Yield the lines on fetched weights. Those that differ only in their layer's number are shown once."""
     groups: dict[str, list[dict[str, Any]]] = {}
     for read in facts["process"]["reads"] if facts["process"] else ():
         if not read["pinned"]:
@@ -81,7 +81,7 @@ def _any_layer(path: str) -> str:
 
 
 def _loops(facts: dict[str, Any]) -> Iterator[str]:
-    """Loops that differ only in their layer's number are shown once."""
+    """Yield the lines on loops. Those that differ only in their layer's number are shown once."""
     groups: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
     for loop in facts["loops"]:
         key = (
