@@ -8,7 +8,7 @@ import atexit
 import os
 import sys
 
-from lastuse.compiled.parts import NotCaptured
+from lastuse.compiled.failures import NotCaptured
 from lastuse.language.stretches import PlannedStretch
 
 _seen = []  # of all threads

@@ -39,7 +39,7 @@ def captured(function, args, backward, fixed=()):
         )
         for at, arg in enumerate(args)
     ]
-    traced = tracing.Tracer(inputs, tracing.Manner(is_training=backward)).run(run)
+    traced = tracing.Tracer(inputs, tracing.TraceOptions(is_training=backward)).run(run)
     return canonicalise(traced.block, TorchOperators(False)), [*args, *traced.constants]
 
 

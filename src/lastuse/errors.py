@@ -35,11 +35,15 @@ class CheckFailed(Error, AssertionError, RuntimeError, ValueError):
 
 
 class BudgetError(Error):
-    """No plan fits. `smallest` is a budget, in bytes, that works."""
+    """No plan fits. `smallest` is a budget, in bytes, that works.
+
+    The message is a line with the `reason`, and then any `details`, such as what is alive at the peak.
+    """
 
     def __init__(self, message: str, smallest: int = 0) -> None:
         super().__init__(message)
         self.smallest = smallest
+        self.reason, _, self.details = message.partition("\n")
 
 
 class ProgramError(Error):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from operator import attrgetter, methodcaller
+from types import CodeType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -20,7 +21,7 @@ from torch._C._profiler import _EventType as EventType
 from torch._dispatch.python import enable_python_dispatcher
 from torch._library.custom_ops import OPDEFS
 from torch._ops import HigherOrderOperator, OperatorBase, OpOverload, OpOverloadPacket
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor, FakeTensorMode
 from torch.fx.experimental import _config as symbolic_config
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree as pytree
@@ -30,6 +31,7 @@ from torch.utils._python_dispatch import _disable_current_modes as no_modes
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as dispatch_modes
 
 __all__ = [
+    "DataDependentOutputException",
     "DisableTorchFunction",
     "DispatchKey",
     "DispatchKeySet",
@@ -146,6 +148,15 @@ def dynamo_callback() -> tuple[Any, str]:
     from torch._dynamo import eval_frame
 
     return eval_frame, "_callback_from_stance"
+
+
+@cache
+def compiled_call_code() -> CodeType | None:
+    """The code of the wrapper that `torch.compile` puts around a function."""
+    from torch._dynamo import eval_frame
+
+    nested = eval_frame._TorchDynamoContext.__call__.__code__.co_consts
+    return next((item for item in nested if getattr(item, "co_name", None) == "compile_wrapper"), None)
 
 
 def is_caching_parametrizations() -> bool:

@@ -5,8 +5,9 @@ import torch
 from torch.testing import assert_close
 
 import lastuse
-from lastuse.capture.disguises import DISGUISED_BUILTINS, disguising
-from lastuse.capture.ranges import Range
+from lastuse.capture.disguises import DISGUISED_BUILTINS
+from lastuse.capture.ranges import SymbolicRange
+from lastuse.support.patching import shadowed_builtin
 
 
 def captures(function, sizes):
@@ -66,7 +67,10 @@ def test_a_range_that_is_returned_is_pythons_own():
 
 
 def test_other_code_of_the_module_finds_a_range_to_be_one_during_a_capture():
-    with disguising("type", DISGUISED_BUILTINS["type"], globals()), disguising("range", Range, globals()):
+    with (
+        shadowed_builtin(globals(), "type", DISGUISED_BUILTINS["type"]),
+        shadowed_builtin(globals(), "range", SymbolicRange),
+    ):
         assert type(range(3)) is range and isinstance(range(0, 9, 3), range)
         assert list(range(0, 9, 3)) == [0, 3, 6]
     assert "range" not in globals()

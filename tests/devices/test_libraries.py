@@ -35,7 +35,7 @@ def test_a_failed_build_is_tried_again_only_when_it_might_work(tmp_path, monkeyp
 
     def runs_after_loading():
         with pytest.raises(build.BuildError, match="no luck"):
-            build.Source("nothing", "").load()
+            build.CppSource("nothing", "").load()
         return len(runs.read_text())
 
     assert [runs_after_loading(), runs_after_loading()] == [1, 1]

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import torch
 
-from lastuse.support.build import Source
+from lastuse.support.build import CppSource
 
 TOTAL_BYTES = 16 << 30
 _KINDS = {
@@ -71,7 +71,7 @@ def _library():
     flags = ["-O0", f"-I{here}", f"-I{home / 'include'}", f"-L{home / 'lib'}", f"-Wl,-rpath,{home / 'lib'}"]
     key = torch.__version__ + "".join(path.read_text() for path in sorted(here.glob("*.h")))
     source = (here / "device.cpp").read_text()
-    return Source("simulated_gpu", source, [*flags, "-lc10", "-ltorch_cpu"], key).load()
+    return CppSource("simulated_gpu", source, [*flags, "-lc10", "-ltorch_cpu"], key).load()
 
 
 class Generator:

@@ -35,7 +35,7 @@ def use_compiler(tmp_path, monkeypatch, script):
 def test_a_build_that_does_not_fit_waits_until_it_does():
     failures = []
     library = build.OptionalLibrary(
-        lambda: build.Source("one", "int one;", compiler_bytes=100 * MIB).load(), failures.append
+        lambda: build.CppSource("one", "int one;", compiler_bytes=100 * MIB).load(), failures.append
     )
     leave(80 * MIB)
     assert library() is None and library() is None
@@ -48,7 +48,7 @@ def test_a_compiler_that_takes_more_than_it_said_is_stopped_and_tried_again():
     source = "#include <regex>\nbool f(const char* text) { return std::regex(text).mark_count(); }"
     leave(48 * MIB)
     with pytest.raises(build.BuildError, match="lastuse build"):
-        build.Source("greedy", source, compiler_bytes=MIB).load()
+        build.CppSource("greedy", source, compiler_bytes=MIB).load()
     assert not list(build.cache_directory().glob("*.failed"))
 
 
@@ -58,30 +58,30 @@ def test_a_compiler_that_takes_more_than_it_said_is_stopped_and_tried_again():
 def test_a_killed_build_is_not_a_failed_one(tmp_path, monkeypatch, ending):
     use_compiler(tmp_path, monkeypatch, f'[ -e again ] && exec c++ "$@"\ntouch again; {ending}')
     with pytest.raises(build.BuildError):
-        build.Source("one", "int one;").load()
-    assert build.Source("one", "int one;").load().one
+        build.CppSource("one", "int one;").load()
+    assert build.CppSource("one", "int one;").load().one
 
 
 def test_under_a_limit_compilers_run_one_at_a_time(tmp_path, monkeypatch):
     use_compiler(tmp_path, monkeypatch, 'mkdir running || exit 1\nsleep 0.1; c++ "$@"; rmdir running')
     leave(4096 * MIB)
     with ThreadPoolExecutor(3) as pool:
-        assert all(pool.map(lambda name: build.Source(name, "").load(), "abc"))
+        assert all(pool.map(lambda name: build.CppSource(name, "").load(), "abc"))
 
 
 def test_a_wheel_needs_no_compiler_for_what_still_fits(tmp_path, monkeypatch):
-    build.Source("one", "int one;", fits="2.13", folders=["-I/here"]).build()
+    build.CppSource("one", "int one;", fits="2.13", folders=["-I/here"]).build()
     monkeypatch.setattr(build, "SHIPPED", tmp_path)
     monkeypatch.setattr(build, "cache_directory", lambda: tmp_path / "elsewhere")
     monkeypatch.setattr(platform, "libc_ver", lambda: ("glibc", "99"))
     monkeypatch.setenv("CXX", "no-such-compiler")
-    assert build.Source("one", "int one;", fits="2.13", folders=["-I/there"]).load().one
+    assert build.CppSource("one", "int one;", fits="2.13", folders=["-I/there"]).load().one
     with pytest.raises(build.BuildError, match="compiler was found"):
-        build.Source("one", "int one;", fits="2.14").load()
+        build.CppSource("one", "int one;", fits="2.14").load()
 
 
 def test_a_shipped_library_that_does_not_load_is_built(tmp_path, monkeypatch):
-    (source := build.Source("one", "int one;")).build()
+    (source := build.CppSource("one", "int one;")).build()
     (shipped := tmp_path / "shipped").mkdir()
     (shipped / next(tmp_path.glob("*.so")).name).write_text("for another system")
     monkeypatch.setattr(build, "SHIPPED", shipped)
@@ -93,7 +93,7 @@ def test_the_command_builds_every_library_and_vector_width(monkeypatch, capsys):
     monkeypatch.undo()  # the usual cache has the libraries for this CPU
     monkeypatch.delenv("LASTUSE_NATIVE", raising=False)
     widths = []
-    monkeypatch.setattr(build.Source, "build", lambda source: widths.append(source.flags))
+    monkeypatch.setattr(build.CppSource, "build", lambda source: widths.append(source.flags))
     build_everything()
     assert "kernels, driver, allocator" in capsys.readouterr().out
     vector_flags = {tuple(flag for flag in flags if flag.startswith("-m")) for flags in widths}

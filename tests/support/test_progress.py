@@ -30,6 +30,6 @@ def test_a_log_gets_one_line_for_all_builds_and_no_counter(tmp_path, monkeypatch
     monkeypatch.setattr(build, "_first_build", threading.Lock())
     with progress.waiting("building"):
         for name in ("one", "other"):
-            build.Source(name, "").load()
+            build.CppSource(name, "").load()
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith(f"lastuse: compiling its C++ into {tmp_path}")

@@ -42,15 +42,15 @@ class Attributes:
         self._thread = threading.get_ident()
         self._outside: dict[Key, Any] = {}  # what other threads see of those that the run has assigned
         self._waiting: dict[Key, Any] = {}  # the owners of those that another thread has assigned since
-        self._loans = ExitStack()
+        self._patches = ExitStack()
 
     @contextmanager
-    def lending(self, classes: Iterable[type]) -> Iterator[None]:
+    def patching(self, classes: Iterable[type]) -> Iterator[None]:
         try:
-            with self._loans:
-                self._loans.enter_context(patched(nn.Module, "register_buffer", self._registering()))
+            with self._patches:
+                self._patches.enter_context(patched(nn.Module, "register_buffer", self._registering()))
                 for cls in classes:
-                    self.lend(cls)
+                    self.patch_class(cls)
                 yield
         finally:
             self._on_lookup = self._on_assignment = None
@@ -59,20 +59,20 @@ class Attributes:
                 key, owner = self._waiting.popitem()
                 setattr(owner, key[1], outside[key])
 
-    def lend(self, cls: type) -> bool:
+    def patch_class(self, cls: type) -> bool:
         """Not where a class has its own way to look attributes up, which may go round the usual one."""
         if not issubclass(cls, nn.Module) and hasattr(cls, "__getattr__"):
             return False
         found: Any = cls.__getattribute__
         if type(found) is not types.WrapperDescriptorType:
-            return getattr(found, "lender", None) is self
+            return getattr(found, "patched_by", None) is self
         if "__getattribute__" in vars(cls):
             return False
         try:
-            self._loans.enter_context(patched(cls, "__getattribute__", self._look_up_for(cls)))
+            self._patches.enter_context(patched(cls, "__getattribute__", self._look_up_for(cls)))
         except TypeError:  # its metaclass is native, as pybind11's is
             return False
-        self._loans.enter_context(patched(cls, "__setattr__", self._assign_for(cls)))
+        self._patches.enter_context(patched(cls, "__setattr__", self._assign_for(cls)))
         self.classes.append(cls)
         return True
 
@@ -88,7 +88,7 @@ class Attributes:
                 self._on_lookup(owner, name, sys._getframe(1))
             return super(cls, owner).__getattribute__(name)
 
-        look_up.lender = self  # type: ignore[attr-defined]
+        look_up.patched_by = self  # type: ignore[attr-defined]
         return look_up
 
     def _assign_for(self, cls: Any) -> Callable[[Any, str, Any], None]:

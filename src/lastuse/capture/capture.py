@@ -9,23 +9,25 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from lastuse.analysis.aliases import Aliases
 from lastuse.capture.containers import Container
-from lastuse.capture.effects import Effect, SetUp, kept
+from lastuse.capture.effects import Effect, SetUp, applied_for_good
 from lastuse.capture.functions import Questions
-from lastuse.capture.links import ATOMS
 from lastuse.capture.listening import Listener
+from lastuse.capture.reachable import ATOMS
 from lastuse.capture.run import Donation, Run, Target
-from lastuse.capture.settling import BeyondSurvey
 from lastuse.capture.sources import Line, failing_line
-from lastuse.capture.specs import Instance, Same, Spec, Tuple, Value, leaf_paths, parts_in
+from lastuse.capture.specs import Immutable, Instance, Same, Spec, Tuple, leaf_paths, parts_in
 from lastuse.capture.state import StateGuard
+from lastuse.capture.stray_changes import BeyondSurvey
 from lastuse.capture.survey import Survey
 from lastuse.capture.symbols import FillsCache, FixesSizes, NotSymbolic, Symbols
-from lastuse.capture.tracing import Failure, Input, Manner, Ties, Traced, Tracer
+from lastuse.capture.tracing import Input, Ties, Traced, TraceOptions, Tracer, TracingFailed
 from lastuse.capture.trees import Flattened
 from lastuse.errors import CaptureError, Error
+from lastuse.internals import DataDependentOutputException
 from lastuse.ir.checks import end_of_checks
 from lastuse.ir.nodes import Block, Var
 from lastuse.ops.table import TorchOperators
@@ -97,12 +99,14 @@ def capture(target: Target, arguments: Flattened, varying: Varying, ties: Ties =
         try:
             return _capture_once_set_up(lambda: _capture_with_caches(target, arguments, varying, ties))
         except Exception as raised:
-            if varying and isinstance(raised, Failure) and isinstance(raised.error, FillsCache):
+            if varying and isinstance(raised, TracingFailed) and isinstance(raised.error, FillsCache):
                 raise FillsCache(str(raised)) from None
             if varying:
                 raise NotSymbolic(str(raised)) from None
             error, line = (
-                (raised.error, raised.line) if isinstance(raised, Failure) else (raised, failing_line(raised))
+                (raised.error, raised.line)
+                if isinstance(raised, TracingFailed)
+                else (raised, failing_line(raised))
             )
             if isinstance(error, Error) and not isinstance(error, CaptureError):
                 raise error from None
@@ -115,11 +119,11 @@ def _capture_once_set_up(attempt: Callable[[], Capture]) -> Capture:
     """A model that sets itself up in its first call, as by installing hooks, is captured in its second."""
     try:
         return attempt()
-    except Failure as failure:
+    except TracingFailed as failure:
         if not isinstance(failure.error, SetUp):
             raise
         changes = failure.error.changes
-    with kept(changes):
+    with applied_for_good(changes):
         return attempt()
 
 
@@ -127,15 +131,22 @@ def _capture_with_caches(target: Target, arguments: Flattened, varying: Varying,
     """A model that stores tensors beyond the survey, as in a library's cache, gets a wider one."""
     try:
         return _capture(target, arguments, varying, ties, ())
-    except Failure as failure:
+    except TracingFailed as failure:
         if not isinstance(failure.error, BeyondSurvey):
             raise
         more = failure.error.containers
     return _capture(target, arguments, varying, ties, more)
 
 
-def _needs_value(error: BaseException) -> bool:
-    return "DataDependent" in type(error).__name__ or "data-dependent" in str(error)[:200]
+def _needs_value(error: BaseException | None) -> bool:
+    """Whether the error, or one that caused it, says that code asked for a value which depends on data."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if isinstance(error, GuardOnDataDependentSymNode | DataDependentOutputException):
+            return True
+        seen.add(id(error))
+        error = error.__cause__
+    return False
 
 
 def _explained(error: BaseException, line: Line) -> CaptureError:
@@ -167,7 +178,7 @@ def _capture(
     inputs += [Input(*pair, is_state=True) for pair in zip(everything.names, everything.tensors, strict=True)]
     tied = [[(passed.index(at), dim) for at, dim in tie] for tie in ties]
 
-    def trace(manner: Manner, checked: Run | None = None) -> tuple[Traced, Run]:
+    def trace(options: TraceOptions, checked: Run | None = None) -> tuple[Traced, Run]:
         run = Run(
             target,
             arguments,
@@ -175,9 +186,11 @@ def _capture(
             everything,
             checked.listener if checked else Listener(everything, roots),
         )
-        return Tracer(inputs, manner).run(run), run
+        return Tracer(inputs, options).run(run), run
 
-    traced, run = _trace(trace, Manner(target.is_training, target.meta_device, everything.modules, tied))
+    traced, run = _trace(
+        trace, TraceOptions(target.is_training, target.meta_device, everything.modules, tied)
+    )
     return _pruned(traced, run, everything, StateGuard(everything, run.listener.reads, run.findings))
 
 
@@ -189,12 +202,12 @@ def _kept_by(spec: Spec) -> list[Any]:
             found += [part.cls, *(key for key, _ in part.items)]
         elif isinstance(part, Same):
             found.append(part.item)
-        elif isinstance(part, Tuple | Value):
+        elif isinstance(part, Tuple | Immutable):
             found.append(part.cls if isinstance(part, Tuple) else part.value)
     return list({id(item): item for item in found if type(item) not in ATOMS}.values())
 
 
-def _trace(trace: Callable[..., tuple[Traced, Run]], manner: Manner) -> tuple[Traced, Run]:
+def _trace(trace: Callable[..., tuple[Traced, Run]], options: TraceOptions) -> tuple[Traced, Run]:
     """The model first runs as in eager, and is told that it is compiled only if it needs to be.
 
     What it did with variable sizes must be what it does with fixed ones: it can tell them apart in ways
@@ -202,16 +215,16 @@ def _trace(trace: Callable[..., tuple[Traced, Run]], manner: Manner) -> tuple[Tr
     """
     while True:
         try:
-            traced, run = trace(manner)
+            traced, run = trace(options)
             break
-        except Failure as failure:
+        except TracingFailed as failure:
             if isinstance(failure.error, FixesSizes):
-                manner = replace(manner, python_forms=True)
-            elif failure.asked_if_compiling and _needs_value(failure.error) and not manner.says_compiling:
-                manner = replace(manner, says_compiling=True)
+                options = replace(options, python_forms=True)
+            elif failure.asked_if_compiling and _needs_value(failure.error) and not options.says_compiling:
+                options = replace(options, says_compiling=True)
             else:
                 raise
-    if traced.log is not None and traced.log != trace(replace(manner, is_fixed=True), run)[0].log:
+    if traced.log is not None and traced.log != trace(replace(options, is_fixed=True), run)[0].log:
         raise NotSymbolic("the model does something else when its sizes are fixed")
     return traced, run
 

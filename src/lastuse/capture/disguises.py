@@ -15,7 +15,7 @@ import sympy
 import torch
 
 from lastuse.capture.containers import Transparent
-from lastuse.capture.ranges import Range
+from lastuse.capture.ranges import SymbolicRange
 from lastuse.capture.sources import is_models
 from lastuse.capture.stand_ins import StandIn, UnknownText
 from lastuse.support.patching import patched
@@ -35,8 +35,8 @@ class _TypeOfType(Transparent, type):
         found = type(*args, **kwargs)
         if found is StandIn:
             return args[0].plain_class
-        if found is range and sys._getframe(1).f_globals.get("range") is Range:
-            return Range
+        if found is range and sys._getframe(1).f_globals.get("range") is SymbolicRange:
+            return SymbolicRange
         return _Type if found is type else _NUMBERS.get(found, found)
 
     def __instancecheck__(cls, item: object) -> bool:
@@ -50,7 +50,7 @@ class _Type(type, metaclass=_TypeOfType):
     """What the model's code finds under the name `type`."""
 
 
-DISGUISED_BUILTINS: dict[str, Any] = {"type": _Type, "range": Range}
+DISGUISED_BUILTINS: dict[str, Any] = {"type": _Type, "range": SymbolicRange}
 
 
 class LookUp(Transparent):

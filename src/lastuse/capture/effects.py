@@ -26,8 +26,8 @@ from lastuse.capture.containers import (
     remove,
     restore,
 )
-from lastuse.capture.escapes import is_module, is_placeholder, leaves_in
 from lastuse.capture.listening import Listener
+from lastuse.capture.placeholders import is_module, is_placeholder, leaves_in
 from lastuse.capture.stand_ins import StandIn
 from lastuse.capture.survey import Survey
 from lastuse.capture.symbols import SYMBOLIC, FillsCache
@@ -72,7 +72,7 @@ class SetUp(CaptureError):
 
 
 @contextmanager
-def kept(changes: Changes) -> Iterator[None]:
+def applied_for_good(changes: Changes) -> Iterator[None]:
     """Make the changes for good, unless the block fails."""
     saved = [entries(effect.container) for effect, _ in changes]
     try:
@@ -94,7 +94,7 @@ class _Difference(NamedTuple):
     removed: list[Any]
 
 
-class Observer:
+class EffectTracker:
     """A snapshot of the containers, made before the model runs, which afterwards gives its effects.
 
     What another thread changes meanwhile is no effect, and is not undone.

@@ -8,7 +8,7 @@ operators such as `linear` and attention reach the recorder whole.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cache
 from types import FrameType
@@ -19,13 +19,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lastuse.capture.control_flow import record_control_flow
-from lastuse.capture.indexing import indexed
-from lastuse.capture.listening import unheard
 from lastuse.capture.pause import is_paused
+from lastuse.capture.profiling import listener_paused
 from lastuse.capture.recorder import Recorder
-from lastuse.capture.recurrent import CELLS, record_layers
+from lastuse.capture.replacements import (
+    REPLACEMENTS,
+)
 from lastuse.capture.sources import is_models
-from lastuse.capture.stand_ins import ABSENT, StandIn, UnknownText, dispatches_itself
+from lastuse.capture.stand_ins import StandIn, dispatches_itself
 from lastuse.capture.symbols import SYMBOLIC
 from lastuse.capture.trees import is_value
 from lastuse.devices.settings import is_autocasting
@@ -36,12 +37,9 @@ from lastuse.internals import (
     HigherOrderOperator,
     below_autograd,
     is_transforming,
-    pytree,
     saved_tensor_hooks,
-    tensor_of_symbols,
     version_getter,
 )
-from lastuse.memory.access import is_same_view
 from lastuse.support.user_code import Origin, origin_of
 
 # The kinds of function that are written in C. They call no Python code but a subclass's, and hooks.
@@ -59,7 +57,7 @@ class Questions:
     attributes: list[tuple[int, str]] = field(default_factory=list)  # an input, and a name that it lacked
 
 
-class Functions(TorchFunctionMode):
+class FunctionMode(TorchFunctionMode):
     """`log` has the model's calls, with each variable size at its value, to compare two captures by."""
 
     def __init__(self, recorder: Recorder, is_training: bool, logs: bool) -> None:
@@ -95,7 +93,7 @@ class Functions(TorchFunctionMode):
             self._note_question(function, self.swapped(args[0]), frame)
         if type(function) not in _NATIVE or not all(map(_is_passive, types)) or saved_tensor_hooks():
             return self._logged(function, args, kwargs)
-        with unheard():
+        with listener_paused():
             return self._logged(function, args, kwargs)
 
     def _note_question(self, function: Any, tensor: Tensor, frame: FrameType) -> None:
@@ -113,7 +111,7 @@ class Functions(TorchFunctionMode):
 
     def _logged(self, function: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = self.swapped(args), self.swapped(kwargs) if kwargs else {}
-        described = None if self.log is None else describe((args, tuple(kwargs.items())))
+        described = None if self.log is None else at_example((args, tuple(kwargs.items())))
         try:
             result = self._call(function, args, kwargs)
         except (RuntimeError, CaptureError) as error:
@@ -127,7 +125,7 @@ class Functions(TorchFunctionMode):
         if isinstance(function, HigherOrderOperator) and function.name() != CUSTOM_FUNCTION_CALL:
             with self:
                 return record_control_flow(self.recorder, function, args, kwargs)
-        if (replacement := _REPLACEMENTS.get(function)) is not None:
+        if (replacement := REPLACEMENTS.get(function)) is not None:
             function, args = replacement, (self.recorder, function, *args)
         needs_autograd = self._is_training or torch.is_grad_enabled() or function in _BACKWARD
         # Autocast has rules for the parts of some operators, and not for the whole.
@@ -146,22 +144,22 @@ class Functions(TorchFunctionMode):
         for tensor in tensors:
             if isinstance(tensor, StandIn):
                 tensor.number = len(log)
-            log.append(describe(tensor.shape))
+            log.append(at_example(tensor.shape))
         if tensors or result is None:
             log.append((getattr(function, "__qualname__", None) or str(function), arguments))
 
 
-def describe(item: Any) -> Hashable:
+def at_example(item: Any) -> Hashable:
     """A value as it would be if no size varied."""
     cls = type(item)
     if cls is StandIn:
         return Tensor, item.number
     if isinstance(item, tuple | list):
-        return tuple([describe(part) for part in item])
+        return tuple([at_example(part) for part in item])
     if cls in SYMBOLIC:
-        return describe(item.node.hint)
+        return at_example(item.node.hint)
     if cls is slice:
-        return slice, describe((item.start, item.stop, item.step))
+        return slice, at_example((item.start, item.stop, item.step))
     if cls is float:
         return f"{item:.12g}"
     return item if is_value(item) else None
@@ -171,72 +169,3 @@ def describe(item: Any) -> Hashable:
 def _is_passive(cls: Any) -> bool:
     handler = getattr(cls.__torch_function__, "__func__", cls.__torch_function__)
     return handler in (NO_TORCH_FUNCTION, Tensor.__torch_function__.__func__) and not dispatches_itself(cls)  # type: ignore[attr-defined]
-
-
-def _needs_data(recorder: Recorder, function: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(tensor, StandIn):
-        raise CaptureError(f"Python code needs the memory of a tensor, for {function.__name__}()")
-    return function(tensor, *args, **kwargs)
-
-
-def _only_temporaries(what: str) -> Callable[..., Any]:
-    def call(recorder: Recorder, function: Any, tensor: Any, *args: Any) -> Any:
-        if isinstance(tensor, StandIn) and tensor.is_input:
-            raise CaptureError(f"it {what} of {tensor.variable.name}, which a planned call would not")
-        return function(tensor, *args)
-
-    return call
-
-
-def _assign_data(recorder: Recorder, function: Any, tensor: Any, value: Tensor) -> None:
-    with recorder.recording():
-        tensor, value = recorder.swapped([tensor, value], [])
-        own, other = (None if item.has_become else item.original for item in (tensor, value))
-        if own is not None and other is not None and is_same_view(own, other):
-            recorder.twins.append((own, other))  # it changes nothing, as long as they stay so
-        else:
-            tensor.become(value)
-
-
-def _tensor(recorder: Recorder, function: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
-    leaves = pytree.tree_leaves(data) if recorder.environment.var_to_range else ()
-    is_symbolic = any(isinstance(item, SYMBOLIC) for item in leaves)
-    return (tensor_of_symbols if is_symbolic else function)(data, *args, **kwargs)
-
-
-def _deep_copy(recorder: Recorder, function: Any, tensor: Tensor, memo: Any) -> Tensor:
-    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
-
-
-def _batch_norm(recorder: Recorder, function: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-    """With fixed statistics its last two results are made only for a model that calls it by name."""
-    result, *saved = function(*args, **kwargs)
-    if any(item.variable is ABSENT and item.numel() for item in saved):
-        raise CaptureError("it calls native_batch_norm with fixed statistics; use batch_norm")
-    return result, *(
-        result.new_empty(0, dtype=item.dtype) if item.variable is ABSENT else item for item in saved
-    )
-
-
-def _written(recorder: Recorder, function: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> str:
-    return UnknownText()
-
-
-def _listed(recorder: Recorder, function: Any, tensor: Tensor) -> Any:
-    return tensor.tolist()
-
-
-_MEMORY = "numpy __array__ __dlpack__ data_ptr untyped_storage storage __reduce_ex__ apply_ map_ is_set_to"
-_REPLACEMENTS: dict[Any, Callable[..., Any]] = {
-    **{getattr(Tensor, name): _needs_data for name in _MEMORY.split()},
-    Tensor.data.__set__: _assign_data,  # type: ignore[attr-defined]
-    Tensor.grad.__get__: _only_temporaries("reads the gradient"),  # type: ignore[union-attr]
-    Tensor.grad.__set__: _only_temporaries("sets the gradient"),  # type: ignore[union-attr]
-    Tensor.__getitem__: lambda recorder, function, tensor, index: indexed(tensor, index),
-    Tensor.__deepcopy__: _deep_copy,
-    **dict.fromkeys((Tensor.__repr__, Tensor.__format__), _written),
-    Tensor.tolist: _listed,
-    torch.tensor: _tensor,
-    torch.native_batch_norm: _batch_norm,
-    **dict.fromkeys(CELLS, record_layers),
-}

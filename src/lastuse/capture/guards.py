@@ -31,14 +31,14 @@ class TensorKind(NamedTuple):
     requires_grad: bool
 
 
-class Geometry(NamedTuple):
+class ShapeAndStrides(NamedTuple):
     """What may vary about a tensor argument within one capture."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
 
-Measure: TypeAlias = Geometry | int  # an integer argument is its own
+Measure: TypeAlias = ShapeAndStrides | int  # an integer argument is its own
 
 
 def kinds(leaves: Sequence[Any]) -> tuple[TensorKind | None, ...]:
@@ -58,7 +58,9 @@ def kinds(leaves: Sequence[Any]) -> tuple[TensorKind | None, ...]:
 
 
 def measures(leaves: Sequence[Any]) -> tuple[Measure, ...]:
-    return tuple([leaf if type(leaf) is int else Geometry(leaf.shape, leaf.stride()) for leaf in leaves])
+    return tuple(
+        [leaf if type(leaf) is int else ShapeAndStrides(leaf.shape, leaf.stride()) for leaf in leaves]
+    )
 
 
 class ArgumentGuard:
@@ -137,7 +139,7 @@ class ArgumentGuard:
             )
 
 
-def _is_in_order(geometry: Geometry) -> bool:
+def _is_in_order(geometry: ShapeAndStrides) -> bool:
     """Whether it is a slice or an expansion of a contiguous tensor."""
     steps = [stride for size, stride in zip(*geometry, strict=True) if size > 1 and stride]
     return steps == sorted(steps, reverse=True)

@@ -11,7 +11,6 @@ import os
 import signal
 import sys
 import threading
-import types
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -23,26 +22,16 @@ from typing import Any, NoReturn, Protocol
 from torch import nn
 
 from lastuse.capture.attributes import Attributes, Key
+from lastuse.capture.code_names import mentions
 from lastuse.capture.containers import namespace_of
 from lastuse.capture.disguises import DISGUISED_BUILTINS, LookUp
-from lastuse.capture.links import is_carrier, mentions
 from lastuse.capture.locks import LOCK_METHODS, HeldLocks
 from lastuse.capture.lru_caches import LruCache
-from lastuse.capture.outside import (
-    HANDING_OVER,
-    NATIVE_QUESTIONS,
-    PYTHON_QUESTIONS,
-    TO_ANOTHER_THREAD,
-    client,
-    refusal_of,
-)
-from lastuse.capture.reads import Reads
-from lastuse.capture.survey import Survey
-from lastuse.capture.writes import (
+from lastuse.capture.output import (
     ASKS_LEVEL,
     HANDLES_RECORD,
     RECORDS_WARNING,
-    Writes,
+    WritesOutput,
     is_handled,
     is_in_memory,
     is_repeated,
@@ -51,12 +40,24 @@ from lastuse.capture.writes import (
     strict_filters,
     withdraw_warning,
 )
+from lastuse.capture.outside import (
+    HANDING_OVER,
+    NATIVE_QUESTIONS,
+    PYTHON_QUESTIONS,
+    TO_ANOTHER_THREAD,
+    caller_outside_stdlib,
+    refusal_of,
+)
+from lastuse.capture.profiling import profile_again, profiling
+from lastuse.capture.reachable import is_infrastructure
+from lastuse.capture.reads import Reads
+from lastuse.capture.survey import Survey
 from lastuse.errors import CaptureError
 from lastuse.support.patching import shadowed_builtin
 from lastuse.support.user_code import Origin, namespace_origin, origin_of
 
 # What these do has no bearing on a result, whatever code they call.
-_ASIDES = ("importlib._bootstrap", "logging", "warnings", "traceback", "linecache", "inspect")
+_IGNORED_MODULES = ("importlib._bootstrap", "logging", "warnings", "traceback", "linecache", "inspect")
 _LAYERS = ("torch.nn.", "torch.backends.mha")  # the parts of torch whose globals decide what a model computes
 _GETS_VARIABLE = os.environ.__getitem__.__code__
 _WHOLE_STATE = ("__dict__", "__reduce_ex__", "__reduce__", "__getstate__")
@@ -69,7 +70,7 @@ class _Stop(BaseException):
     """Ends a run that is refused. It passes an `except Exception`, whose code must not run unheard."""
 
 
-class Misses(Protocol):
+class MissHandler(Protocol):
     """What decides how an import runs, and a cached function whose cache misses."""
 
     def for_real(self) -> AbstractContextManager[None]: ...
@@ -79,56 +80,12 @@ class Misses(Protocol):
     def end(self, cache: LruCache, result: Any) -> None: ...
 
 
-class unheard:
-    """A context for work inside a capture that runs none of the model's code, and is faster unheard."""
-
-    def __enter__(self) -> None:
-        self._hook = sys.getprofile()
-        if type(self._hook) is types.MethodType:  # and not cProfile's
-            sys.setprofile(None)
-
-    def __exit__(self, *error: object) -> None:
-        if type(self._hook) is types.MethodType:
-            sys.setprofile(self._hook)
-
-
-@contextmanager
-def _profiling(hook: Callable[..., None] | None) -> Iterator[None]:
-    outer: Any = sys.getprofile()
-    sys.setprofile(hook)
-    try:
-        yield
-    finally:
-        sys.setprofile(outer if callable(outer) else None)
-        if hasattr(outer, "enable"):  # cProfile's, which only it can put back
-            outer.enable()
-
-
 def _heard_frame() -> FrameType | None:
     """The frame whose event the profiling hook is handling, if it is running."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code is not Listener._hear.__code__:
         frame = frame.f_back
     return frame and frame.f_back
-
-
-def _profile_again(frame: FrameType, hook: Callable[..., None]) -> None:
-    """Python drops a profiling hook that raises. This puts it back before any `finally` or `except` runs.
-
-    A tracing function does that, which Python calls as the exception reaches `frame` or its caller.
-    """
-    tracer = sys.gettrace()
-    earlier = [(item, item.f_trace) for item in (frame, frame.f_back) if item is not None]
-
-    def resume(*event: Any) -> None:
-        for item, function in earlier:
-            item.f_trace = function
-        sys.settrace(tracer)
-        sys.setprofile(hook)
-
-    for item, _ in earlier:
-        item.f_trace = resume
-    sys.settrace(resume)
 
 
 class Listener:
@@ -145,10 +102,10 @@ class Listener:
         self._survey, self._roots = survey, roots
         self._refusal: CaptureError | None = None  # kept, since the model may catch it
         self._thread: int | None = None  # the one that is heard, unless it is in an aside
-        self._aside: FrameType | None = None  # the frame that began it
+        self._ignored: FrameType | None = None  # the frame that began it
         self._is_reporting = False  # the aside is the model's call of `logging` or `warnings`
         self._may_import = False  # the aside is an import, and has loaded nothing yet
-        self._misses: Misses | None = None
+        self._misses: MissHandler | None = None
         self._filled: LruCache | None = None  # by the aside
         self._filling = ExitStack()
         self._cached_code: dict[int, list[LruCache]] = {}
@@ -156,13 +113,13 @@ class Listener:
         self._entered: dict[int, tuple[CodeType, dict[str, Any]]] = {}
         self._disguised: dict[int, dict[str, Any]] = {}  # the globals of code that calls such a builtin
         self._builtins: tuple[str, ...] = ()  # those that are disguised in this run
-        self._loans = ExitStack()
+        self._patches = ExitStack()
         self._locks = HeldLocks()
         self._stops = 0
         self._has_heard = False
 
     @contextmanager
-    def lending(self, sizes_vary: bool) -> Iterator[None]:
+    def patching(self, sizes_vary: bool) -> Iterator[None]:
         """Around a run and its undoing."""
         self._builtins = tuple(DISGUISED_BUILTINS) if sizes_vary else ("type",)
         if self._has_heard:
@@ -171,16 +128,16 @@ class Listener:
             classes = earlier.classes if threading.active_count() > 1 else []
         else:
             classes = [nn.Module]
-        with self.attributes.lending(classes), self._loans:
+        with self.attributes.patching(classes), self._patches:
             for namespace in self._disguised.values():
                 self._disguise_builtins(namespace)
             if not self._has_heard:
-                self.reads = Reads(self._roots, self.attributes.lend)
+                self.reads = Reads(self._roots, self.attributes.patch_class)
                 self._cached_code = self.reads.caches.by_code
             yield
 
     @contextmanager
-    def hearing(self, misses: Misses) -> Iterator[None]:
+    def hearing(self, misses: MissHandler) -> Iterator[None]:
         """Raises `CaptureError` if the run reads something for which there can be no guard."""
         if self._has_heard:
             yield
@@ -188,7 +145,7 @@ class Listener:
         self._has_heard, self._thread = True, threading.get_ident()
         self._misses = misses
         try:
-            with self._filling, _profiling(self._hear):
+            with self._filling, profiling(self._hear):
                 yield
         except BaseException as error:
             self._locks.release()
@@ -196,7 +153,7 @@ class Listener:
                 raise
             raise self._refusal.with_traceback(error.__traceback__) from None
         finally:
-            self._thread = self._aside = self._misses = self._filled = None
+            self._thread = self._ignored = self._misses = self._filled = None
         if self._refusal:
             raise self._refusal
 
@@ -204,16 +161,16 @@ class Listener:
         """Stop the run. What it does on its way out is heard too, and stopped in turn if it writes."""
         self._refusal = self._refusal or refusal
         self._stops += 1
-        if self._aside is None or self._is_reporting:  # the end of such an aside may go unheard
-            self._thread, self._aside, self._is_reporting = threading.get_ident(), None, False
+        if self._ignored is None or self._is_reporting:  # the end of such an aside may go unheard
+            self._thread, self._ignored, self._is_reporting = threading.get_ident(), None, False
         if self._stops < _MOST_STOPS and (frame := _heard_frame()) is not None:
-            _profile_again(frame, self._hear)
+            profile_again(frame, self._hear)
         raise _Stop
 
     def _hear(self, frame: FrameType, event: str, arg: Any) -> None:
         if self._thread is None:
-            if frame is self._aside and event == "return":
-                self._leave_aside(frame, arg)
+            if frame is self._ignored and event == "return":
+                self._leave_ignored(frame, arg)
             elif self._is_reporting and event == "call":
                 self._hear_report(frame)
             elif self._may_import and frame.f_code.co_name == "_find_and_load_unlocked":
@@ -244,31 +201,31 @@ class Listener:
             self._report(self.reads.answer, f"{ask.__name__}()", ask)
 
     def _hear_write(self, frame: FrameType, what: str, stream: Any = None) -> None:
-        writer = client(frame)
+        writer = caller_outside_stdlib(frame)
         is_scratch = is_in_memory(stream) and not self.reads.has_reached(stream)
-        if not is_scratch and not is_carrier(writer.f_globals.get("__name__")):
-            self.refuse(Writes(what))
+        if not is_scratch and not is_infrastructure(writer.f_globals.get("__name__")):
+            self.refuse(WritesOutput(what))
 
     def _hear_report(self, frame: FrameType) -> None:
         """A record that is dropped needs only a guard. So does a warning that Python gives once."""
         code = frame.f_code
         if code is RECORDS_WARNING:
             if withdraw_warning(frame):
-                self.refuse(Writes("warns of a tensor's value"))
-            if origin_of(client(frame)) is Origin.USER and is_repeated(frame):
-                self.refuse(Writes('warns under the filter "always"'))
+                self.refuse(WritesOutput("warns of a tensor's value"))
+            if origin_of(caller_outside_stdlib(frame)) is Origin.USER and is_repeated(frame):
+                self.refuse(WritesOutput('warns under the filter "always"'))
         elif code is ASKS_LEVEL:
             logger, level = frame.f_locals["self"], frame.f_locals["level"]
             self.reads.answer(
                 f"level {level} of the logger {logger.name}", partial(logger.isEnabledFor, level)
             )
-        elif code is _GETS_LEVEL and frame is self._aside:
+        elif code is _GETS_LEVEL and frame is self._ignored:
             logger = frame.f_locals["self"]
             self.reads.answer(f"the level of the logger {logger.name}", logger.getEffectiveLevel)
         elif code is HANDLES_RECORD:
             logger, level = frame.f_locals["self"], frame.f_locals["record"].levelno
             if is_handled(logger, level):
-                self.refuse(Writes(f"logs to {logger.name!r}"))
+                self.refuse(WritesOutput(f"logs to {logger.name!r}"))
             path = f"the handlers for level {level} of the logger {logger.name}"
             self.reads.answer(path, partial(is_handled, logger, level))
 
@@ -282,13 +239,13 @@ class Listener:
             self._thread = threading.get_ident()
             return False
         self._filling.enter_context(context)
-        self._aside, self._filled = frame, cache
+        self._ignored, self._filled = frame, cache
         return True
 
     def _begin_import(self, frame: FrameType) -> None:
         assert self._misses is not None
         self._may_import = False
-        if _has_models_code(client(frame)):
+        if _has_models_code(caller_outside_stdlib(frame)):
             self._filling.enter_context(self._misses.for_real())
 
     def _enter(self, frame: FrameType) -> None:
@@ -296,19 +253,19 @@ class Listener:
         module = str(namespace.get("__name__"))
         if what := python_write(frame):
             self._hear_write(frame, what)
-        elif module in _ASIDES or code.co_name == "__del__" or code in self._interrupts:
-            self._thread, self._aside = None, frame
+        elif module in _IGNORED_MODULES or code.co_name == "__del__" or code in self._interrupts:
+            self._thread, self._ignored = None, frame
             self._may_import = module == "importlib._bootstrap"
-            if module in ("logging", "warnings") and _has_models_code(client(frame)):
+            if module in ("logging", "warnings") and _has_models_code(caller_outside_stdlib(frame)):
                 self._is_reporting = True
                 self._hear_report(frame)
         elif (ask := PYTHON_QUESTIONS.get(code)) is not None:
             self._hear_question(frame.f_back or frame, ask)
         elif code is _GETS_VARIABLE:
-            if _has_models_code(client(frame)):
+            if _has_models_code(caller_outside_stdlib(frame)):
                 self._report(self.reads.variable, frame.f_locals["key"])
         elif code in HANDING_OVER:
-            if origin_of(client(frame)) is Origin.USER:
+            if origin_of(caller_outside_stdlib(frame)) is Origin.USER:
                 self.refuse(CaptureError(TO_ANOTHER_THREAD))
         else:
             self._entered[id(code)] = code, namespace
@@ -322,7 +279,7 @@ class Listener:
 
     def _disguise_builtins(self, namespace: dict[str, Any]) -> None:
         for name, disguise in self._disguises(namespace).items():
-            self._loans.enter_context(shadowed_builtin(namespace, name, disguise))
+            self._patches.enter_context(shadowed_builtin(namespace, name, disguise))
 
     def _disguises(self, namespace: dict[str, Any]) -> dict[str, Any]:
         """The builtins that are replaced in a module. The user's code is heard looking up computed names."""
@@ -335,14 +292,16 @@ class Listener:
         if self._thread == threading.get_ident():
             self._report(self.reads.name, name)
 
-    def _leave_aside(self, frame: FrameType, result: Any) -> None:
+    def _leave_ignored(self, frame: FrameType, result: Any) -> None:
         if self._refusal is None:
             if self._filled is not None and self._misses is not None:
                 self._report(self._misses.end, self._filled, result)
             self._report(self._filling.close)
-        self._thread, self._aside = threading.get_ident(), None
+        self._thread, self._ignored = threading.get_ident(), None
         self._filled, self._is_reporting, self._may_import = None, False, False
-        if frame.f_code.co_name == "_find_and_load" and _has_models_code(importer := client(frame)):
+        if frame.f_code.co_name == "_find_and_load" and _has_models_code(
+            importer := caller_outside_stdlib(frame)
+        ):
             self._report(self.reads.code, importer.f_code, importer.f_globals)
 
     def _look_up(self, owner: Any, name: str, frame: FrameType) -> None:
@@ -389,4 +348,4 @@ def _has_models_code(frame: FrameType) -> bool:
     module = str(frame.f_globals.get("__name__"))
     if origin_of(frame) is Origin.MACHINERY:
         return module.startswith(_LAYERS)
-    return not is_carrier(module) and not module.startswith("numpy.")
+    return not is_infrastructure(module) and not module.startswith("numpy.")

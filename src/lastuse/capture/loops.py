@@ -56,7 +56,7 @@ def _scan(
         stacks, source = recorder.swapped(stacks, []), recorder.source
         if depends_on_data(extent := stacks[0].form.type.shape[0]):
             raise CaptureError("it loops over a dimension whose size depends on data")
-        state = _State(recorder, initial)
+        state = _CarriedValues(recorder, initial)
     index, before = Var("trip", SizeType(symbol("trip"))), recorder.builder()
     with recorder.nested() as ops:
         with recorder.recording():
@@ -91,7 +91,7 @@ def record_while(
 ) -> tuple[Any, ...]:
     checked(recorder, [item for item in initial if isinstance(item, torch.Tensor)])
     with recorder.recording():
-        source, state = recorder.source, _State(recorder, initial)
+        source, state = recorder.source, _CarriedValues(recorder, initial)
     with recorder.nested() as testing:
         with recorder.recording():
             inputs = state.read()
@@ -129,7 +129,7 @@ def as_condition(recorder: Recorder, test: Any) -> Argument:
     return recorder.argument(test)
 
 
-class _State:
+class _CarriedValues:
     """A buffer for each carried value. That of an integer is a tensor with no dimensions."""
 
     def __init__(self, recorder: Recorder, initial: Sequence[Any]) -> None:

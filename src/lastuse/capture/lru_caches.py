@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from lastuse.capture.escapes import holds_placeholder, is_module, leaves_in
 from lastuse.capture.natives import Watch
+from lastuse.capture.placeholders import holds_placeholder, is_module, leaves_in
 from lastuse.support.user_code import Origin, origin_of
 
 

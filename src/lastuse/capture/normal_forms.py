@@ -40,7 +40,7 @@ _aten = torch.ops.aten
 
 
 @dataclass
-class _Call:
+class _OperatorCall:
     """A call with all its positional arguments, and with stand-ins, its `operands`, for its tensors."""
 
     recorder: Recorder
@@ -72,7 +72,7 @@ def record_call(recorder: Recorder, op: OpOverload, args: Any, kwargs: dict[str,
         return result
     operands: list[StandIn] = []
     full = [*recorder.swapped(args, operands), *_defaults(op)[len(args) :]]
-    call = _Call(
+    call = _OperatorCall(
         recorder, op, full, {key: recorder.swapped(item, operands) for key, item in kwargs.items()}, operands
     )
     if not recorder.literals.covers(op, operands):
@@ -98,7 +98,7 @@ def _defaults(op: Any) -> list[Any]:
 
 
 @cache
-def _recording_of(op: OpOverload) -> Callable[[_Call], Any]:
+def _recording_of(op: OpOverload) -> Callable[[_OperatorCall], Any]:
     name = schema_of(op).name.removeprefix("aten::")
     if found := _BY_NAME.get(f"{name}.{overload_name_of(op) or 'default'}") or _BY_NAME.get(name):
         return found
@@ -110,7 +110,7 @@ def _recording_of(op: OpOverload) -> Callable[[_Call], Any]:
     return _decomposed if op.namespace == "aten" and is_composite(op) and not is_whole else _plain
 
 
-def _plain(call: _Call) -> Any:
+def _plain(call: _OperatorCall) -> Any:
     """A question about a tensor's geometry is answered, and not recorded."""
     inferred = call.infer()
     if type(inferred.value) is not Form and call.op.namespace in ("aten", "prim") and not inferred.unbacked:
@@ -124,7 +124,7 @@ def _plain(call: _Call) -> Any:
     return call.recorder.emit(call.op, call.args, call.kwargs, inferred)
 
 
-def _decomposed(call: _Call) -> Any:
+def _decomposed(call: _OperatorCall) -> Any:
     """It stays whole if its parts would need the values of variable sizes."""
     recorder = call.recorder
     if not call.operands or any(item.form.type.depends_on_data for item in call.operands):
@@ -142,7 +142,7 @@ def _decomposed(call: _Call) -> Any:
         recorder.depth -= 1
 
 
-def _fixed_sizes(call: _Call) -> Any:
+def _fixed_sizes(call: _OperatorCall) -> Any:
     """A kernel asks for variable sizes as plain integers, which makes their values conditions."""
     if call.recorder.depth > 1:
         raise RuntimeError("the sizes vary")
@@ -152,7 +152,7 @@ def _fixed_sizes(call: _Call) -> Any:
     return tuple(map(int, found)) if isinstance(found, tuple) else int(found)
 
 
-def _in_place(call: _Call) -> Any:
+def _in_place(call: _OperatorCall) -> Any:
     """A call that returns the arguments it writes is recorded without results."""
     recorder, inferred, given = call.recorder, call.infer(), call.given()
     schema = schema_of(call.op)
@@ -183,7 +183,7 @@ def _note_writes(recorder: Recorder, values: list[Any]) -> None:
                 recorder.literals.forget(tensor.root)
 
 
-def _resize(call: _Call, tensor: StandIn, form: Form) -> None:
+def _resize(call: _OperatorCall, tensor: StandIn, form: Form) -> None:
     """Only a tensor without elements can be given new storage unnoticed."""
     if tensor.form.type.numel != 0 or form.type.depends_on_data:
         raise _changes_shape(call)
@@ -194,14 +194,14 @@ def _resize(call: _Call, tensor: StandIn, form: Form) -> None:
     )
 
 
-def _resized(call: _Call) -> StandIn:
+def _resized(call: _OperatorCall) -> StandIn:
     tensor, form = call.args[0], call.infer().value
     if form.type.shape != tensor.form.type.shape:
         _resize(call, tensor, form)
     return tensor
 
 
-def _reshaped_in_place(call: _Call) -> StandIn:
+def _reshaped_in_place(call: _OperatorCall) -> StandIn:
     tensor: StandIn = call.args[0]
     packet = getattr(_aten, call.op.__name__.partition(".")[0].removesuffix("_"), None)
     overloads = [getattr(packet, name) for name in packet.overloads()] if packet else []
@@ -223,15 +223,15 @@ def _parameters(op: OpOverload) -> list[tuple[str, str]]:
     return [(item.name, str(item.type)) for item in schema_of(op).arguments]
 
 
-def _changes_shape(call: _Call) -> CaptureError:
+def _changes_shape(call: _OperatorCall) -> CaptureError:
     return CaptureError(f"{call.op} changes the shape or storage of a tensor in place; use its plain form")
 
 
-def _unchanged(call: _Call) -> Any:
+def _unchanged(call: _OperatorCall) -> Any:
     return call.args[0]
 
 
-def _detached(call: _Call) -> Any:
+def _detached(call: _OperatorCall) -> Any:
     """An input's alias is a tensor of its own, since the input may require a gradient."""
     tensor = call.args[0]
     if tensor.is_input:
@@ -239,13 +239,13 @@ def _detached(call: _Call) -> Any:
     return call.recorder.stand_in(tensor.form, tensor.variable, tensor.root)
 
 
-def _dropout(call: _Call) -> Any:
+def _dropout(call: _OperatorCall) -> Any:
     if not call.args[2] or call.args[1] == 0:
         return call.args[0]
     return _in_place(call) if schema_of(call.op).is_mutable else call.emit()
 
 
-def _batch_norm(call: _Call) -> Any:
+def _batch_norm(call: _OperatorCall) -> Any:
     """With fixed statistics its other two results are empty, and backward does without them."""
     recorder, inferred = call.recorder, call.infer()
     if call.args[5] or call.args[3] is None:
@@ -254,7 +254,7 @@ def _batch_norm(call: _Call) -> Any:
     return result, *(recorder.stand_in(form, ABSENT) for form in inferred.value[1:])
 
 
-def _determinant(call: _Call) -> Any:
+def _determinant(call: _OperatorCall) -> Any:
     """The kernel factors the transpose of a contiguous matrix, and backward counts on which it was."""
 
     def record(op: OpOverload, *args: Any) -> Any:
@@ -269,7 +269,7 @@ def _determinant(call: _Call) -> Any:
     return call.recorder.emit(call.op, [matrix], call.kwargs, inferred)
 
 
-def _squeezed(call: _Call) -> Any:
+def _squeezed(call: _OperatorCall) -> Any:
     """`squeeze` leaves a variable dimension in place, which is right only while its size is not 1."""
     shape, args = call.args[0].form.type.shape, call.args
     dims = range(len(shape)) if len(args) == 1 else args[1] if isinstance(args[1], list) else args[1:]
@@ -283,7 +283,7 @@ def _squeezed(call: _Call) -> Any:
     return call.emit()
 
 
-def _converted(call: _Call) -> Any:
+def _converted(call: _OperatorCall) -> Any:
     tensor, inferred = call.args[0], call.infer()
     if inferred.is_view:
         return tensor
@@ -299,14 +299,14 @@ def _converted(call: _Call) -> Any:
     return call.recorder.emit(_aten._to_copy.default, [tensor], options, inferred)
 
 
-def _contiguous(call: _Call) -> Any:
+def _contiguous(call: _OperatorCall) -> Any:
     if call.infer().is_view:
         return call.emit()
     options = {"memory_format": torch.contiguous_format, **call.kwargs}
     return call.recorder.emit(_aten.clone.default, call.args, options, call.infer())
 
 
-def _reshaped(call: _Call) -> Any:
+def _reshaped(call: _OperatorCall) -> Any:
     inferred = call.infer()
     if not inferred.is_view:
         options = {"memory_format": torch.contiguous_format}
@@ -314,20 +314,20 @@ def _reshaped(call: _Call) -> Any:
     return call.recorder.emit(call.op, call.args, call.kwargs, inferred._replace(is_view=True))
 
 
-def _asserted(call: _Call) -> None:
+def _asserted(call: _OperatorCall) -> None:
     check(call.args[0], lambda: call.args[1])
 
 
-def _equal(call: _Call) -> Any:
+def _equal(call: _OperatorCall) -> Any:
     answer = call.recorder.answer_equal
     return answer(*call.args) if answer else _plain(call)
 
 
-def _only_inferred(call: _Call) -> None:
+def _only_inferred(call: _OperatorCall) -> None:
     call.infer()
 
 
-_BY_NAME: dict[str, Callable[[_Call], Any]] = {
+_BY_NAME: dict[str, Callable[[_OperatorCall], Any]] = {
     name: function
     for names, function in (
         ("detach_ requires_grad_ lift_fresh", _unchanged),

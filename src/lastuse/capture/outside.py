@@ -63,11 +63,11 @@ def refusal_of(frame: FrameType, function: Any) -> str | None:
     if owner is time or (name in _PRESENT and (owner is datetime.datetime or owner is datetime.date)):
         what, caller = "reads the clock", _caller_of_library(frame)
     elif owner is _SYSTEM:
-        what, caller = f"asks the system, by os.{name}()", client(frame)
+        what, caller = f"asks the system, by os.{name}()", caller_outside_stdlib(frame)
     elif function is open or function is np.fromfile:
-        what, caller = "opens a file", _caller_of_library(client(frame))
+        what, caller = "opens a file", _caller_of_library(caller_outside_stdlib(frame))
     elif name.startswith("read") and issubclass(type(owner), io.IOBase):
-        what, caller = "reads a file", _caller_of_library(client(frame))
+        what, caller = "reads a file", _caller_of_library(caller_outside_stdlib(frame))
     else:
         return None
     if name in _HARMLESS or origin_of(caller) is not Origin.USER:
@@ -80,11 +80,11 @@ def _caller_of_library(frame: FrameType) -> FrameType:
     while frame.f_back and (
         origin_of(frame) is Origin.LIBRARY or frame.f_globals.get("__name__") == "torch.serialization"
     ):
-        frame = client(frame.f_back)
+        frame = caller_outside_stdlib(frame.f_back)
     return frame
 
 
-def client(frame: FrameType) -> FrameType:
+def caller_outside_stdlib(frame: FrameType) -> FrameType:
     """The innermost frame that is neither of the standard library nor of NumPy."""
     while frame.f_back:
         package = str(frame.f_globals.get("__name__")).partition(".")[0]

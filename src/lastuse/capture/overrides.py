@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lastuse.capture.functions import Functions
+from lastuse.capture.functions import FunctionMode
 from lastuse.capture.pause import is_paused
 from lastuse.internals import CUSTOM_FUNCTION_APPLY, RUN_BACKWARD, dynamo_callback
 from lastuse.support.patching import patched
@@ -33,7 +33,7 @@ def overridden(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterat
 
 
 @contextmanager
-def through_autograd(functions: Functions) -> Iterator[None]:
+def through_autograd(functions: FunctionMode) -> Iterator[None]:
     """Custom functions are given stand-ins, and so is the Python code that runs during backward."""
     (owner, name), thread = CUSTOM_FUNCTION_APPLY, threading.get_ident()
 

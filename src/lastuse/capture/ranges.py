@@ -49,7 +49,7 @@ class _Steps(Sequence[Any]):
 
 
 class _TypeOfRange(Transparent, type):
-    """Makes `Range` act as `range` does."""
+    """Makes `SymbolicRange` act as `range` does."""
 
     def __call__(cls, *args: Any) -> Any:
         values = list(map(_at_example, args))
@@ -77,7 +77,7 @@ class _TypeOfRange(Transparent, type):
         return hash(range)
 
 
-class Range(metaclass=_TypeOfRange):
+class SymbolicRange(metaclass=_TypeOfRange):
     """What the model's code finds under the name `range` while sizes are variable."""
 
 

@@ -23,6 +23,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from lastuse.capture.code_names import mentions
 from lastuse.capture.containers import (
     BARE_COLLECTIONS,
     COLLECTIONS,
@@ -35,10 +36,10 @@ from lastuse.capture.containers import (
     namespace_of,
     slots_of,
 )
-from lastuse.capture.links import ATOMS, cells_of, holds_state, is_carrier, mentions, parts_of, wrapped_model
 from lastuse.capture.lru_caches import LruCache, LruCaches
 from lastuse.capture.natives import Watch, is_native, is_opaque, watch
-from lastuse.capture.writes import Writes, native_write
+from lastuse.capture.output import WritesOutput, native_write
+from lastuse.capture.reachable import ATOMS, cells_of, holds_state, is_infrastructure, parts_of, wrapped_model
 from lastuse.internals import GLOBAL_HOOKS, REGISTRIES
 from lastuse.support.user_code import Origin, namespace_origin, origin_of
 
@@ -54,7 +55,7 @@ _CODE = (
 )
 _FUNCTION_FIELDS = {"__code__", "__defaults__", "__kwdefaults__"}
 _IMPLICIT = ("__call__", "__getattr__", "__bool__", "__len__")  # Python looks for these by itself
-_LENT = {"__getattribute__", "__setattr__", "register_buffer"}  # to classes, as `attributes.py` does
+_PATCHED = {"__getattribute__", "__setattr__", "register_buffer"}  # to classes, as `attributes.py` does
 _ANY_GLOBAL = frozenset({"globals", "eval", "exec"})  # code that names one of these may read any global
 _ANY_ATTRIBUTE = frozenset({"getattr", "vars", "attrgetter", "__dict__", "__getattribute__"})
 # The environment is watched by variable, and capture notices draws from the two global generators.
@@ -62,7 +63,7 @@ _ELSEWHERE = (os.environ, sys.modules, random.random.__self__, np.random.mtrand.
 
 
 @dataclass(eq=False)
-class Held:
+class Reached:
     """A container that the run reached, with all that it had then."""
 
     container: Container
@@ -80,21 +81,21 @@ class Reads:
     """
 
     def __init__(self, roots: Iterable[Any], can_hear: Callable[[type], bool]) -> None:
-        self.held: list[Held] = []
+        self.held: list[Reached] = []
         self.watches: list[Watch] = []
         self.caches = LruCaches()
         self.pinned: list[torch.Tensor] = []  # held where nothing can replace them, as in a `partial`
         self.fixed: dict[int, Any] = {}  # the objects that are held so, the roots and the keys, by `id`
         self.names = set(_IMPLICIT)  # that any code which ran may have looked up in a class or a module
-        self.owners: dict[int, list[Held]] = {}  # the attributes of the objects whose lookups are heard
+        self.owners: dict[int, list[Reached]] = {}  # the attributes of the objects whose lookups are heard
         self._can_hear = can_hear
         self._seen: dict[int, Any] = {id(item): item for item in _ELSEWHERE}
         self._reflects = False  # whether the user's code looks up attributes by names that are not heard
-        self._namespaces: list[Held] = []  # of classes and Python modules
-        self._users: list[Held] = []  # those of them that are the user's
+        self._namespaces: list[Reached] = []  # of classes and Python modules
+        self._users: list[Reached] = []  # those of them that are the user's
         self._entered: dict[int, types.CodeType] = {}
         self._uncalled: dict[int, list[types.FunctionType]] = {}  # by the `id` of their code
-        self._globals: dict[int, Held] = {}
+        self._globals: dict[int, Reached] = {}
         self._pending: list[tuple[Any, str]] = []
         self._fix((*GLOBAL_HOOKS, *roots), "")
         self._advance()
@@ -193,7 +194,7 @@ class Reads:
         self._push(held, self.names)
         self._advance()
 
-    def _watch_registries(self, held: Held, names: Set[str]) -> None:
+    def _watch_registries(self, held: Reached, names: Set[str]) -> None:
         """A library's set of classes may grow: it does whenever another model is imported or first used."""
         for name in held.before.keys() & names:
             found = held.before[name]
@@ -203,20 +204,20 @@ class Reads:
 
     def mention(self, names: Set[str]) -> None:
         """Some code may look these up in any class or module."""
-        new = names - self.names - _LENT
+        new = names - self.names - _PATCHED
         self.names |= new
         for held in self._namespaces:
             self._push(held, new)
 
-    def _hold(self, container: Container, path: str, **kind: Any) -> Held:
-        self.held.append(held := Held(container, path, entries(_whole(container)), **kind))
+    def _hold(self, container: Container, path: str, **kind: Any) -> Reached:
+        self.held.append(held := Reached(container, path, entries(_whole(container)), **kind))
         return held
 
     def _hold_all(self, container: Container, path: str) -> None:
         held = self._hold(container, path)
         self._push(held, entries(container).keys() if isinstance(container, Names) else held.before.keys())
 
-    def _follow(self, held: Held, names: Set[str]) -> None:
+    def _follow(self, held: Reached, names: Set[str]) -> None:
         """Adds names to a container that has only those that were read."""
         container = held.container
         if isinstance(container, Fields):
@@ -224,7 +225,7 @@ class Reads:
         self._push(held, names - container.names)
         container.names.update(names)
 
-    def _push(self, held: Held, keys: Set[Any]) -> None:
+    def _push(self, held: Reached, keys: Set[Any]) -> None:
         for key in held.before.keys() & keys:
             value = held.before[key]
             is_followed = type(value) not in ATOMS and not isinstance(value, torch.Tensor)
@@ -240,7 +241,7 @@ class Reads:
             self.fixed[id(item)] = item
             self._pending.append((item, path))
 
-    def _has_data(self, held: Held, key: Any) -> bool:
+    def _has_data(self, held: Reached, key: Any) -> bool:
         """Names are matched across all code, so a library's private ones are followed only from its own."""
         if held.is_machinery or getattr(held.container, "names", None) is not self.names:
             return not held.is_machinery
@@ -274,7 +275,7 @@ class Reads:
             self._pending.append((inner, path))
         elif (parts := parts_of(item)) is not None:
             self._immutable(item, parts, path)
-        elif issubclass(cls, nn.Module) or not is_carrier(cls.__module__):
+        elif issubclass(cls, nn.Module) or not is_infrastructure(cls.__module__):
             self._object(item, path)
 
     def _immutable(self, item: Any, parts: Iterable[Any], path: str) -> None:
@@ -284,13 +285,15 @@ class Reads:
         elif type(item) is _lru_cache_wrapper and (cache := self.caches.add(item, path)):
             self.cached(cache, cache.results())
         elif isinstance(item, partial) and (what := native_write(item.func)):  # whose call is not heard
-            raise Writes(what)
+            raise WritesOutput(what)
 
     def _function(self, function: types.FunctionType) -> None:
         """One whose calls are heard matters only once it has been called."""
         origin = origin_of(function)
         if origin is Origin.MACHINERY:
-            if hasattr(function, "__wrapped__") or not is_carrier(function.__globals__.get("__name__")):
+            if hasattr(function, "__wrapped__") or not is_infrastructure(
+                function.__globals__.get("__name__")
+            ):
                 self._closure(function)
         elif id(function.__code__) in self._entered:
             self._called(function)
@@ -316,7 +319,7 @@ class Reads:
                 self._hold_all(cell, name)
 
     def _class(self, cls: type) -> None:
-        if issubclass(cls, nn.Module) or not (is_native(cls) or is_carrier(cls.__module__)):
+        if issubclass(cls, nn.Module) or not (is_native(cls) or is_infrastructure(cls.__module__)):
             self._namespace(gc.get_referents(vars(cls))[0], cls.__name__, origin_of(cls), cls)
             self._pending += [(base, "") for base in cls.__bases__]
 
@@ -378,6 +381,6 @@ def _whole(container: Container) -> Container:
     return Names(container.namespace, None) if isinstance(container, Names) else container
 
 
-def _ordinary_names(held: Held) -> set[str]:
+def _ordinary_names(held: Reached) -> set[str]:
     """Not those under which Python keeps its own records, such as those of an abstract class."""
     return {name for name in held.before if not name.startswith(("__", "_abc_"))}

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from lastuse.capture.inference import Inference, Inferred, check_layout
-from lastuse.capture.listening import unheard
+from lastuse.capture.inference import Inferred, ShapeInference, check_layout
 from lastuse.capture.literals import Literals
 from lastuse.capture.normal_forms import record_call
+from lastuse.capture.profiling import listener_paused
 from lastuse.capture.scalars import Scalars
 from lastuse.capture.sources import Line, Sources, running_line
 from lastuse.capture.stand_ins import ABSENT, DEVICE, LEFT_BEHIND, Form, Lifetimes, StandIn, dispatches_itself
@@ -50,7 +50,7 @@ class Recorder(TorchDispatchMode):
         self._outermost = self.ops
         self.source = Source()
         self.environment, self.translator = environment, Translator(environment)
-        self.inference = Inference(environment, self.translator)
+        self.inference = ShapeInference(environment, self.translator)
         self.scalars = Scalars(self.translator, self.builder)
         self.twins: list[tuple[torch.Tensor, torch.Tensor]] = []  # one was given the `.data` that it had
         self.literals, self.lifetimes = Literals(), Lifetimes(self.ops)
@@ -80,7 +80,7 @@ class Recorder(TorchDispatchMode):
             return record_call(self, op, args, kwargs or {})
         self.depth += 1
         try:
-            with unheard(), DisableTorchFunction():
+            with listener_paused(), DisableTorchFunction():
                 self._begin_step()
                 if _may_fail(op) and self.sources.is_inside_try():
                     raise CaptureError(f"the model would catch an error of {op}, which a planned call cannot")
@@ -101,7 +101,7 @@ class Recorder(TorchDispatchMode):
         """For recording what is not a call of an operator."""
         self.depth += 1
         try:
-            with unheard(), DisableTorchFunction(), popped(self):
+            with listener_paused(), DisableTorchFunction(), popped(self):
                 self._begin_step()
                 yield
         finally:

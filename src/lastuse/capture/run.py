@@ -13,19 +13,30 @@ from typing import Any
 import numpy as np
 import torch
 
+from lastuse.capture.cache_misses import CacheMisses
 from lastuse.capture.containers import holder_of
-from lastuse.capture.effects import Effect, Observer, SetUp, argument_containers
-from lastuse.capture.escapes import holds_placeholder, in_own_context, is_module
-from lastuse.capture.fills import Fills
-from lastuse.capture.functions import describe
+from lastuse.capture.effects import Effect, EffectTracker, SetUp, argument_containers
+from lastuse.capture.functions import at_example
 from lastuse.capture.generators import refusing_numpy_draws
-from lastuse.capture.listening import Listener, unheard
+from lastuse.capture.listening import Listener
 from lastuse.capture.natives import Watch
+from lastuse.capture.placeholders import holds_placeholder, in_own_context, is_module
+from lastuse.capture.profiling import listener_paused
 from lastuse.capture.reads import Reads
-from lastuse.capture.settling import withdraw
-from lastuse.capture.specs import NOTHING, Instance, Leaf, Node, Number, Same, Spec, Value, parts_in
+from lastuse.capture.specs import (
+    NOTHING,
+    BackReference,
+    Immutable,
+    Instance,
+    Leaf,
+    Number,
+    Same,
+    Spec,
+    parts_in,
+)
 from lastuse.capture.stand_ins import StandIn, UnknownText
 from lastuse.capture.state import Findings
+from lastuse.capture.stray_changes import undo_stray_changes
 from lastuse.capture.survey import Survey
 from lastuse.capture.tracing import Tracer
 from lastuse.capture.trees import Flattened, Rebuilt
@@ -85,32 +96,32 @@ class Run:
             leaves[at] = value
         arguments = Rebuilt(self.arguments.spec, leaves)
         listener = self.listener
-        with listener.lending(tracer.sizes_vary):
-            observer = Observer(self.state, argument_containers(arguments.nodes), listener)
+        with listener.patching(tracer.sizes_vary):
+            tracker = EffectTracker(self.state, argument_containers(arguments.nodes), listener)
             with (
                 self._leaving_no_placeholder(),
-                observer.undoing(),
+                tracker.undoing(),
                 refusing_numpy_draws(listener.reads),
-                listener.hearing(Fills(tracer, observer, listener)),
+                listener.hearing(CacheMisses(tracer, tracker, listener)),
             ):
                 call = partial(self.target.call, *arguments.root[0], **arguments.root[1])
                 result = in_own_context(call, listener.reads.has_reached)
                 gradients = self._differentiate_loss(tracer, result)
-                effects, values, outcome = self._outcome(observer, arguments, result)
+                effects, values, outcome = self._outcome(tracker, arguments, result)
                 if self.target.differentiable:
                     gradients = self._differentiate_results(tracer, outcome.leaves)
-                    _check_same_outcome(outcome, self._outcome(observer, arguments, result)[2])
+                    _check_same_outcome(outcome, self._outcome(tracker, arguments, result)[2])
         _check_arrays_unchanged(arguments, listener.reads, tracer)
         _check_results(outcome, tracer)
         for twins in tracer.recorder.twins:
             listener.reads.pinned += twins
             listener.reads.watches.append(Watch.of("the .data of a tensor", partial(is_same_view, *twins)))
-        self.findings = self._findings(observer, effects, outcome, tracer)
+        self.findings = self._findings(tracker, effects, outcome, tracer)
         if self.target.is_training:
             _check_gradients_unseen(outcome.leaves)
         self.result_spec, self.effects = outcome.spec, tuple(effects)
         self.donations = _donations(
-            observer, effects, values, tracer.inputs[: len(self.passed)], outcome.leaves
+            tracker, effects, values, tracer.inputs[: len(self.passed)], outcome.leaves
         )
         if tracer.functions.log is not None:
             tracer.functions.log.append(_at_example(outcome.spec, outcome.leaves))
@@ -120,7 +131,7 @@ class Run:
     def _leaving_no_placeholder(self) -> Iterator[None]:
         """Clean up beyond the survey. A call whose capture fails runs as Python, and must start afresh."""
         reads = self.listener.reads
-        undo = partial(withdraw, reads, self.state, self.listener.attributes.foreign)
+        undo = partial(undo_stray_changes, reads, self.state, self.listener.attributes.foreign)
         try:
             yield
             if beyond := undo(None):
@@ -133,15 +144,17 @@ class Run:
             raise
 
     def _outcome(
-        self, observer: Observer, arguments: Rebuilt, result: Any
+        self, tracker: EffectTracker, arguments: Rebuilt, result: Any
     ) -> tuple[list[Effect], list[tuple[Any, ...]], Flattened]:
         """The effects, their values, and those taken apart together with the result."""
-        with unheard():
-            effects, values = observer.changes()
+        with listener_paused():
+            effects, values = tracker.changes()
             known: dict[int, Spec] = {
                 key: Same(item) for key, item in self.state.objects.items() if not isinstance(item, tuple)
             }
-            known.update({id(node): Node(at, is_outer=True) for at, node in enumerate(arguments.nodes)})
+            known.update(
+                {id(node): BackReference(at, is_outer=True) for at, node in enumerate(arguments.nodes)}
+            )
             outcome = Flattened((result, tuple(values)), known=known)
             if any(getattr(item, "__closure__", None) for item in outcome.shared):
                 pairs = zip(effects, values, strict=True)
@@ -159,7 +172,7 @@ class Run:
         return effects, values, outcome
 
     def _findings(
-        self, observer: Observer, effects: list[Effect], outcome: Flattened, tracer: Tracer
+        self, tracker: EffectTracker, effects: list[Effect], outcome: Flattened, tracer: Tracer
     ) -> Findings:
         own = [effect for effect in effects if effect.argument is None]
         named = [part.item for part in parts_in(outcome.spec) if isinstance(part, Same)]
@@ -167,7 +180,7 @@ class Run:
         read = {*tracer.functions.touched, *tracer.recorder.unswapped, *map(id, outcome.leaves)}
         discarded = {
             (id(holder_of(container)), key)
-            for container, key, old in observer.replaced(own)
+            for container, key, old in tracker.replaced(own)
             if type(old) is torch.Tensor and id(old) not in read and not vars(old)
         }
         return Findings(named, discarded, self.listener.attributes.foreign)
@@ -212,7 +225,7 @@ def _check_arrays_unchanged(arguments: Rebuilt, reads: Reads, tracer: Tracer) ->
 
 
 def _check_results(outcome: Flattened, tracer: Tracer) -> None:
-    texts = (part.value for part in parts_in(outcome.spec) if isinstance(part, Value))
+    texts = (part.value for part in parts_in(outcome.spec) if isinstance(part, Immutable))
     if any(isinstance(text, str) and UnknownText.TEXT in text for text in texts):
         raise CaptureError("Python code needs the value of a tensor, for text that it returns or stores")
     keys = [key for part in parts_in(outcome.spec) if isinstance(part, Instance) for key, _ in part.items]
@@ -240,7 +253,7 @@ def _check_gradients_unseen(leaves: list[Any]) -> None:
 
 
 def _donations(
-    observer: Observer,
+    tracker: EffectTracker,
     effects: list[Effect],
     values: list[tuple[Any, ...]],
     inputs: list[Any],
@@ -255,7 +268,7 @@ def _donations(
         for effect, new in zip(effects, values, strict=True)
         if effect.argument is not None
         for key, value in zip(effect.keys, new, strict=True)
-        if id(old := observer.before[effect.argument].get(key)) in params and id(value) in made
+        if id(old := tracker.before[effect.argument].get(key)) in params and id(value) in made
     )
 
 
@@ -263,11 +276,11 @@ def _at_example(spec: Any, leaves: list[Any]) -> Hashable:
     """A description with the same form whether its numbers are variable or not."""
     match spec:
         case Leaf(position):
-            return describe(leaves[position])
-        case Value(_, value):
-            return describe(value)
+            return at_example(leaves[position])
+        case Immutable(_, value):
+            return at_example(value)
         case Number(cls, text):
-            return describe(cls(text))
+            return at_example(cls(text))
         case tuple():
             return tuple([_at_example(part, leaves) for part in spec])
     return None if isinstance(spec, Same) else spec

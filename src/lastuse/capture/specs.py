@@ -16,14 +16,14 @@ class Leaf(NamedTuple):
     position: int
 
 
-class Node(NamedTuple):
+class BackReference(NamedTuple):
     """A mutable object that was met before, by its position. An outer one is among the call's arguments."""
 
     position: int
     is_outer: bool = False
 
 
-class Value(NamedTuple):
+class Immutable(NamedTuple):
     """An immutable value. Its class tells `1` from `True`."""
 
     cls: type
@@ -85,9 +85,9 @@ class Same:
         )
 
 
-Spec: TypeAlias = Leaf | Node | Value | Number | Tuple | Slice | Array | Instance | Same
+Spec: TypeAlias = Leaf | BackReference | Immutable | Number | Tuple | Slice | Array | Instance | Same
 Pairs: TypeAlias = tuple[tuple[Any, Spec], ...]
-NOTHING = Value(type(None), None)
+NOTHING = Immutable(type(None), None)
 
 
 def parts_in(spec: Spec) -> Iterator[Spec]:

@@ -19,9 +19,9 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from lastuse.capture.containers import Container, Entries, Fields, Names, difference, entries, holder_of
-from lastuse.capture.links import ATOMS
-from lastuse.capture.reads import Held, Reads
-from lastuse.capture.settling import settle
+from lastuse.capture.reachable import ATOMS
+from lastuse.capture.reads import Reached, Reads
+from lastuse.capture.stray_changes import check_stray_changes
 from lastuse.capture.survey import Survey, is_ordinary
 from lastuse.capture.trees import is_plain_class, is_value
 from lastuse.engines.driver import driver_library
@@ -32,7 +32,7 @@ _STATE = object()  # stands for a tensor of the state among the saved entries
 _DISCARDED = object()  # and for a tensor that the run replaces unread, which is no part of the state
 
 
-def describe(tensor: torch.Tensor) -> tuple[Any, ...]:
+def metadata_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     """What a captured program may rest on, apart from the data."""
     if tensor.layout != torch.strided or tensor.is_nested:
         return (tensor.layout, id(tensor))
@@ -86,12 +86,12 @@ class StateGuard:
         self.places = [places[id(tensor)] for tensor in self.tensors]  # where each is held
         self._owns = [owns[id(tensor)] for tensor in self.tensors]  # the container of each one's attributes
         self._pinned = list({id(tensor): tensor for tensor in reads.pinned if is_ordinary(tensor)}.values())
-        self._described = list(map(describe, (*self.tensors, *self._pinned)))
+        self._described = list(map(metadata_of, (*self.tensors, *self._pinned)))
         self._fixed = reads.fixed | {id(item): item for item in findings.named}
         self._index()
         self._remember()
         # If something is set for good, the capture serves one call only.
-        self._filled = settle(reads, survey, findings.foreign)
+        self._filled = check_stray_changes(reads, survey, findings.foreign)
 
     @staticmethod
     def of_tensors(model: torch.nn.Module) -> StateGuard:
@@ -114,7 +114,7 @@ class StateGuard:
                     reads.pinned.append(tensor)
         return places, owns
 
-    def _keep(self, held: Held, surveyed: dict[int, str]) -> list[tuple[Any, torch.Tensor]]:
+    def _keep(self, held: Reached, surveyed: dict[int, str]) -> list[tuple[Any, torch.Tensor]]:
         """Returns the tensors in the container."""
         container = held.container
         if held.is_wide:
@@ -170,7 +170,7 @@ class StateGuard:
             self._filled is None
             and all(item.holds() for item in self._watches)
             and not any(any(difference(last, entries(container))) for container, last in self._locals)
-            and list(map(describe, self._pinned)) == self._described[len(self.tensors) :]
+            and list(map(metadata_of, self._pinned)) == self._described[len(self.tensors) :]
         )
 
     def is_untouched(self) -> bool:
@@ -232,7 +232,7 @@ class StateGuard:
                 return name
         names = [*self.names, *["a tensor"] * len(self._pinned)]
         for tensor, described, name in zip((*tensors, *self._pinned), self._described, names, strict=True):
-            if describe(tensor) != described:
+            if metadata_of(tensor) != described:
                 return name
         return "a shared tensor" if len(set(map(id, tensors))) < len(tensors) else None
 

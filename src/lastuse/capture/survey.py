@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lastuse.capture.code_names import mentions
 from lastuse.capture.containers import (
     BARE_COLLECTIONS,
     COLLECTIONS,
@@ -25,7 +26,7 @@ from lastuse.capture.containers import (
     entries,
     holder_of,
 )
-from lastuse.capture.links import ATOMS, cells_of, holds_state, is_carrier, mentions, parts_of, wrapped_model
+from lastuse.capture.reachable import ATOMS, cells_of, holds_state, is_infrastructure, parts_of, wrapped_model
 from lastuse.capture.trees import is_value
 from lastuse.internals import GLOBAL_HOOKS, REGISTRIES
 from lastuse.memory.tensor import StoredTensor
@@ -33,7 +34,7 @@ from lastuse.support.user_code import Origin, origin_of
 
 _DEEPEST = 5  # objects that are not modules, one inside another
 _LONGEST = 20_000
-_ASIDE = (torch.Tensor, types.ModuleType, logging.Logger, torch.optim.Optimizer)
+_NOT_SEARCHED = (torch.Tensor, types.ModuleType, logging.Logger, torch.optim.Optimizer)
 
 
 def is_ordinary(item: object) -> bool:
@@ -98,7 +99,7 @@ class Survey:
         elif (parts := parts_of(item)) is not None:
             for part in islice(parts, _LONGEST):
                 self._visit(part, path, depth)
-        elif not issubclass(cls, _ASIDE) and not is_carrier(cls.__module__):
+        elif not issubclass(cls, _NOT_SEARCHED) and not is_infrastructure(cls.__module__):
             self._visit(cls, path, depth)
             for container in containers_in(item):
                 if not isinstance(container, COLLECTIONS) or len(container) <= _LONGEST:

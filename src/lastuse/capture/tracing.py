@@ -19,7 +19,7 @@ from lastuse.capture.checks import recording_checks
 from lastuse.capture.disguises import numbers_as_numbers
 from lastuse.capture.environment import Environment
 from lastuse.capture.fast_paths import as_in_eager
-from lastuse.capture.functions import Functions, Questions
+from lastuse.capture.functions import FunctionMode, Questions
 from lastuse.capture.generators import idle_operations, recording_generators
 from lastuse.capture.recorder import Recorder
 from lastuse.capture.sources import Line, Sources, failing_line
@@ -64,7 +64,7 @@ class Input:
 
 
 @dataclass(frozen=True)
-class Manner:
+class TraceOptions:
     """How a function is traced."""
 
     is_training: bool = False
@@ -91,24 +91,24 @@ class Traced:
 class Tracer:
     """One run of a function. It is handed this object, whose `inputs` are stand-ins and symbolic integers."""
 
-    def __init__(self, inputs: Sequence[Input], manner: Manner) -> None:
-        self._given, self.manner = inputs, manner
+    def __init__(self, inputs: Sequence[Input], options: TraceOptions) -> None:
+        self._given, self.options = inputs, options
         self._environment = Environment()
         self.recorder = Recorder(
-            self._environment, Sources(sys._getframe(1), manner.module_paths), manner.meta_device
+            self._environment, Sources(sys._getframe(1), options.module_paths), options.meta_device
         )
-        self.recorder.may_fix_sizes = manner.python_forms
+        self.recorder.may_fix_sizes = options.python_forms
         self._varies = any(item.varying or isinstance(item.example, int) for item in inputs)
-        self.functions = Functions(self.recorder, manner.is_training, logs=self._varies)
-        self._compiling = overrides.Compiling(manner.says_compiling)
+        self.functions = FunctionMode(self.recorder, options.is_training, logs=self._varies)
+        self._compiling = overrides.Compiling(options.says_compiling)
         self.inputs: list[Any] = []
         self._params: list[Var] = []
-        self._tied = {place: tie[0] for tie in manner.ties for place in tie}
+        self._tied = {place: tie[0] for tie in options.ties for place in tie}
         self._sizes: dict[tuple[int, int | None], Any] = {}
 
     @property
     def sizes_vary(self) -> bool:
-        return self._varies and not self.manner.is_fixed
+        return self._varies and not self.options.is_fixed
 
     @property
     def has_data(self) -> bool:
@@ -133,7 +133,7 @@ class Tracer:
                     return self._finish(recorder.argument(recorder.swapped(results, [])))
         except Exception as error:
             torch.set_default_dtype(default_dtype)  # the model may have been stopped before it put that back
-            raise Failure(
+            raise TracingFailed(
                 *(recorder.failure or (error, failing_line(error))),
                 asked_if_compiling=self._compiling.was_asked,
             ) from error
@@ -150,7 +150,7 @@ class Tracer:
     @contextmanager
     def _modes(self) -> Iterator[None]:
         managers: list[Any] = [
-            torch.enable_grad() if self.manner.is_training else torch.no_grad(),
+            torch.enable_grad() if self.options.is_training else torch.no_grad(),
             torch.autograd.set_multithreading_enabled(False),
             overrides.through_autograd(self.functions),
             overrides.without_dynamo(),
@@ -162,7 +162,7 @@ class Tracer:
             recording_generators(self.recorder),
             recording_checks(self.recorder),
         ]
-        if self.manner.python_forms:
+        if self.options.python_forms:
             managers.append(enable_python_dispatcher())
         with ExitStack() as stack:
             for manager in managers:
@@ -196,7 +196,7 @@ class Tracer:
 
     def _size(self, at: int, dim: int | None, value: int) -> Any:
         place, environment = self._tied.get((at, dim), (at, dim)), self._environment
-        if self.manner.is_fixed:
+        if self.options.is_fixed:
             return value
         if place not in self._sizes:
             source = symbol_source(f"input{at}_{dim}")
@@ -280,7 +280,7 @@ class Tracer:
         )
 
 
-class Failure(Exception):
+class TracingFailed(Exception):
     """Tracing has failed with `error`, at the model's `line`."""
 
     def __init__(self, error: BaseException, line: Line, asked_if_compiling: bool) -> None:

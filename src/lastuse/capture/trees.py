@@ -18,7 +18,19 @@ import numpy as np
 import torch
 
 from lastuse.capture.containers import entries, put, slots_of
-from lastuse.capture.specs import Array, Instance, Leaf, Node, Number, Pairs, Same, Slice, Spec, Tuple, Value
+from lastuse.capture.specs import (
+    Array,
+    BackReference,
+    Immutable,
+    Instance,
+    Leaf,
+    Number,
+    Pairs,
+    Same,
+    Slice,
+    Spec,
+    Tuple,
+)
 from lastuse.errors import UsageError
 from lastuse.internals import OperatorBase, OpOverloadPacket
 
@@ -74,7 +86,7 @@ class Flattened:
             self.leaves.append(item)
             return Leaf(len(self.leaves) - 1)
         if isinstance(item, _VALUES):
-            return Number(cls, repr(item)) if cls in (float, complex) else Value(cls, item)
+            return Number(cls, repr(item)) if cls in (float, complex) else Immutable(cls, item)
         return self._known.get(id(item)) or self._compound(item)
 
     def _compound(self, item: Any) -> Spec:
@@ -93,7 +105,7 @@ class Flattened:
                 f"lastuse cannot see inside a {cls.__module__}.{cls.__qualname__}, so it cannot be an "
                 "argument or a result; pass tensors, numbers, text, and containers or objects of those"
             )
-        self._seen[id(item)] = Node(len(self.nodes))
+        self._seen[id(item)] = BackReference(len(self.nodes))
         self.nodes.append(item)
         items = entries(item) if isinstance(item, dict | list | set) else {}
         return Instance(cls, self._pairs(items), self._pairs(_attributes(item)))
@@ -137,14 +149,14 @@ class Rebuilt:
         match spec:
             case Leaf(position):
                 return self._leaves[position]
-            case Value(_, value):
+            case Immutable(_, value):
                 return value
             case Tuple(cls, parts):
                 items = [self._build(part) for part in parts]
                 return tuple.__new__(cls, items) if hasattr(cls, "_fields") else cls(items)
             case Instance(cls, pairs, attributes):
                 return self._instance(cls, pairs, attributes)
-            case Node(position, is_outer):
+            case BackReference(position, is_outer):
                 return (self._outer if is_outer else self.nodes)[position]
             case Number(cls, text):
                 return cls(text)

@@ -24,7 +24,7 @@ from lastuse.cli.options import (
     plan_options,
 )
 from lastuse.errors import UsageError
-from lastuse.measuring.models import Request, Weights, load_model
+from lastuse.measuring.models import ModelOptions, Weights, load_model
 from lastuse.support.units import format_bytes, parse_bytes
 
 _SIDES = ("eager", "lastuse")
@@ -92,7 +92,7 @@ def estimate(
     from lastuse.measuring import hub
 
     limits = plan_options(budget, memory, False, train)
-    function, args = load_model(model, Request(batch, seq, train, Weights.ON_META, dtype))
+    function, args = load_model(model, ModelOptions(batch, seq, train, Weights.ON_META, dtype))
     calls = (
         [(inputs,) for inputs in hub.generating(function.model, args[0], generate)] if generate else [args]
     )

@@ -12,7 +12,7 @@ import typer
 import lastuse
 from lastuse.cli.destinations import check_destinations
 from lastuse.cli.options import Batch, Budget, Exact, Json, Memory, Model, Seq, Train, plan_options
-from lastuse.measuring.models import Request, Weights, load_model
+from lastuse.measuring.models import ModelOptions, Weights, load_model
 
 
 def plan(
@@ -36,7 +36,7 @@ def plan(
 
     options = plan_options(budget, memory, exact, train)
     check_destinations(Path(model.rpartition(":")[0] or model), [path for path in (html, csv) if path])
-    function, args = load_model(model, Request(batch, seq, train, Weights.of(memory)))
+    function, args = load_model(model, ModelOptions(batch, seq, train, Weights.of(memory)))
     with redirect_stdout(sys.stderr):
         planned: Any = (lastuse.train_step if train else lastuse.compile)(function, args, **options)
     made = planned.plan

@@ -13,7 +13,7 @@ import threading
 import types
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from operator import getitem
 from typing import Any, NamedTuple
@@ -25,74 +25,22 @@ from lastuse.capture.capture import LOCK, Target, is_capturing
 from lastuse.capture.containers import Transparent
 from lastuse.capture.survey import Survey
 from lastuse.compiled.copies import hide_from_shallow_copies
-from lastuse.compiled.parts import EagerParts, Failures, NotCaptured, refuse_communication
+from lastuse.compiled.failures import Failures, NotCaptured, refuse_communication
+from lastuse.compiled.group import Group
+from lastuse.compiled.keeping import call_keeping, submodule
+from lastuse.compiled.models import has_python_forward, is_in_training, parameter_names
 from lastuse.differentiable.call import call_with_gradients, prepare_with_gradients
 from lastuse.differentiable.rerun import is_rerunning
-from lastuse.errors import CheckFailed, UsageError
+from lastuse.errors import CheckFailed
 from lastuse.internals import is_in_checkpoint, is_observed
 from lastuse.jit.dispatcher import Dispatcher
-from lastuse.jit.dropped import Trainable
-from lastuse.jit.executable import StatsRecorder
 from lastuse.jit.payoff import Unprofitable
 from lastuse.jit.settings import Settings
-from lastuse.jit.shared_budget import SharedBudget
 from lastuse.jit.variants import INFERENCE
 from lastuse.memory.ledger import HOST_LEDGER
-from lastuse.plan.plan import Plan
-from lastuse.support.user_code import warn
 from lastuse.updates.hooks import slice_stored_steps
 
 _NOT_WORTH_A_PLAN = 16 << 20  # of working memory in eager
-
-
-def parameter_names(function: Callable[..., Any]) -> tuple[str, ...]:
-    try:
-        found = inspect.signature(function.forward if isinstance(function, nn.Module) else function)
-    except (TypeError, ValueError):
-        return ()
-    return tuple(name for name, item in found.parameters.items() if item.kind <= item.POSITIONAL_OR_KEYWORD)
-
-
-class Group:
-    """What the stand-ins of one model share. They serve all threads once `applied`, and else the `users`."""
-
-    def __init__(self, settings: Settings, applied: bool = False) -> None:
-        self.settings, self.applied = settings, applied
-        self.users: Counter[int] = Counter()
-        self.recorder = StatsRecorder()
-        self.parts = EagerParts(settings)
-        self.last: Dispatcher | SharedBudget | None = None
-        self.kept: dict[str, Any] = {}
-        self._warned: set[str] = set()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Group, (self.settings, self.applied)
-
-    @property
-    def plan(self) -> Plan | None:
-        """That of the last call. It also lists what ran as Python in a call from which that went on."""
-        plan = self.last.plan if self.last else None
-        if plan is None or not self.parts.of_earlier_calls:
-            return plan
-        parts = tuple(dict.fromkeys((*self.parts.of_earlier_calls, *plan.eager_parts)))
-        return replace(plan, context=replace(plan.context, eager_parts=parts))
-
-    @property
-    def is_active(self) -> bool:
-        return (self.applied or threading.get_ident() in self.users) and not self.parts.is_unplanned
-
-    def warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            warn(message)
-
-    def autograd(self, model: nn.Module) -> AbstractContextManager[Any]:
-        """Without `train`, the model's own Python runs without autograd, as its planned calls do."""
-        if self.settings.train:
-            return nullcontext()
-        if torch.is_grad_enabled() and not is_capturing():
-            Trainable(model.named_parameters()).drop()
-        return torch.no_grad()
 
 
 class _TakenBack(NamedTuple):
@@ -145,7 +93,7 @@ class PlannedCall(Transparent):
 
     def _new_dispatcher(self, settings: Settings, differentiable: bool) -> Dispatcher:
         for path in self.keep:
-            _submodule(self.model, path)
+            submodule(self.model, path)
         roots, names = (self.model, self.original), parameter_names(self.__wrapped__)
         dispatcher = Dispatcher(
             Target(self._captured, roots, names=names, differentiable=differentiable), settings
@@ -173,8 +121,8 @@ class PlannedCall(Transparent):
     def _keeping(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.keep:
             return self.eager(*args, **kwargs)
-        return _call_keeping(
-            self.eager, {path: _submodule(self.model, path) for path in self.keep}, args, kwargs
+        return call_keeping(
+            self.eager, {path: submodule(self.model, path) for path in self.keep}, args, kwargs
         )
 
     def forget(self) -> None:
@@ -228,7 +176,7 @@ class PlannedCall(Transparent):
             return call_with_gradients(dispatcher, args, kwargs, shared)
         if shared:
             return shared.prepare(dispatcher, dispatcher.bind(args, kwargs), INFERENCE).run()
-        if with_gradients and _is_in_training(self.model):
+        if with_gradients and is_in_training(self.model):
             group.warn_once(
                 "train",
                 f"a {type(self.model).__name__} in training mode is called with gradients on, but under "
@@ -476,44 +424,3 @@ def _own_forward(module: nn.Module) -> Any:
     if not isinstance(found, PlannedForward) or (found.model is not module and found.group.settings.unasked):
         return found
     return found.original
-
-
-def _is_in_training(model: Any) -> bool:
-    """An exported program is always in training mode, which says nothing."""
-    if not isinstance(model, nn.Module) or not model.training or is_exported(model):
-        return False
-    return any(item.requires_grad for item in model.parameters())
-
-
-def is_exported(model: Any) -> bool:
-    """Whether it is an `ExportedProgram`, or the module of one."""
-    return hasattr(model, "graph") and hasattr(model, "range_constraints")
-
-
-def has_python_forward(module: nn.Module) -> bool:
-    """Not so a container, a scripted module, or one that is compiled already."""
-    forward = inspect.getattr_static(type(module), "forward")
-    return inspect.isfunction(forward) and forward is not nn.Module.forward
-
-
-def _submodule(model: Any, path: str) -> nn.Module:
-    try:
-        module: nn.Module = model.get_submodule(path)
-    except AttributeError:
-        raise UsageError(f"keep names {path!r}, which is not a submodule of the model") from None
-    return module
-
-
-def _call_keeping(
-    call: Callable[..., Any], modules: dict[str, nn.Module], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    kept: dict[str, Any] = {}
-    hooks = [
-        module.register_forward_hook(lambda module, inputs, result, path=path: kept.update({path: result}))
-        for path, module in modules.items()
-    ]
-    try:
-        return call(*args, **kwargs), kept
-    finally:
-        for hook in hooks:
-            hook.remove()

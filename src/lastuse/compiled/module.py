@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from lastuse.compiled.forwards import Forwards, Group, PlannedCall, is_exported
+from lastuse.compiled.forwards import Forwards, PlannedCall
+from lastuse.compiled.group import Group
+from lastuse.compiled.models import is_exported
 from lastuse.devices.cpu import arena as arenas
 from lastuse.errors import UsageError
 from lastuse.internals import MODULE_CONVERT, REGISTRIES, UNSAVED_BUFFERS

@@ -61,7 +61,8 @@ def _is_hashable(module: nn.Module) -> bool:
 def _plan(module: nn.Module) -> None:
     """A module without tensors waits for its second call: many are made for one, as `nn.Softmax(1)(x)` is."""
     from lastuse.capture.capture import LOCK, is_capturing
-    from lastuse.compiled.forwards import PlannedForward, has_python_forward, is_exported
+    from lastuse.compiled.forwards import PlannedForward
+    from lastuse.compiled.models import has_python_forward, is_exported
     from lastuse.compiled.module import Compiled
     from lastuse.differentiable.rerun import is_rerunning
     from lastuse.jit.settings import Settings

@@ -25,7 +25,7 @@ _SPARSE_PARTS = {
 }
 
 
-class Saved(NamedTuple):
+class SavedValue(NamedTuple):
     """One thing that a node keeps. Under a saved-tensor hook, `value` is what the hook returned."""
 
     name: str
@@ -102,7 +102,7 @@ def next_nodes(node: Node) -> list[Node | None]:
         return []
 
 
-def saved_by(node: Node) -> Iterator[Saved]:
+def saved_by(node: Node) -> Iterator[SavedValue]:
     """What the node still keeps for backward. No unpack hook runs, so nothing is recomputed."""
     kind: Any = BackwardCFunction if is_function(node) else type(node)
     for attribute in _saved_attributes(kind):
@@ -118,7 +118,7 @@ def saved_by(node: Node) -> Iterator[Saved]:
         )
         for label, slot in named:
             if slot is not None and (value := slot.data) is not None:
-                yield Saved(label, value, slot.unpack_hook)
+                yield SavedValue(label, value, slot.unpack_hook)
 
 
 @cache

@@ -11,9 +11,9 @@ from torch import Tensor
 from lastuse.capture.capture import Capture
 from lastuse.differentiable.choice import Chooser
 from lastuse.differentiable.links import link, second_backward_error
-from lastuse.differentiable.outline import Outline
-from lastuse.differentiable.pending import Pending
+from lastuse.differentiable.pending import PendingCall
 from lastuse.differentiable.program import Joint
+from lastuse.differentiable.split import SplitCapture
 from lastuse.internals import is_in_checkpoint, keeps_graph, no_saved_tensor_hooks
 from lastuse.jit.dispatcher import Dispatcher
 from lastuse.jit.prepared import PreparedCall
@@ -38,9 +38,9 @@ def prepare_with_gradients(
     if not call.capture.seeds:
         return prepare(INFERENCE)
     if call.capture not in _choosers:
-        _choosers[call.capture] = Chooser(Outline(call.capture, call.sizes), dispatcher.seed_habits)
+        _choosers[call.capture] = Chooser(SplitCapture(call.capture, call.sizes), dispatcher.seed_habits)
     chooser = _choosers[call.capture]
-    if shared and not shared.admit_saver():
+    if shared and not shared.may_save_activations():
         return prepare(chooser.without_backward())
     return chooser.prepare(call, dispatcher.settings, prepare)
 
@@ -55,24 +55,26 @@ def call_with_gradients(
     assert isinstance(prepared.variant, Joint)
     # The model may itself ask for the gradient of an argument.
     trained = [prepared.call.inputs[at].requires_grad_() for at in capture.trained]
-    pending = Pending(dispatcher, prepared.call, prepared.variant, _choosers[capture], shared)
+    pending = PendingCall(dispatcher, prepared.call, prepared.variant, _choosers[capture], shared)
     results = pending.forward(prepared)
     if len(capture.seeds) == 1:
-        (results[capture.seeds[0]],) = _Node.apply(pending, [results[capture.seeds[0]]], *trained)
+        (results[capture.seeds[0]],) = _CallNode.apply(pending, [results[capture.seeds[0]]], *trained)
         return prepared.finish(results)
-    handles = _Node.apply(pending, [results[at].detach() for at in capture.seeds], *trained)
-    tracked, outline = dict(zip(capture.seeds, handles, strict=True)), prepared.variant.outline
-    for at, sources in outline.sources.items():
+    handles = _CallNode.apply(pending, [results[at].detach() for at in capture.seeds], *trained)
+    tracked, split = dict(zip(capture.seeds, handles, strict=True)), prepared.variant.split
+    for at, sources in split.sources.items():
         results[at] = link(at, results[at], tracked[at], [results[source] for source in sources])
-    pending.intermediates = [ref(results[at]) for at in outline.intermediates]
+    pending.intermediates = [ref(results[at]) for at in split.intermediates]
     return prepared.finish(results)
 
 
-class _Node(torch.autograd.Function):
+class _CallNode(torch.autograd.Function):
     """Ties a call's results to its inputs. Forward has run by then."""
 
     @staticmethod
-    def forward(ctx: Any, pending: Pending, results: list[Tensor], *trained: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, pending: PendingCall, results: list[Tensor], *trained: Tensor
+    ) -> tuple[Tensor, ...]:
         ctx.pending = pending
         ctx.set_materialize_grads(False)
         if is_in_checkpoint():  # a mark, by which it notices a second run that is not planned as this is
@@ -81,7 +83,7 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        pending: Pending | None = ctx.pending
+        pending: PendingCall | None = ctx.pending
         if pending is None:
             raise second_backward_error()
         found = pending.backward(gradients, [node for node, _ in ctx.next_functions])

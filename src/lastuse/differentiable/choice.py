@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from lastuse.differentiable.outline import Outline
 from lastuse.differentiable.program import Joint, Order
+from lastuse.differentiable.split import SplitCapture
 from lastuse.errors import BudgetError
 from lastuse.jit.call import BoundCall
 from lastuse.jit.prepared import PreparedCall
 from lastuse.jit.settings import Settings
 
-_NOTICEABLE = 64  # gradients of less than one such part of the budget may be held twice
-_NOTICEABLE_BYTES = 16 << 20  # or this much, where there is no number
+_NEGLIGIBLE_SHARE = 64  # gradients of less than one such part of the budget may be held twice
+_NEGLIGIBLE_BYTES = 16 << 20  # or this much, where there is no number
 _REGULAR = 3  # calls in a row, each followed by its own backward
 
 
@@ -24,11 +24,11 @@ class Chooser:
     the last that came, and at first the loss if there is one, or else the first result.
     """
 
-    def __init__(self, outline: Outline, habits: dict[tuple[int, ...], tuple[int, ...]]) -> None:
+    def __init__(self, split: SplitCapture, habits: dict[tuple[int, ...], tuple[int, ...]]) -> None:
         """`habits`, which a model's captures share, has the last seeds for each set of possible ones."""
-        self.outline, self._habits = outline, habits
-        scalars = [at for at in outline.incoming if outline.results[at].tensor.numel == 1]
-        self.expected = habits.get(tuple(outline.incoming), (next(iter(scalars or outline.incoming)),))
+        self.split, self._habits = split, habits
+        scalars = [at for at in split.incoming if split.results[at].tensor.numel == 1]
+        self.expected = habits.get(tuple(split.incoming), (next(iter(scalars or split.incoming)),))
         self._regular, self._awaits_backward = _REGULAR, False
         self._refused: set[Joint] = set()
 
@@ -37,7 +37,7 @@ class Chooser:
         self._awaits_backward = True
 
     def note_backward(self, seeds: tuple[int, ...]) -> None:
-        self.expected = self._habits[tuple(self.outline.incoming)] = seeds
+        self.expected = self._habits[tuple(self.split.incoming)] = seeds
         self._regular += self._awaits_backward
         self._awaits_backward = False
 
@@ -60,19 +60,19 @@ class Chooser:
 
     def plain(self) -> Joint:
         """A result whose gradient is expected is going to be read, and so is never deferred."""
-        unread = tuple(at for at in self.outline.recipes if at not in self.expected)
-        return Joint(self.expected, self.outline, unread)
+        unread = tuple(at for at in self.split.thunks if at not in self.expected)
+        return Joint(self.expected, self.split, unread)
 
     def _variants(self, call: BoundCall, settings: Settings) -> list[Joint]:
         """Backward ahead of its time is the best, unless it is wasted or doubles the gradients."""
         plain, budget = self.plain(), settings.budget
-        backward = self.outline.backward_from(self.expected)
+        backward = self.split.backward_from(self.expected)
         may_anticipate = not settings.is_limited and not settings.exact
         is_scalable = may_anticipate and backward.is_scalable
         ahead = [replace(plain, order=Order.AHEAD)] if is_scalable else []
         state = ((at, call.inputs[at]) for at in backward.gradients if at >= len(call.capture.passed))
         existing = tuple(at for at, item in state if item.is_leaf and item.grad is not None)
-        most = budget // _NOTICEABLE if isinstance(budget, int) else _NOTICEABLE_BYTES
+        most = budget // _NEGLIGIBLE_SHARE if isinstance(budget, int) else _NEGLIGIBLE_BYTES
         if sum(call.inputs[at].nbytes for at in existing) > most:
             counts = isinstance(budget, int) and not settings.is_limited
             return [*([replace(plain, existing=existing)] if counts else []), plain, *ahead]

@@ -1,6 +1,6 @@
 """A result that is made only if it is read, and then has the values that it had at the call.
 
-Its recipe may read a weight that is too large to copy at every call. Such a weight is copied only if the
+Its thunk may read a weight that is too large to copy at every call. Such a weight is copied only if the
 result is still unread when a change is near: after backward, or before an optimizer's step. Any other change
 is noticed, and reading the result is then an error.
 """
@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from lastuse.differentiable.recipes import Recipe
+from lastuse.differentiable.thunks import Thunk
 from lastuse.errors import UsageError
 from lastuse.internals import NO_TORCH_FUNCTION, make_wrapper_subclass, no_autocast, pytree
 from lastuse.ir.operators import View
@@ -28,7 +28,7 @@ from lastuse.memory.access import snapshot
 
 _aten = torch.ops.aten
 _lock = threading.RLock()
-_unread: weakref.WeakSet[Ingredients] = weakref.WeakSet()
+_unread: weakref.WeakSet[ThunkInputs] = weakref.WeakSet()
 
 
 class _Borrowed:
@@ -39,13 +39,13 @@ class _Borrowed:
         self.is_unchanged = WriteWatch([self.tensor]).is_unchanged
 
 
-class Ingredients:
-    """The values of a recipe's inputs at one call. The caller could change those that are `borrowed`."""
+class ThunkInputs:
+    """The values of a thunk's inputs at one call. The caller could change those that are `borrowed`."""
 
-    def __init__(self, recipe: Recipe, sizes: Sizes, values: Sequence[Any], borrowed: Iterable[int]) -> None:
-        self._recipe, self._sizes, self._values = recipe, sizes, list(values)
-        self.view = View.of(recipe.result.tensor, sizes)
-        self._borrowed = {at: _Borrowed(values[at], recipe.inputs[at].name) for at in borrowed}
+    def __init__(self, thunk: Thunk, sizes: Sizes, values: Sequence[Any], borrowed: Iterable[int]) -> None:
+        self._thunk, self._sizes, self._values = thunk, sizes, list(values)
+        self.view = View.of(thunk.result.tensor, sizes)
+        self._borrowed = {at: _Borrowed(values[at], thunk.inputs[at].name) for at in borrowed}
         if self._borrowed:
             with _lock:
                 _watch_optimizers()
@@ -74,7 +74,7 @@ class Ingredients:
                 )
             values[at] = borrowed.tensor
         with torch.no_grad(), no_autocast():
-            (made,) = self._recipe.runner([*map(self._sizes.get, self._recipe.symbols), *values], [0])
+            (made,) = self._thunk.runner([*map(self._sizes.get, self._thunk.symbols), *values], [0])
         result: Tensor = made.detach()
         return result
 
@@ -89,11 +89,11 @@ def before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     with _lock:
         if _unread:
             updated = {id(item) for group in optimizer.param_groups for item in group["params"]}
-            for ingredients in _unread:
-                ingredients.copy(lambda tensor: id(tensor) in updated)
+            for thunk_inputs in _unread:
+                thunk_inputs.copy(lambda tensor: id(tensor) in updated)
 
 
-class _Cell:
+class _LazyValue:
     """The storage of a deferred tensor and of its detached aliases. It lets go of `make` once it has run."""
 
     def __init__(self, make: Callable[[], Tensor]) -> None:
@@ -108,11 +108,11 @@ def _on_value(name: str) -> Callable[..., Any]:
 class DeferredTensor(Tensor):
     """A tensor whose elements are made by the first operation that needs them."""
 
-    _cell: _Cell
+    _cell: _LazyValue
     __torch_function__ = NO_TORCH_FUNCTION
 
     @staticmethod
-    def __new__(cls, cell: _Cell, like: View | Tensor, dtype: torch.dtype) -> DeferredTensor:
+    def __new__(cls, cell: _LazyValue, like: View | Tensor, dtype: torch.dtype) -> DeferredTensor:
         strides = like.strides if isinstance(like, View) else like.stride()
         made: DeferredTensor = make_wrapper_subclass(
             cls, like.shape, strides, dtype=dtype, device=torch.device(like.device)
@@ -121,9 +121,9 @@ class DeferredTensor(Tensor):
         return made
 
     @staticmethod
-    def of(ingredients: Ingredients) -> DeferredTensor:
-        view = ingredients.view
-        return DeferredTensor(_Cell(ingredients.make), view, getattr(torch, view.dtype))
+    def of(thunk_inputs: ThunkInputs) -> DeferredTensor:
+        view = thunk_inputs.view
+        return DeferredTensor(_LazyValue(thunk_inputs.make), view, getattr(torch, view.dtype))
 
     def read(self) -> Tensor:
         """An ordinary tensor, outside autograd, that shares this one's storage."""
@@ -149,7 +149,7 @@ class DeferredTensor(Tensor):
                 return DeferredTensor(first._cell, first, first.dtype)
             if func is _aten._to_copy.default and kwargs.keys() == {"dtype"}:
                 dtype = kwargs["dtype"]
-                return DeferredTensor(_Cell(lambda: make().to(dtype, copy=True)), first, dtype)
+                return DeferredTensor(_LazyValue(lambda: make().to(dtype, copy=True)), first, dtype)
         args, kwargs = pytree.tree_map_only(DeferredTensor, DeferredTensor.read, (args, kwargs))
         return func(*args, **kwargs)
 

@@ -29,13 +29,13 @@ class _Result(NamedTuple):
 
 def link(position: int, value: Tensor, tracked: Tensor, sources: Sequence[Tensor]) -> Tensor:
     """The result for the caller. `value` is outside autograd, and `tracked` comes from the call's node."""
-    result: Tensor = _Link.apply([value], tracked, *sources)
+    result: Tensor = _ResultNode.apply([value], tracked, *sources)
     node: Any = result.grad_fn
     node.result = _Result(position, weakref.ref(result), open_gradient_hooks(result))
     return result
 
 
-class _Link(torch.autograd.Function):
+class _ResultNode(torch.autograd.Function):
     """The node of one result."""
 
     @staticmethod

@@ -22,12 +22,12 @@ from torch import Tensor
 from lastuse.analysis.aliases import Aliases
 from lastuse.devices.cpu import arena
 from lastuse.differentiable.choice import Chooser
-from lastuse.differentiable.deferred import DeferredTensor, Ingredients
+from lastuse.differentiable.deferred import DeferredTensor, ThunkInputs
 from lastuse.differentiable.gradients import Totals
 from lastuse.differentiable.links import guarded
-from lastuse.differentiable.outline import Outline, positions_read
 from lastuse.differentiable.program import Joint, Order
 from lastuse.differentiable.rerun import Original, Rerun
+from lastuse.differentiable.split import SplitCapture, positions_read
 from lastuse.errors import BudgetError, UsageError
 from lastuse.internals import after_backward, is_batched, running_backward_id
 from lastuse.ir.nodes import Var
@@ -60,7 +60,7 @@ class _Anticipated(NamedTuple):
     gradients: dict[int, Tensor]
 
 
-class Pending:
+class PendingCall:
     """One call, with what its backward needs."""
 
     def __init__(
@@ -73,53 +73,53 @@ class Pending:
     ) -> None:
         self.call = replace(call, inputs=list(call.inputs), nodes=[])
         self._dispatcher, self._chooser, self._shared = dispatcher, chooser, shared
-        self._variant, self._outline = variant, variant.outline
-        self._generators = Generators(call.inputs) if variant.outline.draws else None
+        self._variant, self._split = variant, variant.split
+        self._generators = Generators(call.inputs) if variant.split.draws else None
         self._saved: _Saved | _Anticipated | None = None
         self._original = Original(dispatcher, self.call)
         self._reruns: dict[int, Rerun] = {}  # by the backward that each serves
         self.intermediates: list[weakref.ref[Tensor]] = []  # results from which others are made
-        self._deferred: WeakKeyDictionary[Ingredients, None] = WeakKeyDictionary()
+        self._deferred: WeakKeyDictionary[ThunkInputs, None] = WeakKeyDictionary()
 
     def forward(self, prepared: PreparedCall) -> list[Any]:
         """Runs it, and returns the leaves of the result, outside autograd."""
-        outline, inputs = self._outline, self.call.inputs
+        split, inputs = self._split, self.call.inputs
         totals = [None] * len(self._variant.existing)  # only backward reads them
         prepared.call.inputs += totals
         supply = iter(prepared.execute())
         self._chooser.note_forward()
-        results = [self._result(position, supply) for position in range(len(outline.results))]
-        self._before = {at: next(supply) for at in outline.written}
-        self._watch = WriteWatch(inputs, set(range(len(inputs))) - self._before.keys(), summed=outline.reads)
+        results = [self._result(position, supply) for position in range(len(split.results))]
+        self._before = {at: next(supply) for at in split.written}
+        self._watch = WriteWatch(inputs, set(range(len(inputs))) - self._before.keys(), summed=split.reads)
         made = (item for item in results if type(item) is Tensor)
         self._result_bytes = sum(item.nbytes for item in made)
         if self._variant.order is Order.AHEAD:
-            positions = outline.backward_from(self._variant.seeds).gradients
+            positions = split.backward_from(self._variant.seeds).gradients
             self._saved = _Anticipated(prepared.executable.plan, dict(zip(positions, supply, strict=True)))
         elif self._variant.seeds:
             values, executable = [*totals, *supply], prepared.executable
-            read = versions([*inputs, *values], _read_by(executable, outline))
+            read = versions([*inputs, *values], _read_by(executable, split))
             awaited = executable.streaming and executable.streaming.ledger.turns.expect_backward()
             self._saved = _Saved(executable, values, read, awaited)
         return results
 
     def _result(self, position: int, supply: Iterator[Any]) -> Any:
         """A new object, so that the values saved for backward never come to hold the graph."""
-        outline, var = self._outline, self._outline.results[position]
-        if recipe := self._variant.deferred.get(position):
-            values = list(islice(supply, len(recipe.inputs)))
+        split, var = self._split, self._split.results[position]
+        if thunk := self._variant.deferred.get(position):
+            values = list(islice(supply, len(thunk.inputs)))
             borrowed = [
                 at
-                for at, item in enumerate(recipe.inputs)
-                if outline.is_visible(item) and not self._variant.copies(recipe, item)
+                for at, item in enumerate(thunk.inputs)
+                if split.is_visible(item) and not self._variant.copies(thunk, item)
             ]
-            self._deferred[ingredients := Ingredients(recipe, self.call.sizes, values, borrowed)] = None
-            return DeferredTensor.of(ingredients)
+            self._deferred[thunk_inputs := ThunkInputs(thunk, self.call.sizes, values, borrowed)] = None
+            return DeferredTensor.of(thunk_inputs)
         value = next(supply)
-        if not isinstance(value, Tensor) or var in outline.inputs:
+        if not isinstance(value, Tensor) or var in split.inputs:
             return value
         # Autograd refuses to change a view in place. It must, if another tensor would change with it.
-        is_shared = position in outline.incoming and not outline.is_alone(position)
+        is_shared = position in split.incoming and not split.is_alone(position)
         with torch.no_grad():
             return value.view_as(value) if is_shared else value.detach()
 
@@ -146,7 +146,7 @@ class Pending:
     def rerun(self) -> Rerun:
         """The graph that eager would have made. One serves all of the backward that is running."""
         if (backward := running_backward_id()) not in self._reruns:
-            self._check_unchanged(self._outline.forward_reads)
+            self._check_unchanged(self._split.forward_reads)
             self._saved = None
             with self._generators.rewound() if self._generators else nullcontext():
                 self._reruns[backward] = self._original.rerun(self._before)
@@ -156,7 +156,7 @@ class Pending:
     def _planned(self, given: dict[int, Tensor], totals: Totals) -> Plan:
         saved, self._saved = self._saved, None
         self._chooser.note_backward(seeds := tuple(given))
-        incoming = [_laid_out(item, self._outline.incoming[at], self.call) for at, item in given.items()]
+        incoming = [_laid_out(item, self._split.incoming[at], self.call) for at, item in given.items()]
         if isinstance(saved, _Anticipated) and seeds == self._variant.seeds:
             return self._scale(saved, totals, *incoming)
         if isinstance(saved, _Saved) and seeds == self._variant.seeds and self._is_intact(saved):
@@ -165,7 +165,7 @@ class Pending:
         return self._replay(seeds, totals, incoming)
 
     def _scale(self, anticipated: _Anticipated, totals: Totals, factor: Tensor) -> Plan:
-        self._check_unchanged(self._outline.backward_from(self._variant.seeds).reads)
+        self._check_unchanged(self._split.backward_from(self._variant.seeds).reads)
         factor = factor.reshape(())
         while anticipated.gradients:
             position, gradient = anticipated.gradients.popitem()
@@ -189,7 +189,7 @@ class Pending:
         inputs = list(self.call.inputs)
         for position, before in self._before.items():
             inputs[position] = before.clone()
-        call, variant = replace(self.call, inputs=inputs), Joint(seeds, self._outline, order=Order.REPLAY)
+        call, variant = replace(self.call, inputs=inputs), Joint(seeds, self._split, order=Order.REPLAY)
         settings = self._dispatcher.settings
         if self._shared:
             counted = sum(item.nbytes for item in incoming)
@@ -200,7 +200,7 @@ class Pending:
         else:
             executable = prepare_beside(self._result_bytes, self._dispatcher, call, variant).executable
         assert executable.halves is not None
-        self._check_unchanged(_read_by(executable, self._outline))
+        self._check_unchanged(_read_by(executable, self._split))
         with self._generators.rewound() if self._generators else nullcontext():
             recorder, handed = self._dispatcher.recorder, len(executable.halves.cut.args[0])
             arguments = [*inputs, *executable.run(list(inputs), recorder)[handed:], totals, *incoming]
@@ -211,11 +211,11 @@ class Pending:
         for position in self._watch.counted_writes(positions):
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace "
-                f"operation: {self._outline.block.params[position].name}, since the planned call"
+                f"operation: {self._split.block.params[position].name}, since the planned call"
             )
         for position in self._watch.overwritten(positions):
             raise UsageError(
-                f"{self._outline.block.params[position].name} has been overwritten since the planned call, "
+                f"{self._split.block.params[position].name} has been overwritten since the planned call, "
                 "as through .data or NumPy, and backward needs the values that it had; change it after "
                 "backward or before the call, or pass a clone()"
             )
@@ -225,19 +225,19 @@ class Pending:
         budget = self._dispatcher.settings.budget
         limit = plan.peak_bytes if budget == "min" else budget
         needed = sum(self.call.inputs[at].nbytes for at in self.call.capture.trained) + self._result_bytes
-        for ingredients in list(self._deferred):
-            needed += (copied := ingredients.changing_bytes())
+        for thunk_inputs in list(self._deferred):
+            needed += (copied := thunk_inputs.changing_bytes())
             if copied and (not isinstance(limit, int) or needed <= limit):
                 arena.release()
-                ingredients.copy(lambda tensor: tensor.requires_grad)
+                thunk_inputs.copy(lambda tensor: tensor.requires_grad)
 
 
-def _read_by(executable: Executable, outline: Outline) -> tuple[int, ...]:
+def _read_by(executable: Executable, split: SplitCapture) -> tuple[int, ...]:
     """The positions of the inputs and saved tensors whose storage the backward half reads."""
     if executable not in _reads:
         assert executable.halves is not None
         body, cut = executable.halves.backward.body, executable.halves.cut
-        aliases = Aliases(executable.plan.function.body, outline.operators)
+        aliases = Aliases(executable.plan.function.body, split.operators)
         _reads[executable] = positions_read(body.params[: -len(cut.results)], body.ops, aliases)
     return _reads[executable]
 

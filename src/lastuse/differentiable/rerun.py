@@ -22,8 +22,7 @@ from lastuse.capture.capture import LOCK
 from lastuse.capture.containers import entries
 from lastuse.capture.effects import argument_containers
 from lastuse.capture.overrides import overridden, through_autograd
-from lastuse.capture.specs import Node as NodeSpec
-from lastuse.capture.specs import Same, Spec, leaf_paths, parts_in
+from lastuse.capture.specs import BackReference, Same, Spec, leaf_paths, parts_in
 from lastuse.capture.trees import Flattened, Rebuilt
 from lastuse.devices.settings import choosing_kernels_as
 from lastuse.differentiable.model_state import ModelState
@@ -117,7 +116,9 @@ class Original:
             known: dict[int, Spec] = {
                 id(part.item): part for part in parts_in(capture.result_spec) if isinstance(part, Same)
             }
-            known.update({id(node): NodeSpec(at, is_outer=True) for at, node in enumerate(arguments.nodes)})
+            known.update(
+                {id(node): BackReference(at, is_outer=True) for at, node in enumerate(arguments.nodes)}
+            )
             outcome = Flattened((result, tuple(values)), known=known)
         return _leaves_like(capture.result_spec, outcome)
 

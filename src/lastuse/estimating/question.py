@@ -11,7 +11,7 @@ import torch
 
 from lastuse.capture.capture import Target
 from lastuse.capture.trees import Flattened
-from lastuse.compiled.forwards import parameter_names
+from lastuse.compiled.models import parameter_names
 from lastuse.compiled.module import as_callable
 from lastuse.errors import BudgetError, UsageError
 from lastuse.estimating.answer import Estimate

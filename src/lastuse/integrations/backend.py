@@ -22,7 +22,7 @@ from torch.fx import GraphModule
 from lastuse.capture.capture import Target
 from lastuse.errors import UsageError
 from lastuse.integrations.partition import save_only_inputs
-from lastuse.internals import aot_autograd
+from lastuse.internals import aot_autograd, compiled_call_code
 from lastuse.ir.nodes import Function
 from lastuse.ir.types import is_tensor
 from lastuse.jit.call import BoundCall
@@ -34,7 +34,7 @@ from lastuse.plan.plan import Context, Plan
 
 _OPTIONS = ("budget", "exact", "engine", "arena")
 _HELD_ELSEWHERE = ("primals", "tangents")  # how AOTAutograd names the inputs, and the gradients of results
-_stretches: list[weakref.ref[Stretch]] = []
+_stretches: list[weakref.ref[PlannedGraph]] = []
 _latest = threading.local()  # `shared` is the budget of the last call, which its backward goes on with
 
 
@@ -47,8 +47,10 @@ def backend(
     except UsageError as error:
         return partial(_refuse, str(error))  # raised here, it would be wrapped in an error of torch's
     compile_both = aot_autograd().backend(
-        fw_compiler=lambda forward, _: Stretch(forward, settings, frees_inputs=False),
-        bw_compiler=lambda backward, _: Stretch(backward, settings, frees_inputs=settings.budget is None),
+        fw_compiler=lambda forward, _: PlannedGraph(forward, settings, frees_inputs=False),
+        bw_compiler=lambda backward, _: PlannedGraph(
+            backward, settings, frees_inputs=settings.budget is None
+        ),
         partition_fn=aot_autograd().default_partition if settings.budget is None else save_only_inputs,
         keep_inference_input_mutations=True,
     )
@@ -88,13 +90,15 @@ def _shared_budget(settings: Settings) -> SharedBudget:
 
 def _call_frame() -> FrameType | None:
     """That of the outermost compiled function that is running. Backward has none."""
-    found, frame = None, sys._getframe().f_back
+    found, frame, wrapper = None, sys._getframe().f_back, compiled_call_code()
     while frame is not None:
-        found, frame = frame if frame.f_code.co_name == "compile_wrapper" else found, frame.f_back
+        if frame.f_code is wrapper:
+            found = frame
+        frame = frame.f_back
     return found
 
 
-class Stretch:
+class PlannedGraph:
     """One graph, planned at its first call. Sizes vary here if they do for `torch.compile`."""
 
     def __init__(self, graph: GraphModule, settings: Settings, frees_inputs: bool) -> None:

@@ -15,7 +15,8 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from lastuse.compiled.forwards import Forwards, Group, PlannedCall
+from lastuse.compiled.forwards import Forwards, PlannedCall
+from lastuse.compiled.group import Group
 from lastuse.errors import UsageError
 from lastuse.integrations import resuming
 from lastuse.integrations.methods import reading

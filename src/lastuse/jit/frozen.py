@@ -16,7 +16,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from lastuse.capture.state import describe
+from lastuse.capture.state import metadata_of
 from lastuse.devices.cpu.writes import MemoryWatch
 from lastuse.engines import build_runner
 from lastuse.internals import no_autocast, version_of
@@ -112,7 +112,7 @@ class Frozen:
 
     def _keys(self, weights: dict[Var, Tensor], checksums: dict[Var, Hashable]) -> dict[Var, Hashable]:
         keys: dict[Var, Any] = {
-            var: (id(weight), _state(weight), describe(weight), checksums.get(var))
+            var: (id(weight), _state(weight), metadata_of(weight), checksums.get(var))
             for var, weight in weights.items()
         }
         for op in self._recipe.ops:

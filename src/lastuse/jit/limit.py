@@ -177,7 +177,7 @@ class Admission:
             call.entry.plans = known
             self._outgrown.add(old)
             if not mover.ledger.has_warned:
-                mover.ledger.has_warned, reason = True, str(error).partition("\n")[0]
+                mover.ledger.has_warned, reason = True, error.reason
                 warn(
                     "memory that lastuse cannot move, such as lists and NumPy arrays, has grown since this "
                     f"call was planned, and now {reason}"

@@ -37,7 +37,7 @@ _UNKNOWN = "what the parts that run as Python allocate is not known beforehand; 
 
 
 @dataclass(frozen=True)
-class Beside:
+class WithHeldBytes:
     """A variant, planned to leave `held_bytes` of the budget to others."""
 
     variant: Variant
@@ -77,7 +77,7 @@ class SharedBudget:
         )
         return replace(plan, budget=self.budget, context=context)
 
-    def admit_saver(self) -> bool:
+    def may_save_activations(self) -> bool:
         """Counts a part that has a backward, and says whether it may fill the budget with what it saves."""
         self.backwards += 1
         return not self._is_limited or (self._expects_one and self.backwards == 1)
@@ -112,14 +112,15 @@ def prepare_beside(
 ) -> PreparedCall:
     """A plan for what is left of the budget. In a refusal, `smallest` includes `held_bytes`."""
     try:
-        return replace(dispatcher.prepare_bound(call, lambda _: Beside(variant, held_bytes)), variant=variant)
+        return replace(
+            dispatcher.prepare_bound(call, lambda _: WithHeldBytes(variant, held_bytes)), variant=variant
+        )
     except BudgetError as error:
         needed = held_bytes + error.smallest
-        details = str(error).partition("\n")[2]
         raise BudgetError(
             f"no plan fits: this part of the call needs {format_bytes(error.smallest)}, and what ran "
             f"before it holds {format_bytes(held_bytes)}. "
-            f"Pass budget={needed}; later parts may need more.\n{details}",
+            f"Pass budget={needed}; later parts may need more.\n{error.details}",
             needed,
         ) from None
 
@@ -138,7 +139,7 @@ def _within(
 def _reserves(budget: int, held: int, call: BoundCall, variant: Variant) -> Iterator[int]:
     """What to leave to others: as much as in a plan that exists and fits, or else a round figure."""
     for key, plans in list(call.entry.plans.items()):
-        if isinstance(key.variant, Beside) and key.variant.variant == variant:
+        if isinstance(key.variant, WithHeldBytes) and key.variant.variant == variant:
             found = plans.find(call.sizes)
             if found and held + _own_bytes(found.plan) <= budget:
                 yield key.variant.held_bytes

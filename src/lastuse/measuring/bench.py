@@ -93,9 +93,9 @@ def in_fresh_process(job: Job, task: str) -> Iterator[dict[str, Any]]:
 
 def _sides(job: Job) -> Iterator[tuple[str, Any]]:
     from lastuse.measuring import sides
-    from lastuse.measuring.models import Request, load_model
+    from lastuse.measuring.models import ModelOptions, load_model
 
-    model, args = load_model(job.model, Request(job.batch, job.seq, job.train))
+    model, args = load_model(job.model, ModelOptions(job.batch, job.seq, job.train))
     yield "eager", sides.eager(model, args, job.train)
     for name in job.peers:
         yield name, sides.PEERS[name](model, args, job.train)
@@ -142,11 +142,11 @@ def _time(job: Job, report: Callable[[dict[str, Any]], None]) -> Iterator[dict[s
 def _alone(job: Job, name: str) -> Iterator[dict[str, Any]]:
     """The process's peak is read before eager runs for the comparison."""
     from lastuse.measuring import memory, sides, timing
-    from lastuse.measuring.models import Request, Weights, load_model
+    from lastuse.measuring.models import ModelOptions, Weights, load_model
 
     options = job.plans.get(name)
     weights = Weights.of(options.get("memory") if options else None)
-    model, args = load_model(job.model, Request(job.batch, job.seq, job.train, weights))
+    model, args = load_model(job.model, ModelOptions(job.batch, job.seq, job.train, weights))
     eager = sides.eager(model, args, job.train)
     if options is not None:
         side = sides.planned(model, args, job.train, **options)

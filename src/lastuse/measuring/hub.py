@@ -10,7 +10,7 @@ import torch
 
 from lastuse.checkpoints.pretrained import from_pretrained, import_transformers, named_class
 from lastuse.errors import UsageError
-from lastuse.measuring.models import Request, Weights
+from lastuse.measuring.models import ModelOptions, Weights
 
 _SAMPLES_A_TOKEN = 320  # of raw audio
 
@@ -26,7 +26,7 @@ class _KeywordAdapter(torch.nn.Module):
         return self.model(**inputs)
 
 
-def from_hub(name: str, request: Request) -> tuple[torch.nn.Module, tuple[Any, ...]]:
+def from_hub(name: str, request: ModelOptions) -> tuple[torch.nn.Module, tuple[Any, ...]]:
     """Load a model of the hub, and make up the arguments of one call."""
     transformers, dtype = import_transformers(), getattr(torch, request.dtype or "float32")
     transformers.logging.set_verbosity_error()

@@ -25,7 +25,7 @@ class Weights(Enum):
         return Weights.IN_MEMORY if memory is None else Weights.IN_FILES
 
 
-class Request(NamedTuple):
+class ModelOptions(NamedTuple):
     """What the command line says of a model besides its name."""
 
     batch: int | None = None
@@ -35,7 +35,7 @@ class Request(NamedTuple):
     dtype: str | None = None
 
 
-def load_model(name: str, request: Request) -> tuple[Any, tuple[Any, ...]]:
+def load_model(name: str, request: ModelOptions) -> tuple[Any, tuple[Any, ...]]:
     """Load the model that `name` stands for, with its positional arguments."""
     if not name.startswith("hf:") and (request.batch or request.seq):
         raise UsageError("--batch and --seq apply only to hf:NAME; other models bring their own inputs")

@@ -11,7 +11,7 @@ import torch
 
 import lastuse
 from lastuse.capture.trees import Flattened
-from lastuse.training.step import default_loss, scalar_of
+from lastuse.training.losses import default_loss, scalar_of
 
 
 @dataclass

@@ -7,7 +7,7 @@ import os
 import sys
 from pathlib import Path
 
-from lastuse.support.build import OptionalLibrary, Source
+from lastuse.support.build import CppSource, OptionalLibrary
 
 
 class Lease:
@@ -39,7 +39,7 @@ class Lease:
 
 def _load() -> ctypes.CDLL:
     source = Path(__file__).with_name("leases.cpp").read_text(encoding="utf-8")
-    library = Source("leases", source, ["-pthread"], compiler_bytes=128 << 20).load()
+    library = CppSource("leases", source, ["-pthread"], compiler_bytes=128 << 20).load()
     library.lastuse_add_window.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int64]
     library.lastuse_remove_window.argtypes = [ctypes.c_int, ctypes.c_void_p]
     return library

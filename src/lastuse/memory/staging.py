@@ -38,7 +38,7 @@ def staged(turns: Iterable[Sequence[Tensor]], read_only: int = 0) -> Iterator[Se
             scratch.put_away(*tensors)
         return
     with Workers(2) as workers:
-        yield from _Pipeline(workers, read_only).run(turns)
+        yield from _TurnCopies(workers, read_only).run(turns)
 
 
 def fill(place: Tensor, values: Tensor) -> None:
@@ -68,7 +68,7 @@ class _Turn(NamedTuple):
     copies: Future[list[Pages | None]]
 
 
-class _Pipeline:
+class _TurnCopies:
     """The copies of three turns: one that is read, one that is worked on, and one that is written."""
 
     def __init__(self, workers: Workers, read_only: int) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from lastuse.placement.effort import Effort
 from lastuse.placement.problem import Integers, Problem
-from lastuse.support.build import OptionalLibrary, Source, notice, with_headers
+from lastuse.support.build import CppSource, OptionalLibrary, notice, with_headers
 
 _OUT_OF_MEMORY = -1
 
@@ -67,7 +67,7 @@ def _load() -> ctypes.CDLL:
     processors.
     """
     source = with_headers(Path(__file__).parent / "cpp" / "library.cpp")
-    return Source("placement", source, ["-ffp-contract=off"], compiler_bytes=140 << 20).load()
+    return CppSource("placement", source, ["-ffp-contract=off"], compiler_bytes=140 << 20).load()
 
 
 library = OptionalLibrary(

@@ -102,7 +102,7 @@ def _within(make: Maker, budget: int | str | None, room: Room, measure: Callable
     try:
         return make(wanted, room.search_bytes)
     except BudgetError as error:
-        smallest, details = error.smallest, str(error).partition("\n")[2]
+        smallest, details = error.smallest, error.details
     if budget is not None and budget < smallest:
         return make(budget, room.search_bytes)
     if smallest <= free or smallest <= (room := measure()).free_bytes:  # the process may have shrunk since

@@ -69,10 +69,10 @@ class _Value(NamedTuple):
 
 def trace(function: Function, operators: Operators, sizes: Sizes) -> Trace:
     """List a finished function's allocations and their lifetimes, at these sizes."""
-    return _Tracer(function, operators).run(sizes)
+    return _Walk(function, operators).run(sizes)
 
 
-class _Tracer:
+class _Walk:
     """The walk that makes a `Trace`."""
 
     def __init__(self, function: Function, operators: Operators) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lastuse.capture.guards import Geometry
+from lastuse.capture.guards import ShapeAndStrides
 from lastuse.capture.specs import Instance, Leaf, Pairs, Slice, Spec, Tuple, leaf_paths
 from lastuse.capture.trees import Flattened, Rebuilt
 from lastuse.ir.nodes import Name
@@ -25,7 +25,7 @@ def encode_call(entry: CacheEntry, names: Sequence[str]) -> dict[str, Any]:
     leaves: list[Any] = []
     for leaf, measure in enumerate(guard.example):
         type_ = types.get(leaf)
-        if isinstance(type_, TensorType) and isinstance(measure, Geometry):
+        if isinstance(type_, TensorType) and isinstance(measure, ShapeAndStrides):
             leaves.append(
                 [
                     type_.dtype,

@@ -16,7 +16,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from lastuse.capture.specs import Array, Instance, Leaf, Node, Number, Pairs, Same, Slice, Spec, Tuple, Value
+from lastuse.capture.specs import (
+    Array,
+    BackReference,
+    Immutable,
+    Instance,
+    Leaf,
+    Number,
+    Pairs,
+    Same,
+    Slice,
+    Spec,
+    Tuple,
+)
 from lastuse.capture.trees import Flattened, Rebuilt, is_plain_class
 from lastuse.errors import UsageError
 from lastuse.internals import pytree
@@ -41,9 +53,9 @@ def encode_tree(spec: Spec) -> Any:
     match spec:
         case Leaf(position):
             return ["leaf", position]
-        case Node(position, is_outer):
+        case BackReference(position, is_outer):
             return ["outer" if is_outer else "node", position]
-        case Value(_, value):
+        case Immutable(_, value):
             return ["value", encode_value(value)]
         case Number(cls, text):
             return ["number", cls.__name__, text]
@@ -64,9 +76,9 @@ def decode_tree(data: Any) -> Spec:
         case ["leaf", position]:
             return Leaf(int(position))
         case ["node" | "outer" as kind, position]:
-            return Node(int(position), is_outer=kind == "outer")
+            return BackReference(int(position), is_outer=kind == "outer")
         case ["value", encoded]:
-            return Value(type(value := decode_value(encoded)), value)
+            return Immutable(type(value := decode_value(encoded)), value)
         case ["number", name, text]:
             return Number(_NUMBERS[name], str(text))
         case ["tuple", cls, *items]:

@@ -106,7 +106,7 @@ def share_limit(limit_bytes: int | None) -> None:
 
 
 @dataclass(frozen=True)
-class Source:
+class CppSource:
     """The C++ of one library, and how to compile it. `LASTUSE_CXXFLAGS` adds flags to every build."""
 
     name: str

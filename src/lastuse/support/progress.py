@@ -17,7 +17,7 @@ _WIPE = "\x1b[J"  # all that follows the cursor
 _terminal = threading.Lock()  # held by the one wait that is shown
 
 
-class _Stopwatch:
+class _WaitClock:
     """The time for which at least one wait has been going on."""
 
     def __init__(self) -> None:
@@ -36,7 +36,7 @@ class _Stopwatch:
                 self.seconds += time.monotonic() - self._start
 
 
-_stopwatch = _Stopwatch()
+_stopwatch = _WaitClock()
 
 
 def waited_seconds() -> float:

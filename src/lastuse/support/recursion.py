@@ -11,7 +11,7 @@ from contextlib import contextmanager
 _FRAMES_FOR_NESTING = 6000
 
 
-class _Allowance:
+class _RaisedLimit:
     """A context manager that counts the users of a raised limit, and restores it after the last."""
 
     def __init__(self) -> None:
@@ -37,7 +37,7 @@ class _Allowance:
             sys.setrecursionlimit(max(sys.getrecursionlimit(), self._original + frames))
 
 
-ALLOWANCE = _Allowance()
+ALLOWANCE = _RaisedLimit()
 
 
 @contextmanager

@@ -15,11 +15,13 @@ from torch import Tensor, nn
 from lastuse.capture.capture import Target
 from lastuse.capture.tracing import leaves_behind
 from lastuse.capture.trees import Flattened, Rebuilt
-from lastuse.compiled.forwards import Forwards, Group, PlannedCall, is_exported, parameter_names
+from lastuse.compiled.failures import Failures, NotCaptured, refuse_communication
+from lastuse.compiled.forwards import Forwards, PlannedCall
+from lastuse.compiled.group import Group
+from lastuse.compiled.models import is_exported, parameter_names
 from lastuse.compiled.module import unwrapped
-from lastuse.compiled.parts import Failures, NotCaptured, refuse_communication
 from lastuse.devices.cpu import arena
-from lastuse.errors import BudgetError, CaptureError, CheckFailed, LossError, UnsupportedCall, UsageError
+from lastuse.errors import BudgetError, CaptureError, CheckFailed, UnsupportedCall, UsageError
 from lastuse.internals import has_gradient_hooks, no_autocast
 from lastuse.jit.call import BoundCall
 from lastuse.jit.dispatcher import Dispatcher
@@ -29,6 +31,7 @@ from lastuse.jit.settings import Settings, example_call
 from lastuse.memory.gradients import clip_gradients
 from lastuse.plan.plan import Plan
 from lastuse.support.user_code import warn
+from lastuse.training.losses import default_loss, scalar_of
 from lastuse.training.optimizers import innermost, is_accumulating, listed
 from lastuse.training.parallel import MOST_BUCKET_BYTES, Replicas
 from lastuse.training.program import Training
@@ -55,32 +58,6 @@ def train_step(
     if args is not None or kwargs is not None:
         step._plan_for(*example_call(args, kwargs))
     return step
-
-
-def default_loss(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call the model, and take its result or that result's `.loss` as the loss."""
-    result = model(*args, **kwargs)
-    found = result.get("loss") if isinstance(result, dict) else getattr(result, "loss", result)
-    if found is None:
-        raise LossError("the model's result has no loss: pass it labels, or give train_step a loss= function")
-    return found
-
-
-def scalar_of(value: Any, needs_gradient: bool = True) -> Tensor:
-    """Take the scalar out of what a loss function has returned, or raise `LossError`."""
-    loss = value[0] if isinstance(value, tuple) and len(value) == 2 else value
-    if not (isinstance(loss, Tensor) and loss.is_floating_point() and loss.numel() == 1):
-        what = (
-            f"a {loss.dtype} tensor of shape {tuple(loss.shape)}"
-            if isinstance(loss, Tensor)
-            else f"a {type(loss).__name__}"
-        )
-        raise LossError(f"the loss must be a floating-point scalar, or (scalar, extras), but is {what}")
-    if needs_gradient and not loss.requires_grad:
-        raise LossError(
-            "there is nothing to train: the loss depends on no parameter that requires a gradient"
-        )
-    return loss
 
 
 def _check(model: Any, loss: Any, clip: Any) -> None:

@@ -10,7 +10,7 @@ import torch
 
 from lastuse.devices.cpu.extensions import Extension
 from lastuse.devices.cpu.linking import Interface, against_torch
-from lastuse.support.build import BuildError, Source
+from lastuse.support.build import BuildError, CppSource
 
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw")
@@ -59,7 +59,7 @@ def vector_form() -> str:
     return "AVX512_BF16" if form == "AVX512" and torch.cpu.get_capabilities().get("avx512_bf16") else form
 
 
-def kernel_source(vector_flags: Sequence[str]) -> Source:
+def kernel_source(vector_flags: Sequence[str]) -> CppSource:
     """The kernels for one vector width. With no flags they are in the portable form."""
     file = Path(__file__).parent / "cpp" / "kernels.cpp"
     return against_torch(

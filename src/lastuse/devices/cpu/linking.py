@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from lastuse.support.build import Source, with_headers
+from lastuse.support.build import CppSource, with_headers
 
 # Read before any loader runs: while one thread fills `sysconfig`, the others find it empty.
 _PYTHON_ABI, _PYTHON_HEADERS = sysconfig.get_config_var("SOABI"), sysconfig.get_path("include")
@@ -24,11 +24,13 @@ class Interface(enum.Enum):
     PYTHON = ("-ltorch_python", "-ltorch_cpu", "-lc10")  # of one release, for one Python
 
 
-def against_torch(file: Path, uses: Interface, flags: Sequence[str], compiler_bytes: int) -> Source:
+def against_torch(file: Path, uses: Interface, flags: Sequence[str], compiler_bytes: int) -> CppSource:
     """The library made of `file`. It records no path to torch's libraries, which are loaded before it."""
     home = Path(torch.__file__).parent
     folders = [f"-I{home / 'include'}", f"-I{_PYTHON_HEADERS}", f"-L{home / 'lib'}"]
-    return Source(file.stem, with_headers(file), [*flags, *uses.value], _fits(uses), folders, compiler_bytes)
+    return CppSource(
+        file.stem, with_headers(file), [*flags, *uses.value], _fits(uses), folders, compiler_bytes
+    )
 
 
 def _fits(uses: Interface) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from lastuse.support.build import OptionalLibrary, Source
+from lastuse.support.build import CppSource, OptionalLibrary
 
 
 def memory_range(tensor: torch.Tensor) -> tuple[int, int]:
@@ -55,7 +55,7 @@ class MemoryWatch:
 
 def _load() -> ctypes.CDLL:
     source = Path(__file__).with_suffix(".cpp").read_text(encoding="utf-8")
-    library = Source("writes", source, ["-pthread"], compiler_bytes=96 << 20).load()
+    library = CppSource("writes", source, ["-pthread"], compiler_bytes=96 << 20).load()
     library.lastuse_new_watch.restype = ctypes.c_void_p
     library.lastuse_add_range.argtypes = ctypes.c_void_p, ctypes.c_uint64, ctypes.c_uint64, ctypes.c_bool
     library.lastuse_add_range.restype = ctypes.c_uint64

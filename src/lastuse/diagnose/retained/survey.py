@@ -15,7 +15,7 @@ from lastuse.internals import DisableTorchFunction
 
 
 @dataclass
-class Survey:
+class HeapSurvey:
     """The result of one search of the heap.
 
     Holders and cycles list new storages only. `unreached` are those that no name leads to.
@@ -32,10 +32,10 @@ def young_cycles(births: Births) -> list[Cycle]:
         return list(find_cycles(with_graphs(young_garbage()), set(births.alive)))
 
 
-def survey(births: Births) -> Survey:
+def survey(births: Births) -> HeapSurvey:
     """Search the whole heap for what keeps each new storage."""
     if not births.alive:
-        return Survey()
+        return HeapSurvey()
     everything = gc.get_objects()  # before the search makes objects of its own
     with DisableTorchFunction():
         heap = Heap()
@@ -48,8 +48,8 @@ def survey(births: Births) -> Survey:
     return result
 
 
-def _reachable(heap: Heap, births: Births) -> Survey:
-    result = Survey(list(heap.holders()), [], set(births.alive))
+def _reachable(heap: Heap, births: Births) -> HeapSurvey:
+    result = HeapSurvey(list(heap.holders()), [], set(births.alive))
     wanted = result.unreached - heap.training_state()
     for holder in result.holders:
         result.unreached.difference_update(holder.keys)

@@ -16,7 +16,7 @@ _EXAMPLE = 'allow = { "Scale.bias" = "read only on CUDA" }'
 
 
 @dataclass(frozen=True)
-class Allowance:
+class AllowEntry:
     """An entry of the allow list: a pattern over names, its reason, and where it was given."""
 
     pattern: str
@@ -27,7 +27,7 @@ class Allowance:
         return name == self.pattern or fnmatchcase(name, self.pattern)
 
 
-def from_argument(allow: Allow) -> list[Allowance]:
+def from_argument(allow: Allow) -> list[AllowEntry]:
     """Read `allow=`: patterns with their reasons, or bare ones whose reason is a comment in the code."""
     if not isinstance(allow, Iterable):
         raise UsageError(f"allow takes a dict from patterns to reasons, or a list of patterns, not {allow!r}")
@@ -35,15 +35,15 @@ def from_argument(allow: Allow) -> list[Allowance]:
     allowances = []
     for item in items:
         if _is_text(item):
-            allowances.append(Allowance(str(item), "", "allow="))
+            allowances.append(AllowEntry(str(item), "", "allow="))
         elif isinstance(item, tuple | list) and len(item) == 2 and all(map(_is_text, item)):
-            allowances.append(Allowance(item[0], item[1], "allow="))
+            allowances.append(AllowEntry(item[0], item[1], "allow="))
         else:
             raise UsageError(f"the allow entry {item!r} needs a pattern and a reason, both as text")
     return allowances
 
 
-def from_project(start: Path) -> list[Allowance]:
+def from_project(start: Path) -> list[AllowEntry]:
     """The entries of the first pyproject.toml found in `start` or a folder above it."""
     for folder in (start, *start.parents):
         if (path := folder / "pyproject.toml").is_file():
@@ -76,14 +76,14 @@ def _entries(allow: object, path: Path) -> list[tuple[object, object]]:
     ]
 
 
-def _checked(pattern: object, reason: object, path: Path) -> Allowance:
+def _checked(pattern: object, reason: object, path: Path) -> AllowEntry:
     if not _is_text(pattern):
         raise FormatError(f"{path}: an allow entry has no pattern; write it as in {_EXAMPLE}")
     if isinstance(reason, dict):
         raise FormatError(f"{path}: put quotes around the allow pattern that starts with {pattern!r}")
     if not _is_text(reason):
         raise FormatError(f"{path}: the allow entry {pattern!r} needs a reason, as in {_EXAMPLE}")
-    return Allowance(str(pattern), str(reason), str(path))
+    return AllowEntry(str(pattern), str(reason), str(path))
 
 
 def _is_text(value: object) -> bool:

@@ -10,7 +10,7 @@ from lastuse.diagnose.observer import observing
 from lastuse.diagnose.unread.allow import Allow, from_argument, from_project
 from lastuse.diagnose.unread.evidence import Evidence
 from lastuse.diagnose.unread.functions import around_functions
-from lastuse.diagnose.unread.recorder import Recorder
+from lastuse.diagnose.unread.recorder import NodeRecorder
 from lastuse.diagnose.unread.report import AuditReport
 from lastuse.errors import UnusedInputError
 
@@ -25,7 +25,7 @@ def audit(allow: Allow = (), strict: bool = False) -> Iterator[AuditReport]:
     """
     own = from_argument(allow)
     report = AuditReport([*own, *from_project(Path.cwd())])
-    outer = Recorder.innermost()
+    outer = NodeRecorder.innermost()
     evidence = Evidence()
     try:
         with gathering(evidence):
@@ -41,7 +41,7 @@ def audit(allow: Allow = (), strict: bool = False) -> Iterator[AuditReport]:
 @contextmanager
 def gathering(evidence: Evidence) -> Iterator[None]:
     """Add what the block does to `evidence`. An audit further out waits meanwhile."""
-    outer, recorder = Recorder.innermost(), Recorder()
+    outer, recorder = NodeRecorder.innermost(), NodeRecorder()
     if outer is not None:
         outer.paused = True
     try:

@@ -45,7 +45,7 @@ class Site(NamedTuple):
 
 
 @dataclass
-class Tally:
+class FaultTotals:
     """The totals for one fault at one site."""
 
     count: int = 0
@@ -53,7 +53,7 @@ class Tally:
     use: Use = Use.NONE
     also_held: bool = False
 
-    def absorb(self, other: Tally, join_bytes: Callable[[int, int], int]) -> None:
+    def absorb(self, other: FaultTotals, join_bytes: Callable[[int, int], int]) -> None:
         self.count += other.count
         self.bytes = join_bytes(self.bytes, other.bytes)
         self.use = max(self.use, other.use)
@@ -64,12 +64,12 @@ class Tally:
 class Evidence:
     """All that an audit saw: faults by site, the scopes that were read, and what was hidden from it."""
 
-    tallies: dict[tuple[Site, Fault], Tally] = field(default_factory=dict)
+    tallies: dict[tuple[Site, Fault], FaultTotals] = field(default_factory=dict)
     read_scopes: set[str] = field(default_factory=set)
     unseen: Counter[str] = field(default_factory=Counter)
 
-    def tally(self, site: Site, fault: Fault) -> Tally:
-        return self.tallies.setdefault((site, fault), Tally())
+    def tally(self, site: Site, fault: Fault) -> FaultTotals:
+        return self.tallies.setdefault((site, fault), FaultTotals())
 
     def merge(self, other: Evidence, skip: Callable[[str], bool] = lambda name: False) -> None:
         """Add another run's evidence, less the tallies whose names are to be skipped."""
@@ -123,7 +123,7 @@ _NO_BACKWARD = (
 )
 
 
-def _finding(site: Site, fault: Fault, tally: Tally) -> Finding:
+def _finding(site: Site, fault: Fault, tally: FaultTotals) -> Finding:
     unread_kind = "unused" if tally.use is Use.NONE else "shape_only"
     kind = unread_kind if fault is Fault.UNREAD else fault.value
     detail, fix = _NO_BACKWARD if fault is Fault.NO_BACKWARD else _TEXTS[site.owner, kind]
@@ -135,7 +135,7 @@ def _finding(site: Site, fault: Fault, tally: Tally) -> Finding:
     return Finding(kind, site.name, tally.bytes, site.source, tally.count, detail, fix, fixable)
 
 
-def _about_bytes(tally: Tally) -> str:
+def _about_bytes(tally: FaultTotals) -> str:
     if not tally.bytes:
         return " Dropping it alone frees nothing: it is a weight, or something else needs or holds it."
     return " A variable or another object held it too, and must let go as well." if tally.also_held else ""

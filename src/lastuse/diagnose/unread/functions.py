@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
-from lastuse.diagnose.unread.recorder import GENERATED_PREFIX, METADATA_KEY, Recorder
+from lastuse.diagnose.unread.recorder import GENERATED_PREFIX, METADATA_KEY, NodeRecorder
 from lastuse.internals import CUSTOM_FUNCTION_APPLY, is_tracing, never_compiled
 from lastuse.support.patching import patched
 
@@ -21,7 +21,7 @@ _OWNER, _NAME = CUSTOM_FUNCTION_APPLY
 def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Where it stands behind `Function.apply`, it also catches a `swish = Swish.apply` bound earlier."""
     result = getattr(super(_OWNER, function), _NAME)(*args, **kwargs)
-    recorder = Recorder.innermost()
+    recorder = NodeRecorder.innermost()
     if recorder is None or recorder.paused or torch.compiler.is_compiling() or is_tracing():
         return result
     if not function.__name__.startswith(GENERATED_PREFIX):  # the operator's call has better names

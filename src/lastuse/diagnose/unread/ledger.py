@@ -63,7 +63,7 @@ class Save:
 
 
 @dataclass(eq=False)
-class _Account:
+class _StorageEntry:
     """The ledger's entry for one storage, with the saves that hold it."""
 
     watcher: weakref.ref[UntypedStorage]
@@ -73,20 +73,20 @@ class _Account:
     prune_at: int = 16
 
 
-class Ledger:
+class SaveLedger:
     """The record of which nodes hold each saved storage, and for how long."""
 
     def __init__(self) -> None:
         self.evidence = Evidence()
         self.clock = 0
-        self._accounts: dict[int, _Account] = {}
+        self._accounts: dict[int, _StorageEntry] = {}
         self._changes: defaultdict[tuple[Site, Fault], list[tuple[int, int]]] = defaultdict(list)
 
     def add(self, storage: UntypedStorage, role: Role, save: Save) -> None:
         key = save.storage_key
         if key not in self._accounts:
             watcher = weakref.ref(storage, lambda _: self._settle(key, died=True))
-            self._accounts[key] = _Account(watcher, storage.nbytes(), role)
+            self._accounts[key] = _StorageEntry(watcher, storage.nbytes(), role)
         account = self._accounts[key]
         account.role = max(account.role, role)
         account.saves.append(save)
@@ -99,7 +99,7 @@ class Ledger:
         for outcome in list(self._changes):
             self._fold(outcome)
 
-    def _prune(self, account: _Account) -> None:
+    def _prune(self, account: _StorageEntry) -> None:
         """Weights and data sets are saved at every step; a save that they have outlived cost nothing."""
         saves, account.saves = account.saves, []
         for save in saves:

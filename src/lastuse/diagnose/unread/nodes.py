@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lastuse.diagnose.tensors import Node, storage_of
 from lastuse.diagnose.unread.evidence import Site, Use
-from lastuse.diagnose.unread.ledger import Ledger, Role, Save
+from lastuse.diagnose.unread.ledger import Role, Save, SaveLedger
 from lastuse.diagnose.unread.reads import OperatorRunner, ReadTracker
 from lastuse.internals import body_address, is_tracing, keeps_graph, never_compiled
 
@@ -24,7 +24,7 @@ class NodeRecord:
     A node that is not `watched` runs as it would without the audit, and counts as reading everything.
     """
 
-    def __init__(self, name: str, ledger: Ledger, run_operator: OperatorRunner, watched: bool) -> None:
+    def __init__(self, name: str, ledger: SaveLedger, run_operator: OperatorRunner, watched: bool) -> None:
         self.closed = False
         self._name = name
         self._ledger = ledger

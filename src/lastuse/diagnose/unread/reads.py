@@ -69,7 +69,7 @@ def is_custom(function: object) -> bool:
 
 def is_watching() -> bool:
     """Whether this thread's operators are being shown to a `ReadTracker`."""
-    return any(isinstance(mode, _Operators) for mode in dispatch_modes())
+    return any(isinstance(mode, _OperatorWatcher) for mode in dispatch_modes())
 
 
 def by_name(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -96,8 +96,8 @@ class ReadTracker:
     def __init__(self, keys: Iterable[int], run_operator: OperatorRunner) -> None:
         self.uses = dict.fromkeys(keys, Use.NONE)
         self.blind_spot: str | None = None
-        self.operators = _Operators(self, run_operator)
-        self.functions = _Functions(self)
+        self.operators = _OperatorWatcher(self, run_operator)
+        self.functions = _FunctionWatcher(self)
         self.sightings: Counter[int] = Counter()
 
     def note(self, keys: Iterable[int], use: Use) -> None:
@@ -147,7 +147,7 @@ class ReadTracker:
                     sys.setprofile(previous)
 
 
-class _Operators(TorchDispatchMode):
+class _OperatorWatcher(TorchDispatchMode):
     """The dispatch mode that shows operator calls to a `ReadTracker`."""
 
     supports_higher_order_operators = True
@@ -181,7 +181,7 @@ class _Operators(TorchDispatchMode):
             return op(*args, **kwargs)
 
 
-class _Functions(Observer):
+class _FunctionWatcher(Observer):
     """The observer that shows calls of torch functions to a `ReadTracker`."""
 
     def __init__(self, watch: ReadTracker) -> None:

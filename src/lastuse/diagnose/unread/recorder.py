@@ -14,7 +14,7 @@ from torch.nn import Parameter
 from lastuse.diagnose.observer import Observer
 from lastuse.diagnose.tensors import (
     Node,
-    Saved,
+    SavedValue,
     is_function,
     next_nodes,
     node_of,
@@ -23,7 +23,7 @@ from lastuse.diagnose.tensors import (
     tensors_in,
 )
 from lastuse.diagnose.unread.evidence import Owner, Site
-from lastuse.diagnose.unread.ledger import Ledger, Role, role_of
+from lastuse.diagnose.unread.ledger import Role, SaveLedger, role_of
 from lastuse.diagnose.unread.nodes import NodeRecord
 from lastuse.diagnose.unread.operators import OperatorAudit
 from lastuse.diagnose.unread.reads import ReadTracker, by_name, is_custom, is_watching, storage_keys
@@ -55,19 +55,19 @@ _UNWATCHED_NODES = frozenset(
 _OPAQUE_NODES = frozenset({"CopySlices", "CppFunction"})
 
 
-class Recorder(Observer):
+class NodeRecorder(Observer):
     """The observer that gives each new autograd node a record of what it saves."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.ledger = Ledger()
+        self.ledger = SaveLedger()
         self._operators = OperatorAudit(self.ledger.evidence)
         self._records: weakref.WeakSet[NodeRecord] = weakref.WeakSet()
         self._first_node = {threading.get_ident(): next_sequence_number()}
 
     @staticmethod
-    def innermost() -> Recorder | None:
-        return next((mode for mode in reversed(function_modes()) if isinstance(mode, Recorder)), None)
+    def innermost() -> NodeRecorder | None:
+        return next((mode for mode in reversed(function_modes()) if isinstance(mode, NodeRecorder)), None)
 
     def observe(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if is_custom(function):
@@ -122,7 +122,7 @@ class Recorder(Observer):
         self._records.add(record)
         return record
 
-    def _can_see(self, node: Node, saved: list[Saved]) -> bool:
+    def _can_see(self, node: Node, saved: list[SavedValue]) -> bool:
         """A hook that packs no tensor keeps none here, and unpacking may recompute, so it is left alone."""
         unseen = self.ledger.evidence.unseen
         hooked = [item for item in saved if item.unpack_hook is not None]
@@ -186,7 +186,9 @@ def _identify(node: Node, source: str) -> tuple[str, Owner, str]:
     )
 
 
-def _kept_tensors(node: Node, saved: list[Saved], call: _ForwardCall) -> Iterator[tuple[str, Tensor, bool]]:
+def _kept_tensors(
+    node: Node, saved: list[SavedValue], call: _ForwardCall
+) -> Iterator[tuple[str, Tensor, bool]]:
     """Each tensor with its label, and whether a backward pass releases it."""
     for item in saved:
         for tensor in tensors_in(item.value):

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from lastuse.diagnose.report import Finding, Report, counted
-from lastuse.diagnose.unread.allow import Allowance
+from lastuse.diagnose.unread.allow import AllowEntry
 from lastuse.diagnose.unread.evidence import Evidence
 
 
@@ -19,7 +19,7 @@ class AuditReport(Report):
 
     tool = "audit"
 
-    def __init__(self, allowances: Sequence[Allowance]) -> None:
+    def __init__(self, allowances: Sequence[AllowEntry]) -> None:
         super().__init__()
         self.allowed: list[Finding] = []
         self.stale: list[str] = []
@@ -48,7 +48,7 @@ class AuditReport(Report):
         allowed = [asdict(finding) for finding in self.allowed]
         return {**super().to_dict(), "allowed": allowed, "stale": self.stale}
 
-    def _allowance(self, finding: Finding) -> Allowance | None:
+    def _allowance(self, finding: Finding) -> AllowEntry | None:
         """A false declaration makes planned runs wrong, so nothing excuses it."""
         if finding.kind == "false_declaration":
             return None

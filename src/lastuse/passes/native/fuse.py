@@ -48,7 +48,7 @@ def fuse(block: Block, operators: Operators, sizes: Sizes) -> Block:
 
 
 @dataclass(eq=False)
-class _Group:
+class _FusedGroup:
     """A set of operations that becomes one fused kernel.
 
     `space` is the result's type, or that with a last dimension of size 1 for reductions to run along.
@@ -95,7 +95,7 @@ class _Fuser:
                 return block
             groups = {group: ops for group, ops in groups.items() if group not in raising}
 
-    def _groups(self) -> Iterator[_Group]:
+    def _groups(self) -> Iterator[_FusedGroup]:
         taken: set[int] = set()
         for position in reversed(range(len(self._block.ops))):
             best = None
@@ -118,8 +118,8 @@ class _Fuser:
         longer = tensor(type_.dtype, (*type_.shape, 1), order=(*type_.order, type_.rank))
         return [type_, longer] if type_.rank else [longer]
 
-    def _grow(self, root: int, space: TensorType) -> _Group:
-        group, result = _Group(root, space), self._block.ops[root].result
+    def _grow(self, root: int, space: TensorType) -> _FusedGroup:
+        group, result = _FusedGroup(root, space), self._block.ops[root].result
         dims = tuple(dim if dim < result.tensor.rank else None for dim in space.order)
         wanted: dict[Var, set[Dims]] = {result: {load(result, dims).dims}}
         waiting = [-root]
@@ -138,7 +138,7 @@ class _Fuser:
                 wanted.setdefault(item.var, set()).add(item.dims)
         return group
 
-    def _term(self, position: int, group: _Group, wanted: dict[Var, set[Dims]]) -> Term | None:
+    def _term(self, position: int, group: _FusedGroup, wanted: dict[Var, set[Dims]]) -> Term | None:
         op = self._block.ops[position]
         if len(op.results) != 1 or len(wanted[op.result]) != 1:
             return None
@@ -152,7 +152,7 @@ class _Fuser:
                 return None
         return lower(op, dims)
 
-    def _may_move(self, position: int, group: _Group, read: dict[Var, set[Dims]]) -> bool:
+    def _may_move(self, position: int, group: _FusedGroup, read: dict[Var, set[Dims]]) -> bool:
         op, aliases = self._block.ops[position], self._aliases
         if self._facts[position].is_view:
             return aliases.is_plain(op.result)
@@ -171,7 +171,7 @@ class _Fuser:
             op.result, self._sizes
         )
 
-    def _emit(self, group: _Group) -> list[Op]:
+    def _emit(self, group: _FusedGroup) -> list[Op]:
         op, space = self._block.ops[group.root], group.space
         operands, text = formula(op.result, group.terms)
         builder = Builder(op.source)

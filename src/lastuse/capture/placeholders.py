@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from lastuse.capture.links import cells_of
+from lastuse.capture.reachable import cells_of
 from lastuse.capture.stand_ins import StandIn, UnknownText
 from lastuse.capture.symbols import SYMBOLIC
 from lastuse.errors import CaptureError

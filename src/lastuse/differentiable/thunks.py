@@ -22,7 +22,7 @@ _MOST_COPIED = 8 << 20
 
 
 @dataclass(frozen=True, eq=False)
-class Recipe:
+class Thunk:
     """Operations that make `result` from `inputs` and the value of each of the `symbols`.
 
     The `small` inputs are worth a copy at every call, to keep them from changing.
@@ -41,7 +41,7 @@ class Recipe:
         return build_runner(Program({"main": release(function)}), "interp")
 
 
-def find_recipe(result: Var, forward: Block, aliases: Aliases, sizes: Sizes) -> Recipe | None:
+def find_thunk(result: Var, forward: Block, aliases: Aliases, sizes: Sizes) -> Thunk | None:
     """None if the result is small, or if making it again would take much work or much else."""
     if not _has_known_size(result) or (size := bytes_of(result, sizes)) < _LEAST_BYTES:
         return None
@@ -69,7 +69,7 @@ def find_recipe(result: Var, forward: Block, aliases: Aliases, sizes: Sizes) -> 
         return None
     most = min(size // _SMALL, _MOST_COPIED)
     small = frozenset(var for var in (*given, *held) if 0 < bytes_of(var, sizes) <= most)
-    return Recipe(result, tuple(reversed(ops)), (*given, *held), tuple(sizes), small)
+    return Thunk(result, tuple(reversed(ops)), (*given, *held), tuple(sizes), small)
 
 
 def _has_known_size(var: Var) -> bool:

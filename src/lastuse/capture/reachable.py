@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import dis
 import gc
-import sys
 import threading
 import types
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import _lru_cache_wrapper, lru_cache, partial
-from importlib.util import resolve_name
-from typing import Any, NamedTuple
+from functools import _lru_cache_wrapper, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +18,7 @@ from lastuse.capture.containers import Reading
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size})
 # Packages that only carry out a call: nothing that they keep decides what a model computes.
-_CARRIERS = (
+_INFRASTRUCTURE = (
     "lastuse.",
     "torch._",
     "torch.fx.",
@@ -37,9 +34,9 @@ _VIEWS: tuple[type, ...] = (
 )  # fmt: skip
 
 
-def is_carrier(module: object) -> bool:
+def is_infrastructure(module: object) -> bool:
     """Whether the Python module of this name is one whose objects and code need no guard."""
-    return f"{module}.".startswith(_CARRIERS)
+    return f"{module}.".startswith(_INFRASTRUCTURE)
 
 
 def parts_of(item: Any) -> Iterable[Any] | None:
@@ -82,42 +79,3 @@ def wrapped_model(module: torch.nn.Module) -> Any:
 
 def cells_of(function: types.FunctionType) -> Iterator[tuple[str, types.CellType]]:
     return zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-
-
-class Mentions(NamedTuple):
-    """The names in a piece of code, and in the code that is nested in it."""
-
-    globals: frozenset[str]
-    attributes: frozenset[str]  # text counts too, since it may be given to `getattr`
-    imports: frozenset[str]  # with a leading dot for each level of a relative one
-
-    def imported(self, namespace: Mapping[str, Any]) -> dict[str, types.ModuleType]:
-        """Those of the imports that have been loaded, and their packages. `namespace` has the globals."""
-        names = set()
-        for name in self.imports:
-            with suppress(ImportError):
-                full = resolve_name(name, namespace.get("__package__"))
-                names |= {full, full.partition(".")[0]}
-        return {name: sys.modules[name] for name in sorted(names & sys.modules.keys())}
-
-
-@lru_cache(maxsize=1 << 11)
-def mentions(code: types.CodeType) -> Mentions:
-    found = list(dis.get_instructions(code))
-    texts = {item for item in code.co_consts if type(item) is str and item.replace(".", "").isidentifier()}
-    names = {item.argval for item in found if item.opname.endswith(("_GLOBAL", "LOAD_NAME"))}
-    attributes = {item.argval for item in found if item.opname.endswith(("_ATTR", "_METHOD", "IMPORT_FROM"))}
-    steps = [item for item in found if item.opname != "EXTENDED_ARG"]
-    imports = {
-        "." * level.argval + item.argval
-        for level, item in zip(steps, steps[2:], strict=False)
-        if item.opname == "IMPORT_NAME"
-    }
-    if "__import__" in names or attributes & {"import_module", "modules"} or "import_module" in names:
-        imports |= texts
-    attributes |= texts | {part for name in imports for part in name.split(".")}
-    for nested in map(mentions, (item for item in code.co_consts if type(item) is types.CodeType)):
-        names |= nested.globals
-        attributes |= nested.attributes
-        imports |= nested.imports
-    return Mentions(frozenset(names), frozenset(attributes), frozenset(imports))

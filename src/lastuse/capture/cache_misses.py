@@ -16,11 +16,11 @@ from typing import Any, NoReturn
 import torch
 
 from lastuse.capture.containers import difference, entries
-from lastuse.capture.effects import Observer
-from lastuse.capture.escapes import is_placeholder, leaves_in
+from lastuse.capture.effects import EffectTracker
 from lastuse.capture.listening import Listener
 from lastuse.capture.lru_caches import LruCache
 from lastuse.capture.pause import tracing_paused
+from lastuse.capture.placeholders import is_placeholder, leaves_in
 from lastuse.capture.stand_ins import StandIn
 from lastuse.capture.symbols import SYMBOLIC, FillsCache
 from lastuse.capture.tracing import Tracer
@@ -31,11 +31,11 @@ from lastuse.ops.facts import draws, facts
 from lastuse.support.user_code import Origin
 
 
-class Fills:
+class CacheMisses:
     """The misses and imports of one run."""
 
-    def __init__(self, tracer: Tracer, observer: Observer, listener: Listener) -> None:
-        self._tracer, self._observer, self._listener = tracer, observer, listener
+    def __init__(self, tracer: Tracer, tracker: EffectTracker, listener: Listener) -> None:
+        self._tracer, self._tracker, self._listener = tracer, tracker, listener
 
     def begin(self, cache: LruCache, frame: FrameType) -> AbstractContextManager[None] | None:
         """The context in which the function that `frame` has entered must run, or None if it is traced."""
@@ -55,7 +55,7 @@ class Fills:
         if any(map(is_placeholder, key)):
             self._refuse(cache, "under a key that comes from an argument's tensor")
         try:
-            self._observer.changes()
+            self._tracker.changes()
         except CaptureError as refusal:
             self._listener.refuse(refusal)
         return self._filling(cache)
@@ -64,7 +64,7 @@ class Fills:
     def for_real(self) -> Iterator[None]:
         """For code that runs once in a process. It has real tensors, and what it changes is not undone."""
         reads = self._listener.reads
-        baselines = [*self._observer.baselines(), *reads.baselines()]
+        baselines = [*self._tracker.baselines(), *reads.baselines()]
         at_start = [entries(container) for container, _ in baselines]
         with tracing_paused():
             yield

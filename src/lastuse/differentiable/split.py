@@ -10,9 +10,9 @@ from typing import NamedTuple
 from lastuse.analysis.aliases import Aliases, facts_of
 from lastuse.capture.capture import Capture
 from lastuse.differentiable.linearity import is_linear
-from lastuse.differentiable.recipes import Recipe, find_recipe
 from lastuse.differentiable.seeds import restrict
 from lastuse.differentiable.sources import sources_of
+from lastuse.differentiable.thunks import Thunk, find_thunk
 from lastuse.errors import CaptureError
 from lastuse.ir.nodes import Block, Op, Var, variables
 from lastuse.ir.sizes import Sizes
@@ -28,7 +28,7 @@ class Backward(NamedTuple):
     is_scalable: bool = False  # it may start from a gradient of 1, and have its results scaled afterwards
 
 
-class Outline:
+class SplitCapture:
     """The parts of a differentiable capture. Results and inputs are named by their positions.
 
     A *seed* is a result that can have a gradient.
@@ -60,10 +60,10 @@ class Outline:
         self.reads = positions_read(block.params, block.ops, aliases)
         self.sources = sources_of({at: self.results[at] for at in seeds}, self.forward, aliases)
         self.intermediates = set[int]().union(*self.sources.values())  # seeds from which others are made
-        self.recipes: dict[int, Recipe] = {
-            at: recipe
+        self.thunks: dict[int, Thunk] = {
+            at: thunk
             for at, var in enumerate(self.results)
-            if self.is_alone(at) and (recipe := find_recipe(var, self.forward, aliases, sizes))
+            if self.is_alone(at) and (thunk := find_thunk(var, self.forward, aliases, sizes))
         }
 
     def backward_from(self, seeds: tuple[int, ...]) -> Backward:

@@ -19,10 +19,10 @@ from lastuse.capture.containers import (
     holder_of,
     restore,
 )
-from lastuse.capture.escapes import holds_placeholder
-from lastuse.capture.reads import Held, Reads
+from lastuse.capture.output import WritesOutput
+from lastuse.capture.placeholders import holds_placeholder
+from lastuse.capture.reads import Reached, Reads
 from lastuse.capture.survey import Survey
-from lastuse.capture.writes import Writes
 from lastuse.errors import CaptureError
 from lastuse.internals import pytree
 
@@ -42,7 +42,7 @@ class BeyondSurvey(CaptureError):
 class _Change(NamedTuple):
     """The `keys` of a container that the run itself has changed. `name` is that of anyone's first change."""
 
-    held: Held
+    held: Reached
     name: str
     keys: list[Any]
     now: Entries
@@ -62,7 +62,7 @@ class _Change(NamedTuple):
         return Fields(found.owner, set(self.keys)) if isinstance(found, Fields) else found
 
 
-def withdraw(
+def undo_stray_changes(
     reads: Reads, survey: Survey, foreign: Foreign, error: BaseException | None
 ) -> BeyondSurvey | None:
     """Undo the changes of a run that has failed with `error`, or has stored a placeholder, and say where.
@@ -75,7 +75,7 @@ def withdraw(
     has_escaped = any(holds_placeholder(entry, reads.has_reached) for entry in stored)
     if not has_escaped and error is None:
         return None
-    if not has_escaped and not isinstance(error, Writes):
+    if not has_escaped and not isinstance(error, WritesOutput):
         changes = [change for change in changes if not change.is_first_fill]
     for watch in reads.watches:
         if watch.undo is not None and not watch.holds():
@@ -88,7 +88,7 @@ def withdraw(
     return BeyondSurvey(undone) if has_escaped else None
 
 
-def settle(reads: Reads, survey: Survey, foreign: Foreign) -> str | None:
+def check_stray_changes(reads: Reads, survey: Survey, foreign: Foreign) -> str | None:
     """The name of a cache or flag that the run set on first use, or that another thread changed, if any.
 
     The next capture finds it set. Any other change is undone, and refused.
@@ -128,14 +128,14 @@ def _is_new_code(change: _Change, key: Any, reads: Reads) -> bool:
     return is_code and change.held.before.get(key) is None and not holds_placeholder(entry, reads.has_reached)
 
 
-def _changed_keys(held: Held) -> list[Any]:
+def _changed_keys(held: Reached) -> list[Any]:
     names = getattr(held.container, "names", None)
     before = held.before if names is None else {key: held.before[key] for key in held.before.keys() & names}
     changed, removed = difference(before, entries(held.container))
     return [*changed, *removed]
 
 
-def _is_first_fill(held: Held, key: Any, value: Any) -> bool:
+def _is_first_fill(held: Reached, key: Any, value: Any) -> bool:
     was_empty = held.before.get(key) is None or held.before[key] is False
     has_tensors = any(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(value))
     return was_empty and not has_tensors and not isinstance(held.container, list | deque)

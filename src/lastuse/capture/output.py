@@ -51,7 +51,7 @@ _NATIVE_WRITERS = frozenset(
 )
 
 
-class Writes(CaptureError):
+class WritesOutput(CaptureError):
     """The model writes something out."""
 
     def __init__(self, what: str) -> None:
