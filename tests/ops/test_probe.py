@@ -12,7 +12,7 @@ import lastuse
 from lastuse.ir.nodes import Op, Var
 from lastuse.ir.operators import HeapReason
 from lastuse.ir.types import tensor
-from lastuse.ops.stand_ins import StandIn, valid_rows
+from lastuse.ops.stand_ins import ProbeOperand, valid_rows
 
 MIB = 1 << 20
 
@@ -95,14 +95,14 @@ def test_the_peak_bounds_sizes_that_depend_on_data(function):
 
 
 def test_stand_ins_do_not_wait_for_the_collector(monkeypatch):
-    made, make = [], StandIn.make
+    made, make = [], ProbeOperand.make
 
     def make_when_others_are_gone(self, regular):
         assert sum(item() is not None for item in made) < 3
         made.append(weakref.ref(stand_in := make(self, regular)))
         return stand_in
 
-    monkeypatch.setattr(StandIn, "make", make_when_others_are_gone)
+    monkeypatch.setattr(ProbeOperand, "make", make_when_others_are_gone)
     check(
         lambda x: x.exp().sin().cos().tanh().erf().flip(0).sum(0), lambda: (torch.randn(131, 77),), exact=True
     )

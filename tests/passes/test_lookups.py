@@ -92,3 +92,11 @@ def changed_itself(table, ids):
 )
 def test_rows_that_depend_on_their_place_or_time_are_eagers(function):
     check(function, lambda: [torch.randn(ROWS, WIDTH), *some_ids()], 1e-5, calls=1)
+
+
+def test_each_row_of_a_grouped_product_keeps_its_own_group():
+    def inputs():
+        ends = torch.tensor([1000, 2000, 3000, ROWS], dtype=torch.int32)
+        return [torch.randn(ROWS, WIDTH), torch.randn(4, WIDTH, WIDTH), ends, *some_ids()]
+
+    check(lambda rows, experts, ends, ids: torch._grouped_mm(rows, experts, ends)[ids], inputs, 1e-5, calls=1)

@@ -20,7 +20,7 @@ from lastuse.ir.sizes import Sizes, evaluate, is_symbolic
 from lastuse.ir.types import BOOL, FLOAT, INT, SizeType, TensorType, Type, itemsize
 from lastuse.ops.facts import draws
 from lastuse.ops.resolve import argument_names, constant, kernel, name_of, overload
-from lastuse.ops.stand_ins import ZEROS, StandIn, valid_rows, with_narrow_gaps
+from lastuse.ops.stand_ins import ZEROS, ProbeOperand, valid_rows, with_narrow_gaps
 
 _ANY_NUMBER: dict[Type, float] = {FLOAT: 1.0, BOOL: True, INT: 1}
 _GENERATOR = Name("generator")
@@ -65,7 +65,9 @@ def probe(
             return evaluate(argument, sizes) if is_symbolic(argument) else argument
         value = values[argument]
         if isinstance(value, View):
-            return StandIn(op.operands.index(argument), with_narrow_gaps(value), rows.get(argument, ZEROS))
+            return ProbeOperand(
+                op.operands.index(argument), with_narrow_gaps(value), rows.get(argument, ZEROS)
+            )
         if value is None and isinstance(argument.type, SizeType):
             return evaluate(argument.type.size, sizes)
         return _ANY_NUMBER.get(argument.type) if value is None else value
@@ -115,7 +117,7 @@ def _probe(call: _ProbeKey) -> Footprint | None:
     """Zeros cost no memory to read. A kernel that refuses them, as a solver does, gets regular values."""
     with suppress(*_REFUSALS):
         return _run(call, regular=False)
-    views = [item.view for item in call.args if isinstance(item, StandIn)]
+    views = [item.view for item in call.args if isinstance(item, ProbeOperand)]
     left_bytes = call.limit_bytes - sum(view.span * itemsize(view.dtype) for view in views)
     if left_bytes <= 0:
         raise OverLimit
@@ -128,7 +130,7 @@ def _run(call: _ProbeKey, regular: bool) -> Footprint:
     tensors: dict[int, torch.Tensor] = {}
 
     def real(argument: Any) -> Any:
-        if isinstance(argument, StandIn):
+        if isinstance(argument, ProbeOperand):
             if argument.position not in tensors:
                 tensors[argument.position] = argument.make(regular)
             return tensors[argument.position]

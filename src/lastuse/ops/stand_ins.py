@@ -42,7 +42,7 @@ _TAKE_ZEROS = frozenset(
 
 
 @dataclass(frozen=True)
-class StandIn:
+class ProbeOperand:
     """A stand-in for the tensor at one position among a call's operands."""
 
     position: int

@@ -37,6 +37,7 @@ from lastuse.ir.sizes import Size, Sizes, depends_on_data, evaluate, is_symbol, 
 from lastuse.ir.types import INT, tensor
 from lastuse.passes.arithmetic import Arithmetic
 from lastuse.passes.counts import SIZE, has_count
+from lastuse.passes.slices import on_any_rows
 
 _LARGE_SHARE = 8  # `x` is large if it is more than one such part of the block's largest tensor
 _SUMS = ("aten.sum.default", "aten.sum.dim_IntList")
@@ -187,7 +188,10 @@ class _Masker:
             call = op.with_operands(
                 map(operands.__getitem__, op.operands), tuple(map(self._result, op.results))
             )
-            math.ops += self._operators.resize(call, axis, 0)
+            calls = on_any_rows(call, axis, self._operators)
+            if calls is None:
+                raise _MustCompact
+            math.ops += calls
 
     def _axis(self, op: Op) -> Axis:
         """The axis along the selected rows. A call that can also be summed over tiles is a product."""

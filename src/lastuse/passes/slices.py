@@ -117,9 +117,12 @@ def axis_along(op: Op, dim: int, operators: Operators) -> Axis | None:
 
 
 def on_any_rows(call: Op, axis: Axis, operators: Operators) -> Sequence[Op] | None:
-    """Adjust a call to run on a subset of its rows. None if their position matters, as it does to `tril`."""
+    """Adjust a call to run on other rows than its own, or return None if their positions matter.
+
+    They do if `resize` gives any other operation for another start, as for `tril` or a grouped product.
+    """
     mended = [operators.resize(call, axis, start) for start in (0, 1)]
-    first, second = (map_variables(ops[-1].args, lambda _: None) for ops in mended)
+    first, second = ([map_variables(op.args, lambda _: None) for op in ops] for ops in mended)
     return mended[0] if first == second else None
 
 
