@@ -1,4 +1,4 @@
-"""The names that torch does not promise to keep. A new release of torch is met here, and nowhere else."""
+"""Torch's private names, which it does not promise to keep. The rest of lastuse reaches them through here."""
 
 from __future__ import annotations
 
@@ -160,11 +160,12 @@ def compiled_call_code() -> CodeType | None:
 
 
 def is_caching_parametrizations() -> bool:
+    """Whether this is inside `parametrize.cached()`."""
     return bool(torch.nn.utils.parametrize._cache_enabled)
 
 
 def run_backward(results: Sequence[Any], gradients: Sequence[Any], inputs: Sequence[Any]) -> tuple[Any, ...]:
-    """`torch.autograd.grad`, past any function mode, and with None for an input that is not used."""
+    """Run `torch.autograd.grad` past any function mode, with None for an input that is not used."""
     found: tuple[Any, ...] = torch.autograd.graph._engine_run_backward(
         tuple(results), tuple(gradients), False, False, tuple(inputs), True, accumulate_grad=False
     )
@@ -172,7 +173,7 @@ def run_backward(results: Sequence[Any], gradients: Sequence[Any], inputs: Seque
 
 
 def saved_tensor_hooks() -> tuple[Callable[..., Any], ...]:
-    """The innermost pair, or none."""
+    """The innermost pair of hooks for what autograd saves, or none."""
     return _C._autograd._top_saved_tensors_default_hooks(True) or ()
 
 
@@ -222,24 +223,27 @@ def step_hooks(optimizer: Any) -> tuple[OrderedDict[int, Any], OrderedDict[int, 
 
 
 def script_attributes(module: torch.ScriptModule) -> list[tuple[str, Any]]:
-    """Those of a scripted module and of its submodules, by their paths."""
+    """The attributes of a scripted module and of its submodules, by their paths."""
     return list(_C._jit_debug_module_iterators(module)["named_attributes_r"])
 
 
 def has_cuda_kernel(name: str) -> bool:
-    """`name` is as in `aten::mm.dtype`."""
+    """Whether an operator has a kernel for CUDA. `name` is as in `aten::mm.dtype`."""
     return bool(_C._dispatch_has_kernel_for_dispatch_key(name, "CUDA"))
 
 
 def can_watch_gpu_blocks() -> bool:
-    """A thread has one profiler at a time, and only torch's own allocator reports to it."""
+    """Whether `watching_gpu_blocks` would work now.
+
+    A thread has one profiler at a time, and only torch's own allocator reports to it.
+    """
     has_profiler = hasattr(torch.autograd, "_enable_profiler_legacy")
     return has_profiler and not is_profiling() and torch.cuda.get_allocator_backend() == "native"
 
 
 @contextmanager
 def watching_gpu_blocks() -> Iterator[list[int]]:
-    """Afterwards the list has the bytes of each block that this thread took, and negated, that it freed.
+    """List the bytes of each GPU block that this thread takes inside the block, and negated, that it frees.
 
     Torch's older profiler serves here, since it belongs to one thread and takes microseconds to start.
     """
@@ -262,13 +266,16 @@ def is_only_holder(tensor: Any) -> bool:
 
 
 def swap_bodies(first: torch.Tensor, second: torch.Tensor) -> None:
-    """Unlike `swap_tensors`, it allows weak references, and leaves each object its attributes."""
+    """Exchange the C++ bodies and the classes of two tensors.
+
+    Unlike `swap_tensors`, it allows weak references, and leaves each object its attributes.
+    """
     first.__class__, second.__class__ = type(second), type(first)
     _C._swap_tensor_impl(first, second)
 
 
 def watch_data_assignments(watcher: Callable[[torch.Tensor], None]) -> None:
-    """From now on `watcher` sees the subclass in `plain.data = subclass`, of which neither is told."""
+    """From now on, show `watcher` the subclass in `plain.data = subclass`, of which neither is told."""
     op = torch.ops.aten._has_compatible_shallow_copy_type.default
 
     def is_compatible(target: torch.Tensor, value: torch.Tensor) -> Any:
@@ -333,6 +340,7 @@ def fake_like(cls: type[_Fake], template: FakeTensor) -> _Fake:
 
 
 def storage_id(tensor: torch.Tensor) -> int:
+    """The address of a tensor's storage object, which its views share."""
     return int(tensor.untyped_storage()._cdata)
 
 
@@ -343,7 +351,7 @@ def tensor_of_symbols(*args: Any, **kwargs: Any) -> torch.Tensor:
 
 
 def symbol_source(name: str) -> Any:
-    """What a shape environment wants to know of where a symbol comes from."""
+    """Make the source that a shape environment wants for a new symbol."""
     from torch._dynamo.source import ConstantSource
 
     return ConstantSource(name)
@@ -378,7 +386,7 @@ def never_compiled(function: _Function) -> _Function:
 
 
 def excluding(keys: DispatchKeySet) -> AbstractContextManager[object]:
-    """The dispatcher skips just these keys meanwhile."""
+    """Have the dispatcher skip just these keys inside the block."""
     guard: AbstractContextManager[object] = _C._ForceDispatchKeyGuard(
         _C._dispatch_tls_local_include_set(), keys
     )
@@ -386,6 +394,7 @@ def excluding(keys: DispatchKeySet) -> AbstractContextManager[object]:
 
 
 def runs_on(op: OpOverload, device_type: str) -> bool:
+    """Whether the operator has a kernel for this kind of device."""
     return bool(
         _C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), _C._dispatch_key_for_device(device_type))
     )
@@ -406,7 +415,7 @@ def python_backend(op: OpOverload, tensors: Iterable[torch.Tensor]) -> DispatchK
 
 
 def defining_module(op: OpOverload) -> str | None:
-    """That of an operator made by `torch.library.custom_op`."""
+    """The Python module that has made an operator with `torch.library.custom_op`, or None."""
     definition = OPDEFS.get(op.name())
     return definition and definition._init_fn.__module__
 
@@ -423,6 +432,7 @@ class KernelSwitches(NamedTuple):
 
 
 def kernel_switches() -> KernelSwitches:
+    """Read the switches as they are now."""
     precision = _C._get_fp32_precision_getter
     return KernelSwitches(
         _C._get_deterministic_algorithms(),
@@ -450,7 +460,7 @@ class AotAutograd(NamedTuple):
 
 @cache
 def aot_autograd() -> AotAutograd:
-    """Importing the compiler takes seconds, so it waits until here."""
+    """Import those parts of the compiler. That takes seconds, so it waits until they are needed."""
     from torch._dynamo.backends import common
     from torch._functorch import partitioners as parts
 
@@ -488,7 +498,7 @@ def list_recurrent_weights(layer: torch.nn.RNNBase) -> None:
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """Call it once the backward that is running has ended without an error."""
+    """Call `callback` once the backward that is running has ended without an error."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 

@@ -1,7 +1,7 @@
-"""Hear the attributes that a run looks up and assigns, and keep its assignments from other threads.
+"""Report the attributes that a run looks up and assigns, and hide its assignments from other threads.
 
-The classes of the objects concerned are lent a `__getattribute__` and a `__setattr__` for the length of the
-run. To another thread, an attribute that the run has assigned keeps its value until the run is undone.
+The classes of the objects concerned get a `__getattribute__` and a `__setattr__` for the length of the run.
+To another thread, an attribute that the run has assigned keeps its value until the run is undone.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ _ABSENT = object()
 
 
 class Attributes:
-    """The methods that are lent during one run.
+    """The patches of attribute access during one run, and what they have seen.
 
     This thread's assignments go to `on_assignment`, and its lookups to `on_lookup` unless they are `known`.
     """
@@ -46,6 +46,9 @@ class Attributes:
 
     @contextmanager
     def patching(self, classes: Iterable[type]) -> Iterator[None]:
+        """Patch these classes inside the block. Afterwards, make the assignments that other threads had to
+        wait with.
+        """
         try:
             with self._patches:
                 self._patches.enter_context(patched(nn.Module, "register_buffer", self._registering()))
@@ -60,7 +63,10 @@ class Attributes:
                 setattr(owner, key[1], outside[key])
 
     def patch_class(self, cls: type) -> bool:
-        """Not where a class has its own way to look attributes up, which may go round the usual one."""
+        """Patch one more class, and say whether its lookups will be reported.
+
+        They are not where a class has its own way to look attributes up, which may go round the usual one.
+        """
         if not issubclass(cls, nn.Module) and hasattr(cls, "__getattr__"):
             return False
         found: Any = cls.__getattribute__

@@ -16,7 +16,7 @@ _JUMPS = frozenset({*dis.hasjrel, *dis.hasjabs})
 
 @lru_cache(maxsize=1 << 10)
 def truth_that_goes_on(code: CodeType, offset: int) -> bool | None:
-    """For the test that is made at `offset`, the one outcome that need not raise. None if it is no check."""
+    """Find the one outcome of the test at `offset` that need not raise, or None if it is no check."""
     steps = list(dis.get_instructions(code))
     offsets = [step.offset for step in steps]
     at = bisect_right(offsets, offset) - 1

@@ -32,13 +32,15 @@ from lastuse.support.user_code import Origin
 
 
 class CacheMisses:
-    """The misses and imports of one run."""
+    """The handler of one run's cache misses and imports."""
 
     def __init__(self, tracer: Tracer, tracker: EffectTracker, listener: Listener) -> None:
         self._tracer, self._tracker, self._listener = tracer, tracker, listener
 
     def begin(self, cache: LruCache, frame: FrameType) -> AbstractContextManager[None] | None:
-        """The context in which the function that `frame` has entered must run, or None if it is traced."""
+        """Give the context in which the cached function that `frame` has entered must run, or None to trace
+        it.
+        """
         tracer, reads = self._tracer, self._listener.reads
         if not tracer.has_data:
             cache.has_traced_misses = True
@@ -62,7 +64,7 @@ class CacheMisses:
 
     @contextmanager
     def for_real(self) -> Iterator[None]:
-        """For code that runs once in a process. It has real tensors, and what it changes is not undone."""
+        """Run code that runs once in a process, on real tensors, and keep what it changes."""
         reads = self._listener.reads
         baselines = [*self._tracker.baselines(), *reads.baselines()]
         at_start = [entries(container) for container, _ in baselines]
@@ -83,7 +85,7 @@ class CacheMisses:
             yield
 
     def end(self, cache: LruCache, result: Any) -> None:
-        """The function is about to return `result` to its cache."""
+        """Check the `result` that the function is about to return to its cache, and guard it."""
         reads = self._listener.reads
         if any(map(is_placeholder, leaves_in(result, reads.has_reached))):
             self._refuse(cache, "from a tensor of the same call")

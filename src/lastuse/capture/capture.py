@@ -43,6 +43,7 @@ _local = threading.local()
 
 
 def is_capturing() -> bool:
+    """Whether this thread is inside a capture."""
     return getattr(_local, "depth", 0) > 0
 
 
@@ -79,7 +80,10 @@ class Capture:
 
     @cached_property
     def checks(self) -> Checks | None:
-        """None if it has none. A later draw counts, since it need not wait for a check."""
+        """The program's assertions, or None if it has none.
+
+        A random draw after the last one counts, since it need not wait for a check.
+        """
         count = end_of_checks(self.block.ops)
         if not count:
             return None
@@ -93,7 +97,10 @@ class Capture:
 
 
 def capture(target: Target, arguments: Flattened, varying: Varying, ties: Ties = ()) -> Capture:
-    """Raises `NotSymbolic` or `FillsCache` where only a capture for fixed sizes might work."""
+    """Capture one call, with the sizes in `varying` as symbols and those in each of the `ties` as one.
+
+    Raises `NotSymbolic` or `FillsCache` where only a capture for fixed sizes might work.
+    """
     with LOCK, torch.inference_mode(False), collecting_rarely():
         _local.depth = getattr(_local, "depth", 0) + 1
         try:

@@ -105,7 +105,10 @@ def can_check(recorder: Recorder) -> bool:
 
 
 def record_check(recorder: Recorder, condition: Any, truth: bool) -> bool:
-    """Assert that `condition` has this `truth`. False if there is no condition, or its value is known."""
+    """Record an assertion that `condition` has this `truth`, and say whether that was done.
+
+    It is not if there is no condition, or if its value is known.
+    """
     if condition is None:
         return False
     with recorder.recording():

@@ -20,7 +20,7 @@ class Mentions(NamedTuple):
     imports: frozenset[str]  # with a leading dot for each level of a relative one
 
     def imported(self, namespace: Mapping[str, Any]) -> dict[str, types.ModuleType]:
-        """Those of the imports that have been loaded, and their packages. `namespace` has the globals."""
+        """The imported modules that have been loaded, and their packages. `namespace` has the globals."""
         names = set()
         for name in self.imports:
             with suppress(ImportError):
@@ -31,6 +31,7 @@ class Mentions(NamedTuple):
 
 @lru_cache(maxsize=1 << 11)
 def mentions(code: types.CodeType) -> Mentions:
+    """Collect the names that `code` may read."""
     found = list(dis.get_instructions(code))
     texts = {item for item in code.co_consts if type(item) is str and item.replace(".", "").isidentifier()}
     names = {item.argval for item in found if item.opname.endswith(("_GLOBAL", "LOAD_NAME"))}

@@ -1,4 +1,7 @@
-"""Python's mutable containers, read and written alike."""
+"""One interface to Python's mutable containers: collections, cells, classes, namespaces and slots.
+
+Each is read as a dict of its entries, and written by key.
+"""
 
 from __future__ import annotations
 
@@ -27,6 +30,7 @@ class Names:
 
     @property
     def mapping(self) -> dict[str, Any]:
+        """The namespace as a dict; that of this thread if it is local to threads."""
         return vars(self.namespace) if isinstance(self.namespace, threading.local) else self.namespace
 
 
@@ -50,24 +54,25 @@ class Reading:
 
 
 class Transparent:
-    """Something that lastuse has put in place of `original`, or of nothing. It does not count as a change."""
+    """An object that lastuse has put in place of `original`, or of nothing. Guards see through it."""
 
     original: Any = None
 
 
 def by_class(question: Callable[[type], _Answer]) -> Callable[[type], _Answer]:
-    """Remembers the answers for the classes last asked about."""
+    """Decorate a question about a class, so that it remembers its answers for the latest classes."""
     return lru_cache(maxsize=1 << 10)(question)
 
 
 @by_class
 def slots_of(cls: type) -> tuple[str, ...]:
+    """The names of a class's slots, its bases' included."""
     members = (item for base in cls.__mro__ if "__slots__" in vars(base) for item in vars(base).values())
     return tuple(item.__name__ for item in members if type(item) is MemberDescriptorType)
 
 
 def namespace_of(item: object) -> Any:
-    """What `Names` needs for an object's attributes, or None. No code of the object's own runs."""
+    """Find what `Names` needs for an object's attributes, or None. No code of the object's own runs."""
     if issubclass(type(item), threading.local):
         return item
     return object.__getattribute__(item, "__dict__") if type(item).__dictoffset__ else None
@@ -91,6 +96,7 @@ def holder_of(container: Container) -> Any:
 
 
 def entries(container: Container) -> Entries:
+    """Copy a container's entries into a dict. A list's keys are its positions, and a set's are its items."""
     if type(container) in BARE_COLLECTIONS and not container:
         return {}
     if isinstance(container, Names):
@@ -132,7 +138,10 @@ def _fields(fields: Fields) -> Entries:
 
 
 def put(container: Container, key: Any, value: Any) -> None:
-    """A subclass's own `__setitem__` is bypassed: what it did is among the changes already."""
+    """Set one entry of a container.
+
+    A subclass's own `__setitem__` is bypassed: what it did is among the changes already.
+    """
     if isinstance(container, Names):
         container.mapping[key] = value
     elif isinstance(container, Fields):
@@ -155,6 +164,7 @@ def put(container: Container, key: Any, value: Any) -> None:
 
 
 def remove(container: Container, key: Any) -> None:
+    """Remove one entry of a container. A list or a deque loses all later ones too."""
     if isinstance(container, Names):
         container.mapping.pop(key, None)
     elif isinstance(container, Fields):

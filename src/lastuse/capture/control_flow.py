@@ -1,4 +1,4 @@
-"""Torch's higher-order operators, as the IR's blocks."""
+"""Record torch's higher-order operators, such as `cond` and `scan`, as the IR's blocks."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 def record_control_flow(
     recorder: Recorder, op: HigherOrderOperator, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
+    """Record one call of a higher-order operator, and return what stands for its result."""
     record = {"cond": _cond, "scan": record_scan, "map_impl": record_map, "while_loop": record_while}
     kwargs = dict(kwargs)
     if op.name() not in record or kwargs.pop("mutated_arg_indices", ""):

@@ -1,4 +1,4 @@
-"""To the model's code a stand-in is a tensor, and a symbolic number is a number, however it asks."""
+"""Make a stand-in pass for a tensor, and a symbolic number for a number, however the model's code asks."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _local = threading.local()
 
 
 class _TypeOfType(Transparent, type):
-    """Makes `_Type` act as `type` does."""
+    """The metaclass that makes `_Type` act as `type` does."""
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         if cls is not _Type:
@@ -54,7 +54,7 @@ DISGUISED_BUILTINS: dict[str, Any] = {"type": _Type, "range": SymbolicRange}
 
 
 class LookUp(Transparent):
-    """Stands in for `getattr` or `hasattr`, and tells `on_name` each name that is asked for."""
+    """A replacement for `getattr` or `hasattr` that tells `on_name` each name that is asked for."""
 
     def __init__(self, function: Callable[..., Any], on_name: Callable[[str], None]) -> None:
         self._function, self._on_name = function, on_name
@@ -74,7 +74,10 @@ def _call_at(file: str, line: int) -> CodeType:
 
 @contextmanager
 def numbers_as_numbers() -> Iterator[None]:
-    """A comparison gives a `bool`. What no symbol can do, such as give its text, fixes its value."""
+    """Make symbolic numbers act as plain ones towards the model's code, inside the block.
+
+    A comparison gives a `bool`. What no symbol can do, such as give its text, fixes its value.
+    """
     methods: list[tuple[type, str, Callable[..., Any]]] = []
     for cls in _NUMBERS:
         methods += [(cls, "__getattribute__", _look_up), (cls, "__hash__", _hashing(cls.__hash__))]

@@ -49,12 +49,14 @@ Changes = Sequence[tuple[Effect, tuple[Any, ...]]]  # effects with their values
 
 
 def argument_containers(nodes: Sequence[Any]) -> list[Container]:
+    """List the containers of a call's mutable arguments, in the order in which effects number them."""
     return [container for node in nodes for container in containers_in(node)]
 
 
 def replay(
     effects: Sequence[Effect], values: Sequence[Sequence[Any]], arguments: Sequence[Container]
 ) -> None:
+    """Make the effects, with their values for this call."""
     for effect, new in zip(effects, values, strict=True):
         container = effect.container if effect.argument is None else arguments[effect.argument]
         for key in effect.removed:
@@ -64,7 +66,7 @@ def replay(
 
 
 class SetUp(CaptureError):
-    """The model has stored a function that it made. `changes` are its effects that hold no tensors."""
+    """The error for a model that stores a function it has made. `changes` are its effects without tensors."""
 
     def __init__(self, changes: Changes) -> None:
         super().__init__("the model returns or stores a function that it makes as it runs")
@@ -122,6 +124,7 @@ class EffectTracker:
         return zip(self._state.containers, self._saved, strict=True)
 
     def changes(self) -> tuple[list[Effect], list[tuple[Any, ...]]]:
+        """Find the effects so far and their values. One that cannot be repeated is refused."""
         found: list[tuple[Effect, Entries]] = []
         overwritten: dict[int, list[str]] = {}
         for holder, name in sorted(self._listener.overwritten):
@@ -144,7 +147,10 @@ class EffectTracker:
         return [effect for effect, _ in found], [tuple(changed.values()) for _, changed in found]
 
     def replaced(self, effects: Sequence[Effect]) -> Iterator[tuple[Container, Any, Any]]:
-        """The container, the key and the old value of each entry that they set, outside a module's tables."""
+        """Yield the container, the key and the old value of each entry that the effects set.
+
+        A module's tables of parameters, buffers and submodules are left out.
+        """
         saved = dict(zip(map(id, self._state.containers), self._saved, strict=True))
         modules = map(self._state.objects.get, self._state.modules if effects else ())
         tables = {id(vars(module).get(name)) for module in modules for name in REGISTRIES}

@@ -23,7 +23,7 @@ _REMEMBERED = """
 
 
 class Environment(ShapeEnv):
-    """The sizes of one run. `on_unknown` hears when code asks for a value that depends on data."""
+    """The symbolic sizes of one run. `on_unknown` is told when code asks for a value that depends on data."""
 
     on_unknown: Callable[[Exception], None] | None = None
 
@@ -32,19 +32,26 @@ class Environment(ShapeEnv):
         self._nodes: dict[Hashable, SymNode] = {}
 
     def create_symintnode(self, *args: Any, **kwargs: Any) -> Any:
+        """Make a symbolic size that remembers its answers."""
         size = super().create_symintnode(*args, **kwargs)
         self.remembering(getattr(size, "node", None))
         return size
 
     def remembering(self, item: Any) -> Any:
-        """The one node for a size, if the item is one. More may yet be learnt of what depends on data."""
+        """Give the one shared node for a size, and any other item as it is.
+
+        A size that depends on data gets none, since more may yet be learnt of it.
+        """
         if type(item) is not SymNode or not item.has_hint():
             return item
         item.__class__ = _RememberingNode
         return self._nodes.setdefault((item.pytype, item.expr, item.constant), item)
 
     def forget(self) -> None:
-        """Once the run is over. The nodes refer to each other, and would wait for the collector."""
+        """Drop all remembered answers once the run is over.
+
+        The nodes refer to each other, and would otherwise wait for the collector.
+        """
         while self._nodes:
             node = self._nodes.popitem()[1]
             node.__class__ = SymNode
@@ -53,7 +60,7 @@ class Environment(ShapeEnv):
         self.on_unknown = None
 
     def suppress_guards(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        """Suppresses none: an answer that is remembered needs its condition."""
+        """Suppress nothing, since an answer that is remembered needs its condition."""
         return nullcontext()
 
     def _get_user_frame(self) -> None:

@@ -25,9 +25,10 @@ _KNOWN_WHOLE = (_aten.size.default, _aten.stride.default, _aten.storage_offset.d
 
 
 class FakeKernels(FakeTensorMode):
-    """Torch's fake kernels, corrected where they differ from the real ones."""
+    """The fake mode that runs torch's fake kernels, corrected where they differ from the real ones."""
 
     def dispatch(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Give the fake result of one call."""
         kwargs = kwargs or {}
         if op is _aten._grouped_mm.default:
             with self:

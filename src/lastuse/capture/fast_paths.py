@@ -1,4 +1,4 @@
-"""The places where torch's own layers do something else when they are traced, put back as eager has them."""
+"""Make torch's own layers do under capture what they do in eager. Some act otherwise when traced."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ from lastuse.internals import (
 
 @contextmanager
 def as_in_eager() -> Iterator[None]:
+    """Patch those layers inside the block."""
     if is_caching_parametrizations():
         raise CaptureError(
             "it is called under parametrize.cached(), whose cache a planned call would not fill"

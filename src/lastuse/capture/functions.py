@@ -58,7 +58,10 @@ class Questions:
 
 
 class FunctionMode(TorchFunctionMode):
-    """`log` has the model's calls, with each variable size at its value, to compare two captures by."""
+    """The torch function mode of one capture.
+
+    `log` has the model's calls, with each variable size at its value, to compare two captures by.
+    """
 
     def __init__(self, recorder: Recorder, is_training: bool, logs: bool) -> None:
         super().__init__()
@@ -70,12 +73,16 @@ class FunctionMode(TorchFunctionMode):
         self._originals: dict[int, Tensor] = {}
 
     def swap(self, real: Tensor, stand_in: StandIn) -> None:
-        """A subclass with behaviour of its own is swapped only when it reaches an operator."""
+        """From now on, pass `stand_in` to torch's functions in the place of `real`.
+
+        A subclass with behaviour of its own is swapped only when it reaches an operator.
+        """
         self.recorder.stand_ins[id(real)], stand_in.original = stand_in, real
         if _is_passive(type(real)):
             self._stand_ins[id(real)], self._originals[id(stand_in)] = stand_in, real
 
     def swapped(self, item: Any) -> Any:
+        """Replace each of the model's tensors in an argument by its stand-in."""
         cls = type(item)
         if cls is tuple or cls is list:
             return cls([self.swapped(part) for part in item])
@@ -150,7 +157,7 @@ class FunctionMode(TorchFunctionMode):
 
 
 def at_example(item: Any) -> Hashable:
-    """A value as it would be if no size varied."""
+    """Describe a value for the log, as it would be if no size varied."""
     cls = type(item)
     if cls is StandIn:
         return Tensor, item.number

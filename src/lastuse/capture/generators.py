@@ -1,4 +1,4 @@
-"""Saving, restoring and seeding torch's random generators, as operations of a program.
+"""Record the saving, restoring and seeding of torch's random generators as operations of a program.
 
 These operators come from outside ATen, so they keep their places among the draws. Any other use of a
 generator is heard by `listening`, and refused.
@@ -58,6 +58,8 @@ _seed.register_fake(lambda seed, scope: None)
 
 @contextmanager
 def recording_generators(recorder: Recorder) -> Iterator[None]:
+    """Patch torch's functions that save, restore and seed its generators, inside the block."""
+
     def get_state(device: Any, original: Any, *args: Any) -> Any:
         if recorder.depth:
             return original(*args)
@@ -93,7 +95,10 @@ def _text(device: Any) -> str:
 
 @contextmanager
 def refusing_numpy_draws(reads: Reads) -> Iterator[None]:
-    """Only its state shows that NumPy's generator was used, which another thread may have done."""
+    """Refuse the capture if the block draws from NumPy's global generator.
+
+    Only its state shows that NumPy's generator was used, which another thread may have done.
+    """
     before: Any = np.random.get_state(legacy=False)
     was_alone = threading.active_count() == 1
     try:
@@ -107,7 +112,7 @@ def refusing_numpy_draws(reads: Reads) -> Iterator[None]:
 
 
 def idle_operations(ops: Sequence[Op], results: Sequence[Any]) -> set[Op]:
-    """Saving and restoring the generator, if nothing draws from it. Checkpointing does that unasked."""
+    """Find the saves and restores of a generator from which nothing draws, as checkpointing makes them."""
     found = {op for op in ops if op.name in (_GET, _SET)}
     if not found:
         return found

@@ -42,7 +42,7 @@ Measure: TypeAlias = ShapeAndStrides | int  # an integer argument is its own
 
 
 def kinds(leaves: Sequence[Any]) -> tuple[TensorKind | None, ...]:
-    """None stands for an integer."""
+    """Give the kind of each leaf of a call's arguments, which is None for an integer."""
     for leaf in leaves:
         if type(leaf) is not int and not is_ordinary(leaf):
             raise UsageError(
@@ -58,6 +58,7 @@ def kinds(leaves: Sequence[Any]) -> tuple[TensorKind | None, ...]:
 
 
 def measures(leaves: Sequence[Any]) -> tuple[Measure, ...]:
+    """Give each leaf's shape and strides, or its value if it is an integer."""
     return tuple(
         [leaf if type(leaf) is int else ShapeAndStrides(leaf.shape, leaf.stride()) for leaf in leaves]
     )
@@ -97,7 +98,7 @@ class ArgumentGuard:
         self._returned = {arguments[var] for var in aliases.roots_of(block.returned) if var in arguments}
 
     def sizes(self, leaves: Sequence[Any], found: tuple[Measure, ...]) -> Sizes | None:
-        """The value of each symbol, if the capture holds. `found` are the leaves' `measures`."""
+        """Find the value of each symbol, or None if the capture does not hold. `found` are the `measures`."""
         if any(leaves[leaf].storage_offset() != offset for leaf, offset in self.offsets.items()):
             return None
         if any(name in vars(leaves[leaf]) for leaf, name in self.absent):
@@ -131,7 +132,7 @@ class ArgumentGuard:
         return all(size == 1 or stride == evaluate(expected, sizes) for size, stride, expected in pairs)
 
     def check_overlap(self, inputs: Sequence[Any]) -> None:
-        """The plan takes its inputs to be apart, which matters once it writes to one."""
+        """Refuse inputs that share memory if the plan writes to one, since it takes them to be apart."""
         for at, other in overlapping(inputs, self.written).items():
             raise UsageError(
                 f"the model changes {self._names[at]} in place, and {self._names[other]} shares its "

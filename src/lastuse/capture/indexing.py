@@ -10,6 +10,7 @@ from lastuse.internals import is_transforming
 
 
 def indexed(tensor: torch.Tensor, index: Any) -> Any:
+    """Compute `tensor[index]`, by slices and selections if the index has variable integers."""
     items = index if isinstance(index, tuple) else (index,)
     parts = [part for item in items for part in _parts(item)]
     is_basic = all(

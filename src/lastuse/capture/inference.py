@@ -36,7 +36,7 @@ class Inferred(NamedTuple):
 
 
 class ShapeInference:
-    """The forms of one capture, and the results of its calls so far. It needs its `mode` to be active."""
+    """The forms of one capture, and the results of its calls so far. Its `mode` must be active."""
 
     def __init__(self, environment: ShapeEnv, translator: Translator) -> None:
         self.mode = FakeKernels(shape_env=environment, allow_non_fake_inputs=True)
@@ -48,7 +48,10 @@ class ShapeInference:
         self._fakes: dict[Var, FakeTensor] = {}  # these remember sizes that their data gave
 
     def infer(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Inferred:
-        """A call whose result depends on data is not remembered: each gets symbols of its own."""
+        """Work out what a call returns.
+
+        A call whose result depends on data is not remembered: each gets symbols of its own.
+        """
         key = (op, _key(args), tuple([(name, _key(value)) for name, value in kwargs.items()]))
         inferred = self._results.get(key) or self._run(op, args, kwargs)
         if not inferred.unbacked:
@@ -76,7 +79,7 @@ class ShapeInference:
         )
 
     def forget_data(self) -> None:
-        """Some tensor's data may have changed."""
+        """Forget the sizes that came from tensors' data, since some of that may have changed."""
         self._fakes.clear()
 
     def _fake(self, tensor: StandIn) -> FakeTensor:
@@ -85,6 +88,7 @@ class ShapeInference:
         return self._fakes[tensor.variable]
 
     def form_of(self, fake: Any) -> Form:
+        """Give the one `Form` for a fake tensor."""
         check_layout(fake)
         geometry = (fake.shape, fake.stride(), fake.storage_offset(), fake.untyped_storage().nbytes())
         key = (fake.dtype, fake.device, fake.is_conj(), fake.is_neg(), _key(geometry))
@@ -93,7 +97,7 @@ class ShapeInference:
         return self._forms[key]
 
     def dense(self, shape: Sequence[Any], order: Sequence[int], dtype: torch.dtype, device: Any) -> Form:
-        """`order` has the dimensions from the outermost in memory to the innermost."""
+        """Give the form of a dense tensor. `order` has its dimensions from the outermost to the innermost."""
         strides, step = [1] * len(shape), 1
         for dim in reversed(order):
             strides[dim], step = step, step * shape[dim]
@@ -102,6 +106,7 @@ class ShapeInference:
     def strided(
         self, shape: Sequence[Any], strides: Sequence[Any], offset: int, dtype: torch.dtype, device: Any
     ) -> Form:
+        """Give the form of a tensor with this geometry."""
         key = (_key((shape, strides)), offset, dtype, device)
         if key not in self._inputs:
             fake = torch.empty_strided(shape, strides, dtype=dtype, device=device)
@@ -113,6 +118,7 @@ class ShapeInference:
 
 
 def check_layout(tensor: torch.Tensor) -> None:
+    """Refuse a tensor that is not plainly strided."""
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise CaptureError("it makes or reads a tensor that is sparse, nested or quantised")
 

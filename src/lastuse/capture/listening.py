@@ -1,6 +1,8 @@
-"""Hear what a model's Python reads as it runs, and report it to `Reads`.
+"""Watch a model's Python as it runs, report what it reads to `Reads`, and stop it before it writes.
 
-Calls are heard through Python's profiling hook, and attributes through `attributes.py`.
+To *hear* something is to be told of it by a hook. Calls are heard through Python's profiling hook, and
+attributes through `attributes.py`. Some calls are *ignored* until they return: imports, logging, finalizers
+and cache misses.
 """
 
 from __future__ import annotations
@@ -67,17 +69,22 @@ _MOST_STOPS = 100  # of one run, so that a loop which catches everything and tri
 
 
 class _Stop(BaseException):
-    """Ends a run that is refused. It passes an `except Exception`, whose code must not run unheard."""
+    """The exception that ends a refused run. It passes an `except Exception`, whose code must not run
+    unheard.
+    """
 
 
 class MissHandler(Protocol):
-    """What decides how an import runs, and a cached function whose cache misses."""
+    """The object that decides how an import runs, and a cached function whose cache misses."""
 
-    def for_real(self) -> AbstractContextManager[None]: ...
+    def for_real(self) -> AbstractContextManager[None]:
+        """Run a block on real tensors."""
 
-    def begin(self, cache: LruCache, frame: FrameType) -> AbstractContextManager[None] | None: ...
+    def begin(self, cache: LruCache, frame: FrameType) -> AbstractContextManager[None] | None:
+        """Give the context in which a miss runs, or None to trace it."""
 
-    def end(self, cache: LruCache, result: Any) -> None: ...
+    def end(self, cache: LruCache, result: Any) -> None:
+        """Take note of what a miss returns."""
 
 
 def _heard_frame() -> FrameType | None:
@@ -101,12 +108,12 @@ class Listener:
         self.overwritten: set[Key] = set()
         self._survey, self._roots = survey, roots
         self._refusal: CaptureError | None = None  # kept, since the model may catch it
-        self._thread: int | None = None  # the one that is heard, unless it is in an aside
-        self._ignored: FrameType | None = None  # the frame that began it
-        self._is_reporting = False  # the aside is the model's call of `logging` or `warnings`
-        self._may_import = False  # the aside is an import, and has loaded nothing yet
+        self._thread: int | None = None  # the one that is heard, unless it is in an ignored call
+        self._ignored: FrameType | None = None  # the frame of that call
+        self._is_reporting = False  # the ignored call is the model's call of `logging` or `warnings`
+        self._may_import = False  # it is an import, and has loaded nothing yet
         self._misses: MissHandler | None = None
-        self._filled: LruCache | None = None  # by the aside
+        self._filled: LruCache | None = None  # by the ignored call
         self._filling = ExitStack()
         self._cached_code: dict[int, list[LruCache]] = {}
         self._interrupts = _interrupts()
@@ -120,7 +127,7 @@ class Listener:
 
     @contextmanager
     def patching(self, sizes_vary: bool) -> Iterator[None]:
-        """Around a run and its undoing."""
+        """Patch attribute access and builtins. The block must span a run and its undoing."""
         self._builtins = tuple(DISGUISED_BUILTINS) if sizes_vary else ("type",)
         if self._has_heard:
             earlier, self.attributes = self.attributes, Attributes()
@@ -138,7 +145,10 @@ class Listener:
 
     @contextmanager
     def hearing(self, misses: MissHandler) -> Iterator[None]:
-        """Raises `CaptureError` if the run reads something for which there can be no guard."""
+        """Listen to the block's calls, unless an earlier run was heard.
+
+        Raises `CaptureError` if the run reads something for which there can be no guard.
+        """
         if self._has_heard:
             yield
             return
@@ -161,7 +171,7 @@ class Listener:
         """Stop the run. What it does on its way out is heard too, and stopped in turn if it writes."""
         self._refusal = self._refusal or refusal
         self._stops += 1
-        if self._ignored is None or self._is_reporting:  # the end of such an aside may go unheard
+        if self._ignored is None or self._is_reporting:  # the end of such a call may go unheard
             self._thread, self._ignored, self._is_reporting = threading.get_ident(), None, False
         if self._stops < _MOST_STOPS and (frame := _heard_frame()) is not None:
             profile_again(frame, self._hear)
@@ -230,7 +240,7 @@ class Listener:
             self.reads.answer(path, partial(is_handled, logger, level))
 
     def _begin_fill(self, frame: FrameType) -> bool:
-        """Whether `frame` is a cache's miss that runs on real tensors, as an aside."""
+        """Whether `frame` is a cache's miss that runs on real tensors, and is ignored."""
         assert self._misses is not None
         self._thread = None
         cache = self.reads.caches.missed(frame.f_code)

@@ -25,12 +25,13 @@ class Literals:
         self._values: dict[Var, dict[Var, torch.Tensor]] = {}
 
     def note(self, results: Any, values: Any) -> None:
+        """Remember the values of these stand-ins, where they are small and on the CPU."""
         for result, value in zip(pytree.tree_leaves(results), pytree.tree_leaves(values), strict=True):
             if isinstance(result, StandIn) and value.numel() <= _MOST_ELEMENTS and value.is_cpu:
                 self._values.setdefault(result.root, {})[result.variable] = value
 
     def forget(self, root: Var | None = None) -> None:
-        """The storage `root`, or else any, is written to."""
+        """Forget the values in the storage `root`, or else all, since they are written to."""
         if root is None:
             self._values.clear()
         else:
@@ -48,7 +49,7 @@ class Literals:
         )
 
     def evaluate(self, op: OpOverload, args: Any, kwargs: dict[str, Any], results: Any = None) -> Any:
-        """The value of a call that is covered; `UNKNOWN` if its `results` are large or on another device."""
+        """Compute a call that is covered. It is `UNKNOWN` if the `results` are large or on another device."""
         leaves = pytree.tree_leaves((args, kwargs, results))
         tensors = [item.form.type for item in leaves if isinstance(item, StandIn)]
         if any(isinstance(item, SYMBOLIC) for item in leaves) or not all(

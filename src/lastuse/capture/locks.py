@@ -33,10 +33,11 @@ class HeldLocks:
         self.has_semaphores = False  # whether the run has used any, so that returns are worth hearing
 
     def hear_entry(self, code: CodeType) -> None:
+        """Note that the run enters `code`, which may be a semaphore's."""
         self.has_semaphores |= code in _SEMAPHORE_CODE
 
     def hear_native(self, caller: FrameType, method: Any) -> None:
-        """`caller` is about to call a native method with one of the `LOCK_METHODS`' names."""
+        """Note that `caller` is about to call a native method with one of the names in `LOCK_METHODS`."""
         lock = getattr(method, "__self__", None)
         if method.__name__ == "release":
             self._forget(lock)
@@ -44,7 +45,7 @@ class HeldLocks:
             self._held.append(lock)
 
     def hear_return(self, frame: FrameType, result: Any) -> None:
-        """A Python function with one of those names has returned."""
+        """Note that a Python function with one of those names has returned."""
         if frame.f_code not in _SEMAPHORE_CODE:
             return
         if frame.f_code.co_name == "release":
@@ -53,6 +54,7 @@ class HeldLocks:
             self._held.append(frame.f_locals["self"])
 
     def release(self) -> None:
+        """Release all that the run still holds."""
         while self._held:
             with suppress(RuntimeError):  # this thread did not get it
                 self._held.pop().release()

@@ -1,8 +1,8 @@
-"""`scan`, `map` and `while_loop` as the IR's loops.
+"""Record `scan`, `map` and `while_loop` as the IR's loops.
 
 A loop has no results. What it carries from trip to trip lives in buffers that are made before it and
-overwritten at the end of each trip, and what it stacks is written row by row. So each trip frees all
-that it makes, and the planner treats these loops as it does its own.
+overwritten at the end of each trip, and what it stacks is written row by row. So each trip frees all that it
+makes, and the planner treats these loops as it does its own.
 """
 
 from __future__ import annotations
@@ -28,14 +28,14 @@ Body = Callable[..., Any]
 
 
 def record_map(recorder: Recorder, body: Body, stacks: Sequence[Any], others: Sequence[Any]) -> Any:
-    """`map` is a scan that carries nothing."""
+    """Record a `map`, which is a scan that carries nothing."""
     return record_scan(recorder, body, (), stacks, others)
 
 
 def record_scan(
     recorder: Recorder, body: Body, initial: Sequence[Any], stacks: Sequence[Any], others: Sequence[Any]
 ) -> Any:
-    """Its results have the structure of the body's, whose first leaves are carried."""
+    """Record a `scan`. Its results have the structure of the body's, whose first leaves are carried."""
     structures = []
 
     def flat(*args: Any) -> list[Any]:
@@ -89,6 +89,7 @@ def _unrolled(body: Body, carried: Sequence[Any], stacks: Sequence[Any], others:
 def record_while(
     recorder: Recorder, test: Body, body: Body, initial: Sequence[Any], others: Sequence[Any]
 ) -> tuple[Any, ...]:
+    """Record a `while_loop`, and return what it has carried."""
     checked(recorder, [item for item in initial if isinstance(item, torch.Tensor)])
     with recorder.recording():
         source, state = recorder.source, _CarriedValues(recorder, initial)
@@ -112,7 +113,7 @@ def record_while(
 
 
 def checked(recorder: Recorder, results: Sequence[Any]) -> list[Any]:
-    """What a block returns, as stand-ins."""
+    """Check what a nested block returns, and give it as stand-ins."""
     if not all(item is None or isinstance(item, torch.Tensor) for item in results):
         raise CaptureError("an arm of a cond, or the body of a loop, returns something other than tensors")
     if torch.is_grad_enabled() and any(item is not None and item.requires_grad for item in results):
@@ -123,6 +124,7 @@ def checked(recorder: Recorder, results: Sequence[Any]) -> list[Any]:
 
 
 def as_condition(recorder: Recorder, test: Any) -> Argument:
+    """Turn the test of a `cond` or a loop into a boolean of the program."""
     (test,) = recorder.swapped(pytree.tree_leaves(test), [])
     if isinstance(test, StandIn):
         return recorder.builder().call("aten.is_nonzero.default", BOOL, test.variable)
@@ -130,7 +132,7 @@ def as_condition(recorder: Recorder, test: Any) -> Argument:
 
 
 class _CarriedValues:
-    """A buffer for each carried value. That of an integer is a tensor with no dimensions."""
+    """The buffers for the values that a loop carries. That of an integer is a tensor with no dimensions."""
 
     def __init__(self, recorder: Recorder, initial: Sequence[Any]) -> None:
         self._recorder, initial = recorder, recorder.swapped(list(initial), [])

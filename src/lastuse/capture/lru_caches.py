@@ -31,16 +31,20 @@ class LruCache:
 
     @property
     def is_full(self) -> bool:
+        """Whether the next miss will push an entry out."""
         info = self.function.cache_info()
         return bool(info.currsize == info.maxsize)
 
     def results(self) -> list[Any]:
-        """What it holds. A bounded one shows its keys too."""
+        """List what it holds. A bounded one shows its keys too."""
         *linked, table = self._referents()
         return list(table.values()) if self.at_first.maxsize is None else linked
 
     def remove_placeholders(self, can_be_found: bool) -> None:
-        """Entries that no later call can find are not worth the loss of a bounded cache's older ones."""
+        """Remove the entries that hold placeholders.
+
+        Entries that no later call can find are not worth the loss of a bounded cache's older ones.
+        """
         if self.at_first.maxsize is None:
             table = self._referents()[-1]
             for key in [entry[0] for entry in list(table.items()) if holds_placeholder(entry, is_module)]:
@@ -63,7 +67,7 @@ class LruCaches:
         self._all: list[LruCache] = []
 
     def add(self, function: Any, path: str) -> LruCache | None:
-        """None for one that keeps nothing, or nothing of a model's."""
+        """Register a cached function. It gives None for one that keeps nothing, or nothing of a model's."""
         info, entered = function.cache_info(), _entered_function(function.__wrapped__)
         origin = origin_of(getattr(function, "__module__", None) or "")
         if entered is not None and origin is Origin.MACHINERY:
@@ -89,7 +93,7 @@ class LruCaches:
             cache.misses = cache.function.cache_info().misses
 
     def remove_placeholders(self) -> str | None:
-        """Returns the name of a cache that the run filled with some unnoticed, if there is one."""
+        """Clean all caches. It returns the name of one that the run filled with placeholders unnoticed."""
         unnoticed = None
         for cache in self._all:
             misses = cache.function.cache_info().misses
@@ -104,7 +108,7 @@ class LruCaches:
         return unnoticed
 
     def watches(self) -> Iterator[Watch]:
-        """A cache that the run used must keep what it has, if that is the user's or has tensors."""
+        """Yield a watch for each cache that the run used, if that is the user's or has tensors."""
         for cache in self._all:
             is_used = cache.function.cache_info() != cache.at_first and not cache.has_tensor_keys
             if not is_used or not (results := cache.results()):

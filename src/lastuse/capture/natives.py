@@ -39,7 +39,7 @@ _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.ran
 
 
 class Watch(NamedTuple):
-    """Something that must be asked for its value at each call."""
+    """A guard that asks for a value again at each call, and compares it with the one at capture."""
 
     path: str
     read: Callable[[], Any]
@@ -48,9 +48,11 @@ class Watch(NamedTuple):
 
     @staticmethod
     def of(path: str, read: Callable[[], Any]) -> Watch:
+        """Make a watch on what `read` gives now."""
         return Watch(path, read, read())
 
     def holds(self) -> bool:
+        """Whether the value is as it was."""
         found = self.read()
         return found is self.value or (type(found) in (bytes, str, int) and found == self.value)
 
@@ -76,7 +78,10 @@ def is_opaque(cls: type) -> bool:
 
 
 def watch(item: Any, path: str) -> Watch | None:
-    """For an opaque object; None if it is only written to. Raises where no guard could vouch for it."""
+    """Make a watch on an opaque object, or give None if it is only written to.
+
+    It raises `CaptureError` where no guard could vouch for the object.
+    """
     cls = type(item)
     if issubclass(cls, io.IOBase) and not hasattr(cls, "getvalue") and (item.closed or item.writable()):
         return None

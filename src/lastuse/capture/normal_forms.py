@@ -1,8 +1,8 @@
-"""What is recorded for one call of an operator.
+"""Decide what is recorded for one call of an operator.
 
-`to`, `contiguous` and `reshape` return a view or a copy according to their operand. Each becomes the one
-that it was in the capture, so that later analyses need not guess. An operator that changes a tensor's shape
-in place becomes its plain form, and one that is composed of others and has no rule becomes those.
+`to`, `contiguous` and `reshape` return a view or a copy according to their operand. Each becomes the one that
+it was in the capture, so that later analyses need not guess. An operator that changes a tensor's shape in
+place becomes its plain form, and one that is composed of others and has no rule becomes those.
 """
 
 from __future__ import annotations
@@ -63,7 +63,7 @@ class _OperatorCall:
 
 
 def record_call(recorder: Recorder, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Returns what stands for the call's result."""
+    """Record one call of an operator, and return what stands for its result."""
     if op in (_aten.lift_fresh.default, _aten.lift_fresh_copy.default) and not isinstance(args[0], StandIn):
         result = record_call(recorder, _aten.clone.default, args, {})
         recorder.literals.note(result, args[0])

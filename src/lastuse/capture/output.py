@@ -52,14 +52,14 @@ _NATIVE_WRITERS = frozenset(
 
 
 class WritesOutput(CaptureError):
-    """The model writes something out."""
+    """The error for a model that writes something out."""
 
     def __init__(self, what: str) -> None:
         super().__init__(f"the model {what}, which a planned call would not do again")
 
 
 def native_write(function: Any) -> str | None:
-    """What a native function does, if it writes something out."""
+    """Say in words what a native function writes out, or give None if it writes nothing."""
     name = getattr(function, "__name__", None)
     if name not in _NATIVE_WRITERS:
         return None
@@ -77,7 +77,7 @@ def native_write(function: Any) -> str | None:
 
 
 def python_write(frame: FrameType) -> str | None:
-    """What the function that `frame` has entered does, if it writes something out."""
+    """Say the same of the Python function that `frame` has entered."""
     if frame.f_code.co_name == "write":  # as of a notebook's standard output
         stream = frame.f_locals.get("self")
         if stream is sys.stdout or stream is sys.stderr or isinstance(stream, io.IOBase):
@@ -104,7 +104,7 @@ def is_handled(logger: logging.Logger, level: int) -> bool:
 
 
 def withdraw_warning(frame: FrameType) -> bool:
-    """Whether the warning that `frame` is about to record lacks a value. It then counts as not given."""
+    """Withdraw the warning that `frame` is about to record if it lacks a value, and say whether it did."""
     key = _warning_key(frame)
     if UnknownText.TEXT not in key[0]:
         return False

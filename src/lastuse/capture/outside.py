@@ -1,4 +1,7 @@
-"""The calls by which a model reaches outside its Python objects, where few guards can follow."""
+"""The calls by which a model reads from outside its Python objects: the clock, files, the system, threads.
+
+Few guards can follow it there, so most of them end the capture.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Stand-ins for the functions of torch that no mode sees. They act in the capturing thread alone."""
+"""Replacements for the functions of torch that no mode sees. They act in the capturing thread alone."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def overridden(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterat
 
 @contextmanager
 def through_autograd(functions: FunctionMode) -> Iterator[None]:
-    """Custom functions are given stand-ins, and so is the Python code that runs during backward."""
+    """Give stand-ins to custom functions, and to the Python code that runs during backward."""
     (owner, name), thread = CUSTOM_FUNCTION_APPLY, threading.get_ident()
 
     def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
@@ -52,7 +52,7 @@ def through_autograd(functions: FunctionMode) -> Iterator[None]:
 
 @contextmanager
 def without_dynamo() -> Iterator[None]:
-    """Functions that `torch.compile` has wrapped, as `torch.cond` does its arms, run as they were written."""
+    """Run functions as they were written, where `torch.compile` has wrapped them as `torch.cond` does."""
 
     def compile_(original: Any, model: Any = None, **options: Any) -> Any:
         return (lambda function: function) if model is None else model
@@ -69,6 +69,8 @@ class Compiling:
 
     @contextmanager
     def answering(self) -> Iterator[None]:
+        """Answer `is_compiling` and `is_exporting` inside the block."""
+
         def answer(original: Any) -> bool:
             self.was_asked = True
             return self.answer

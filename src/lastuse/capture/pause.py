@@ -12,11 +12,13 @@ _paused_threads: set[int] = set()
 
 
 def is_paused() -> bool:
+    """Whether this thread is inside `tracing_paused`."""
     return bool(_paused_threads) and threading.get_ident() in _paused_threads
 
 
 @contextmanager
 def tracing_paused() -> Iterator[None]:
+    """Run a block of this thread on real tensors, and record nothing of it."""
     _paused_threads.add(threading.get_ident())
     try:
         with no_modes():

@@ -1,4 +1,7 @@
-"""Find what exists only during a capture, in objects that would outlive it."""
+"""Find placeholders in objects that would outlive a capture.
+
+A placeholder exists only during a capture: it is a stand-in, a symbolic number, or text that lacks a value.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +40,7 @@ def leaves_in(item: Any, is_old: Callable[[Any], bool]) -> Iterator[Any]:
 
 
 def is_module(item: Any) -> bool:
-    """Where a search stops that has no better idea of what is old."""
+    """Whether it is an `nn.Module`, at which a search stops if it has no better idea of what is old."""
     return issubclass(type(item), torch.nn.Module)
 
 
@@ -48,6 +51,7 @@ def is_placeholder(leaf: Any) -> bool:
 
 
 def holds_placeholder(item: Any, is_old: Callable[[Any], bool]) -> bool:
+    """Whether an object leads to a placeholder, other than through an object that `is_old`."""
     return any(map(is_placeholder, leaves_in(item, is_old)))
 
 

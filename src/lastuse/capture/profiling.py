@@ -11,7 +11,7 @@ from typing import Any
 
 
 class listener_paused:
-    """A context for work inside a capture that runs none of the model's code, and is faster unheard."""
+    """A context that takes the hook off for work that runs none of the model's code, which is then faster."""
 
     def __enter__(self) -> None:
         self._hook = sys.getprofile()
@@ -25,6 +25,7 @@ class listener_paused:
 
 @contextmanager
 def profiling(hook: Callable[..., None] | None) -> Iterator[None]:
+    """Install a profiling hook inside the block, and then put back the one that was there."""
     outer: Any = sys.getprofile()
     sys.setprofile(hook)
     try:
@@ -36,7 +37,7 @@ def profiling(hook: Callable[..., None] | None) -> Iterator[None]:
 
 
 def profile_again(frame: FrameType, hook: Callable[..., None]) -> None:
-    """Python drops a profiling hook that raises. This puts it back before any `finally` or `except` runs.
+    """Put back a hook that is about to raise, before any `finally` or `except` runs. Python drops it.
 
     A tracing function does that, which Python calls as the exception reaches `frame` or its caller.
     """

@@ -49,7 +49,7 @@ class _Steps(Sequence[Any]):
 
 
 class _TypeOfRange(Transparent, type):
-    """Makes `SymbolicRange` act as `range` does."""
+    """The metaclass that makes `SymbolicRange` act as `range` does."""
 
     def __call__(cls, *args: Any) -> Any:
         values = list(map(_at_example, args))

@@ -1,4 +1,4 @@
-"""What a Python object or a piece of code leads to, apart from the entries of containers."""
+"""Find what a Python object refers to, apart from the entries of containers."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _VIEWS: tuple[type, ...] = (
 
 
 def is_infrastructure(module: object) -> bool:
-    """Whether the Python module of this name is one whose objects and code need no guard."""
+    """Whether the Python module of this name only carries out calls, so that it needs no guard."""
     return f"{module}.".startswith(_INFRASTRUCTURE)
 
 
@@ -73,9 +73,10 @@ def holds_state(item: Any) -> bool:
 
 
 def wrapped_model(module: torch.nn.Module) -> Any:
-    """The model that a compiled module stands in for, or None."""
+    """The model that a compiled module stands in for, or None for any other module."""
     return object.__getattribute__(module, "__dict__").get("_lastuse_model")
 
 
 def cells_of(function: types.FunctionType) -> Iterator[tuple[str, types.CellType]]:
+    """Pair the cells of a function's closure with their names."""
     return zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)

@@ -1,4 +1,4 @@
-"""Everything besides its arguments that one run of a model read.
+"""Collect everything besides its arguments that one run of a model reads.
 
 The search starts at the model and advances as the run does: an attribute is followed when it is looked up,
 and a function's globals when it is called. Where lookups cannot be heard, everything counts as read. Each
@@ -55,7 +55,7 @@ _CODE = (
 )
 _FUNCTION_FIELDS = {"__code__", "__defaults__", "__kwdefaults__"}
 _IMPLICIT = ("__call__", "__getattr__", "__bool__", "__len__")  # Python looks for these by itself
-_PATCHED = {"__getattribute__", "__setattr__", "register_buffer"}  # to classes, as `attributes.py` does
+_PATCHED = {"__getattribute__", "__setattr__", "register_buffer"}  # in classes, by `attributes.py`
 _ANY_GLOBAL = frozenset({"globals", "eval", "exec"})  # code that names one of these may read any global
 _ANY_ATTRIBUTE = frozenset({"getattr", "vars", "attrgetter", "__dict__", "__getattribute__"})
 # The environment is watched by variable, and capture notices draws from the two global generators.
@@ -101,7 +101,7 @@ class Reads:
         self._advance()
 
     def attribute(self, owner: Any, name: str | None) -> None:
-        """The run is about to look up an attribute of one of the `owners`, or all of them."""
+        """Note that the run is about to look up an attribute of one of the `owners`, or with None all."""
         for held in self.owners[id(owner)]:
             self._follow(held, held.before.keys() if name is None else {name})
         if name is not None:
@@ -109,13 +109,13 @@ class Reads:
         self._advance()
 
     def name(self, name: str) -> None:
-        """The run is about to look up this attribute, perhaps in a class or a Python module."""
+        """Note that the run is about to look up this attribute, perhaps in a class or a Python module."""
         if name not in self.names:
             self.mention({name})
             self._advance()
 
     def code(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
-        """The run is about to enter `code`, whose globals are `namespace`."""
+        """Note that the run is about to enter `code`, whose globals are `namespace`."""
         named, origin = mentions(code), namespace_origin(namespace)
         self._entered[id(code)] = code
         for function in self._uncalled.pop(id(code), ()):
@@ -149,6 +149,7 @@ class Reads:
             self.mention({name for other in self._users for name in _ordinary_names(other)})
 
     def has_reached(self, item: object) -> bool:
+        """Whether the search has come to this object."""
         return id(item) in self._seen
 
     def could_change(self, container: Container, key: Any) -> bool:
@@ -163,22 +164,25 @@ class Reads:
         return bool(reached) or id(holder) in self._seen
 
     def variable(self, name: str) -> None:
-        """The run is about to read a variable of the environment."""
+        """Note that the run is about to read a variable of the environment."""
         self.answer(f"the environment's {name}", partial(os.environ.get, name))
 
     def answer(self, path: str, ask: Callable[[], Any]) -> None:
-        """The run rests on what `ask` answers now."""
+        """Note that the run rests on what `ask` answers now."""
         if all(item.path != path for item in self.watches):
             self.watches.append(Watch.of(path, ask))
 
     def cached(self, cache: LruCache, results: Iterable[Any]) -> None:
-        """The run may get these from a cache. Of a library's, only those count that it could fill in turn."""
+        """Note that the run may get these from a cache.
+
+        Of a library's results, only those count that the run could fill in turn.
+        """
         is_all = cache.origin is Origin.USER
         self._fix((item for item in results if is_all or type(item) in BARE_COLLECTIONS), cache.path)
         self._advance()
 
     def follow_changes(self, baseline: Entries, keys: Set[Any]) -> None:
-        """Code that ran unheard has changed these keys of what may be one of the `baselines`."""
+        """Follow these keys, which unheard code has changed in what may be one of the `baselines`."""
         for held in [held for held in self.held if held.before is baseline]:
             names = held.container.names if isinstance(held.container, Names | Fields) else None
             self._push(held, keys if names is None else keys & names)
@@ -189,7 +193,9 @@ class Reads:
         return ((_whole(held.container), held.before) for held in self.held if not held.is_machinery)
 
     def tensor_attributes(self, tensor: torch.Tensor, path: str) -> None:
-        """Lookups on tensors are not heard, so any attribute counts that some code has named."""
+        """Count each attribute of a tensor as read that some code has named, since lookups there are not
+        heard.
+        """
         held = self._hold(Names(vars(tensor), self.names), path)
         self._push(held, self.names)
         self._advance()
@@ -203,7 +209,7 @@ class Reads:
                 self.watches.append(Watch.of(name, partial(found.issuperset, frozenset(found))))
 
     def mention(self, names: Set[str]) -> None:
-        """Some code may look these up in any class or module."""
+        """Note that some code may look these names up in any class or module."""
         new = names - self.names - _PATCHED
         self.names |= new
         for held in self._namespaces:

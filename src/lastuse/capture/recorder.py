@@ -98,7 +98,7 @@ class Recorder(TorchDispatchMode):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """For recording what is not a call of an operator."""
+        """Prepare for a block that records something other than a call of an operator."""
         self.depth += 1
         try:
             with listener_paused(), DisableTorchFunction(), popped(self):
@@ -114,11 +114,13 @@ class Recorder(TorchDispatchMode):
         self.assert_assumptions()
 
     def note_failure(self, error: BaseException) -> None:
-        """Eager might not have failed, so the capture is void even if the model catches the error."""
+        """Void the capture, even if the model catches the error: eager might not have failed."""
         self.failure = self.failure or (error, running_line())
 
     def note_unknown(self, error: Exception) -> None:
-        """A value that depends on data was asked for. A kernel may do without it, but the model cannot."""
+        """Note that a value which depends on data was asked for. A kernel may do without it; the model
+        cannot.
+        """
         if not self.depth:
             self.note_failure(error)
 
@@ -128,18 +130,22 @@ class Recorder(TorchDispatchMode):
         return self.ops is not self._outermost
 
     def builder(self) -> Builder:
+        """A builder that appends to the current block, at the current line."""
         return Builder(self.source, self.ops)
 
     def stand_in(self, form: Form, var: Var, root: Var | None = None) -> StandIn:
+        """Make a stand-in for a variable, which is a view if it has a `root`."""
         return StandIn.of(form, var, root or var, self.lifetimes)
 
     def param(self, form: Form, var: Var) -> StandIn:
+        """Make a stand-in for an input of the program."""
         made = self.stand_in(form, var)
         made.is_input = True
         self.inputs.add(var)
         return made
 
     def form_like(self, tensor: torch.Tensor) -> Form:
+        """The form of a real tensor."""
         check_layout(tensor)
         geometry = (tensor.shape, tensor.stride(), int(tensor.storage_offset()))
         form = self.inference.strided(*geometry, tensor.dtype, self.device_of(tensor))
@@ -148,13 +154,15 @@ class Recorder(TorchDispatchMode):
         return self.inference.form_of(torch.ops.aten._neg_view(form.template)) if tensor.is_neg() else form
 
     def dense_form(self, tensor: StandIn) -> Form:
+        """The form of a dense copy of a stand-in."""
         return self.inference.dense(tensor.shape, tensor.form.type.order, tensor.dtype, tensor.device)
 
     def device_of(self, tensor: torch.Tensor) -> torch.device:
+        """The device on which a real tensor is taken to be."""
         return torch.device(self._meta_device) if tensor.is_meta else tensor.device
 
     def swapped(self, item: Any, operands: list[StandIn]) -> Any:
-        """An argument with stand-ins for real tensors. Its tensors are appended to `operands`."""
+        """Replace the real tensors in an argument by stand-ins, and append all its tensors to `operands`."""
         cls = type(item)
         if cls is list or cls is tuple:
             return [self.swapped(part, operands) for part in item]
@@ -178,6 +186,7 @@ class Recorder(TorchDispatchMode):
         return self.stand_ins[id(tensor)]
 
     def argument(self, item: Any) -> Argument:
+        """Convert an operator's argument to the IR's form."""
         cls = type(item)
         if cls is StandIn:
             return None if item.variable is ABSENT else item.variable
@@ -228,7 +237,7 @@ class Recorder(TorchDispatchMode):
             self.translator.note_origin(symbol, counts)
 
     def assert_assumptions(self) -> None:
-        """What torch has lately assumed of sizes that depend on data is checked as the plan runs."""
+        """Record checks of what torch has lately assumed about sizes that depend on data."""
         if self._assertions == self.environment.num_deferred_runtime_asserts:
             return
         self._assertions = self.environment.num_deferred_runtime_asserts
@@ -243,7 +252,7 @@ class Recorder(TorchDispatchMode):
 
     @contextmanager
     def nested(self) -> Iterator[list[Op]]:
-        """Collects the operations that are recorded meanwhile, for a block that runs any number of times."""
+        """Collect the operations that are recorded meanwhile, for a block that runs any number of times."""
         self.assert_assumptions()
         self.literals.forget()
         self.inference.forget_data()

@@ -1,8 +1,8 @@
-"""In training, a recurrent layer that the CPU would unroll, or that cuDNN runs, is one call each way.
+"""Record a recurrent layer as one call each way in training, where the CPU would unroll it or cuDNN runs it.
 
 Unrolled, each step of each layer is some forty operations, and the product over all steps at once hides the
-batch in its rows. Whole, the layer tiles by batch, and its backward runs its forward again.
-On its way to cuDNN torch looks at the weights' memory, which a capture does not have.
+batch in its rows. Whole, the layer tiles by batch, and its backward runs its forward again. On its way to
+cuDNN torch looks at the weights' memory, which a capture does not have.
 """
 
 from __future__ import annotations
@@ -25,7 +25,10 @@ CELLS = (torch.gru, torch.lstm, torch.rnn_relu, torch.rnn_tanh)
 
 
 def record_layers(recorder: Recorder, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Packed sequences have their batch sizes as the second argument, and are left as they are."""
+    """Record a call of `torch.lstm`, `torch.gru` or a plain RNN.
+
+    Packed sequences have their batch sizes as the second argument, and are left as they are.
+    """
     if kwargs or not isinstance(args[3], bool) or is_autocasting() or is_transforming():
         return function(*args, **kwargs)
     data, hx, weights, has_biases, count, dropout, train, bidirectional, batch_first = args

@@ -61,6 +61,7 @@ class Target:
 
     @property
     def is_training(self) -> bool:
+        """Whether backward is captured too."""
         return self.loss_of is not None or self.differentiable
 
 

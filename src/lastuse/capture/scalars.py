@@ -51,6 +51,7 @@ class Scalars:
         self.variables: dict[Any, Var] = {}
 
     def argument(self, expression: Any) -> Argument:
+        """Convert a symbolic number to a constant, a size, or a variable that is computed here."""
         if expression in self.variables:
             return self.variables[expression]
         if expression in (sympy.true, sympy.false):

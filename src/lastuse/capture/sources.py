@@ -1,4 +1,4 @@
-"""The user's line behind each captured operation, and behind each failure."""
+"""Find the user's line behind each captured operation, and behind each failure."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def is_models(frame: FrameType) -> bool:
 
 
 class Sources:
-    """The `Source` of whatever runs inside the frame `outermost`. Backward takes its forward's."""
+    """The finder of the `Source` of whatever runs inside the frame `outermost`."""
 
     def __init__(self, outermost: FrameType, module_paths: Mapping[int, str]) -> None:
         self._boundary, self._module_paths = id(outermost), module_paths
@@ -37,6 +37,7 @@ class Sources:
         self._caller = _innermost(outermost)
 
     def current(self) -> Source:
+        """The line and the submodule that are running. Backward takes those of its forward."""
         running = running_autograd_node()
         if running is not None:
             return self._forward.get(sequence_number_of(running)) or self._locate()

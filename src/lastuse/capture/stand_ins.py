@@ -79,13 +79,16 @@ class Lifetimes:
         self._released: dict[Var, int] = {}
 
     def hold(self, var: Var) -> None:
+        """Count one more stand-in for the variable."""
         self._holders[var] += 1
 
     def release(self, var: Var) -> None:
+        """Note that a stand-in for the variable has died."""
         self._holders[var] -= 1
         self._released[var] = len(self._ops)
 
     def held(self) -> dict[Var, int]:
+        """For each variable, the number of operations after which eager would free it."""
         return {var: len(self._ops) if count else self._released[var] for var, count in self._holders.items()}
 
 
@@ -109,6 +112,7 @@ class StandIn(FakeTensor):
 
     @staticmethod
     def of(form: Form, var: Var, root: Var, lifetimes: Lifetimes) -> StandIn:
+        """Make a stand-in of this form."""
         made = fake_like(StandIn, form.template)
         made.__dict__.update(form=form, variable=var, root=root, lifetimes=lifetimes)
         lifetimes.hold(var)
@@ -149,7 +153,7 @@ class StandIn(FakeTensor):
         return UnknownText()
 
     def given_attribute(self) -> str | None:
-        """The name of one that the model has set on it."""
+        """The name of an attribute that the model has set on it, or None."""
         own = (*StandIn.__annotations__, "is_input", "has_become", "number", "fake_device", "fake_mode")
         return next((name for name in vars(self) if name not in own and not name.startswith("_")), None)
 

@@ -33,7 +33,7 @@ _DISCARDED = object()  # and for a tensor that the run replaces unread, which is
 
 
 def metadata_of(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """What a captured program may rest on, apart from the data."""
+    """All of a tensor that a captured program may rest on, apart from its data."""
     if tensor.layout != torch.strided or tensor.is_nested:
         return (tensor.layout, id(tensor))
     return (tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.requires_grad)
@@ -47,6 +47,7 @@ class Snapshot(NamedTuple):
     bindings: tuple[tuple[dict[str, Any], str, Any], ...]  # a namespace, a name in it, and its value
 
     def holds(self) -> bool:
+        """Whether the very same objects are in the very same places."""
         if driver := driver_library.loaded:
             return bool(driver.holds(*self))
         contents = gc.get_referents(*self.referrers)
@@ -141,6 +142,7 @@ class StateGuard:
         }
 
     def discards(self, place: Place) -> bool:
+        """Whether the run replaces the tensor at this place without reading it."""
         return self._saved[place[0]].get(place[1]) is _DISCARDED
 
     def _remember(self) -> None:
@@ -165,7 +167,7 @@ class StateGuard:
         return bool(self._filled or self._watches or self._locals or self._pinned)
 
     def answers_alike(self) -> bool:
-        """The part of the quick check that only Python can make."""
+        """Whether the part of the quick check holds that only Python can make."""
         return (
             self._filled is None
             and all(item.holds() for item in self._watches)
@@ -174,11 +176,11 @@ class StateGuard:
         )
 
     def is_untouched(self) -> bool:
-        """The quick check. If it fails, `change` decides."""
+        """Whether the quick check holds. If it does not, `change` decides."""
         return self.snapshot.holds() and self._guards.check(*self.tensors) and self.answers_alike()
 
     def change(self) -> str | None:
-        """The name of something that has changed so that the capture is stale. Otherwise renews `tensors`."""
+        """Name something that has changed so that the capture is stale, or renew `tensors` and give None."""
         if stale := self._filled or next((item.path for item in self._watches if not item.holds()), None):
             return stale
         containers, now, moved = self._follow()

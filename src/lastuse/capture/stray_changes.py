@@ -1,4 +1,7 @@
-"""What a run changed beyond the survey, as in a library's globals, where no call repeats its effects."""
+"""Undo or refuse what a run has changed beyond the survey, as in a library's globals.
+
+Such a change is no effect, so no planned call would repeat it.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +35,7 @@ Foreign = Set[
 
 
 class BeyondSurvey(CaptureError):
-    """The model has stored a tensor in `containers` that were not surveyed. Each comes with its path."""
+    """The error for a tensor stored in `containers` that were not surveyed. Each comes with its path."""
 
     def __init__(self, containers: list[tuple[Container, str]]) -> None:
         super().__init__(f"the model changes {containers[0][1]} as it runs, which a planned call would skip")
@@ -89,7 +92,7 @@ def undo_stray_changes(
 
 
 def check_stray_changes(reads: Reads, survey: Survey, foreign: Foreign) -> str | None:
-    """The name of a cache or flag that the run set on first use, or that another thread changed, if any.
+    """Name a cache or flag that the run set on first use, or that another thread changed, if there is one.
 
     The next capture finds it set. Any other change is undone, and refused.
     """

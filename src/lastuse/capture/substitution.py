@@ -15,7 +15,7 @@ from lastuse.ir.types import SizeType, TensorType, Type
 
 
 class Substitution:
-    """`renamed` has the new variable for each one met so far."""
+    """The rewriter that puts `values` in the place of symbols. `renamed` has each variable's new one."""
 
     def __init__(self, values: Mapping[Size, Size]) -> None:
         self._values = values
@@ -23,6 +23,7 @@ class Substitution:
         self.renamed: dict[Var, Var] = {}
 
     def block(self, block: Block) -> Block:
+        """Rewrite a block, and the blocks inside it."""
         return Block(
             self._argument(block.params), tuple(map(self._op, block.ops)), self._argument(block.results)
         )

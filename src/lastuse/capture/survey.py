@@ -1,4 +1,4 @@
-"""What a model holds, found before it runs: its tensors, and the containers that its Python may change.
+"""Find what a model holds before it runs: its tensors, and the containers that its Python may change.
 
 The search covers modules, the objects that they hold, and the closures, globals and classes of the user's
 code. It stops at some depth and size, since a model may hold its whole trainer. What a run reads beyond that

@@ -1,4 +1,4 @@
-"""From torch's symbolic sizes to the IR's, with the conditions under which a capture holds."""
+"""Translate torch's symbolic sizes to the IR's, with the conditions under which a capture holds."""
 
 from __future__ import annotations
 
@@ -19,15 +19,15 @@ _ASSUMED_COUNT = 1 << 10
 
 
 class NotSymbolic(Exception):
-    """A size that the IR cannot express. The capture is then made for fixed sizes."""
+    """The error for a size that the IR cannot express. The capture is then made for fixed sizes."""
 
 
 class FillsCache(CaptureError):
-    """The model fills a cache under a size that varies. A capture for fixed sizes must do that first."""
+    """The error for a cache that is filled under a variable size, which needs fixed sizes first."""
 
 
 class FixesSizes(CaptureError):
-    """A native kernel asks for the values of variable sizes. Torch's Python form of it may not."""
+    """The error for a native kernel that asks for variable sizes' values. Its Python form may not."""
 
 
 _OPERATORS: dict[str, Any] = {
@@ -61,13 +61,17 @@ class Symbols:
         self.conditions: dict[Any, None] = {}
 
     def require(self, condition: Any) -> None:
+        """Add a condition under which the capture holds."""
         if condition is sympy.false:
             raise NotSymbolic("a condition of the capture never holds")
         if condition is not sympy.true:
             self.conditions[condition] = None
 
     def bounds_at(self, sizes: Sizes) -> dict[str, int]:
-        """A count that torch cannot bound, as when the input's size varies, is guessed from the inputs."""
+        """The upper bound of each size that depends on data, at these sizes of the inputs.
+
+        A count that torch cannot bound, as when the input's size varies, is guessed from the inputs.
+        """
         guess = max(self._largest_operand(sizes), _ASSUMED_COUNT)
         return {name: guess if name in self.guessed else bound for name, bound in self.bounds.items()}
 
@@ -76,7 +80,7 @@ class Symbols:
 
 
 class Translator:
-    """From the expressions of torch's shape environment to the IR's sizes."""
+    """The translator of one shape environment's expressions into the IR's sizes."""
 
     def __init__(self, environment: Any) -> None:
         self._environment = environment
@@ -85,12 +89,15 @@ class Translator:
         self._counted: dict[Any, list[Size]] = {}
 
     def size(self, value: Any) -> Size:
+        """Translate a size, which may be a plain integer."""
         return self.expression(value.node.expr) if isinstance(value, SYMBOLIC) else value
 
     def expression(self, expression: Any) -> Size:
+        """Translate one of torch's sympy expressions."""
         return normal(self._convert(expression))
 
     def type(self, tensor: torch.Tensor) -> TensorType:
+        """Give the IR's type of a fake tensor."""
         shape = tuple(map(self.size, tensor.shape))
         try:
             strides = tuple(map(self.size, tensor.stride()))
@@ -113,14 +120,15 @@ class Translator:
         return found - self._environment.backed_var_to_val.keys()
 
     def note_origin(self, unbacked: Any, counts: list[Size]) -> None:
-        """The symbol comes from operands with these numbers of elements."""
+        """Note that a symbol comes from operands with these numbers of elements."""
         self._counted[unbacked] = counts
 
     def require(self, condition: Any) -> None:
+        """Add a condition under which the capture holds."""
         self._symbols.require(condition)
 
     def finish(self) -> tuple[Symbols, dict[Size, Size]]:
-        """What torch has assumed of the sizes, and the value of each symbol that it has solved for."""
+        """Collect what torch has assumed of the sizes, and the values of the symbols it has solved for."""
         environment, symbols = self._environment, self._symbols
         for guard in environment.guards:
             self.require(self._convert(environment.replace(guard.expr)))

@@ -65,7 +65,7 @@ class Input:
 
 @dataclass(frozen=True)
 class TraceOptions:
-    """How a function is traced."""
+    """The options with which a function is traced."""
 
     is_training: bool = False
     meta_device: str = "meta"  # where tensors on the meta device are taken to be
@@ -108,6 +108,7 @@ class Tracer:
 
     @property
     def sizes_vary(self) -> bool:
+        """Whether any size is a symbol in this run."""
         return self._varies and not self.options.is_fixed
 
     @property
@@ -117,6 +118,7 @@ class Tracer:
             return not any(getattr(item.example, "is_meta", False) for item in self._given)
 
     def run(self, function: Callable[[Tracer], list[Any]]) -> Traced:
+        """Trace the function, or raise `TracingFailed`. A tracer runs once."""
         recorder = self.recorder
         self._environment.on_unknown = recorder.note_unknown
         default_dtype = torch.get_default_dtype()
@@ -281,7 +283,7 @@ class Tracer:
 
 
 class TracingFailed(Exception):
-    """Tracing has failed with `error`, at the model's `line`."""
+    """The exception that carries the `error` at which tracing failed, and the model's `line`."""
 
     def __init__(self, error: BaseException, line: Line, asked_if_compiling: bool) -> None:
         super().__init__(str(error))

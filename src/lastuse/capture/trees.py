@@ -47,6 +47,7 @@ _PLAIN_BASES = (object, dict, OrderedDict, defaultdict, list, set, types.SimpleN
 
 
 def is_value(item: object) -> bool:
+    """Whether it is immutable and compared by value, as a number, a text or a dtype is."""
     return isinstance(item, _VALUES)
 
 

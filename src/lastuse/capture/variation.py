@@ -32,7 +32,7 @@ class Variation:
         self._shapes: dict[Hashable, list[list[Any]]] = {}  # the leaves' in each capture of a kind of call
 
     def take_hints(self, other: Variation) -> None:
-        """A length that has varied in other calls of the model, as in generation, will vary in these too."""
+        """Expect the lengths to vary that have varied in other calls of the model, as in generation."""
         self._hinted = dict(other._varied)
 
     def expect(self, path: str, dims: Iterable[int] = ()) -> None:
@@ -40,7 +40,10 @@ class Variation:
         self._varied[path] = frozenset(dims)
 
     def observe(self, family: Hashable, arguments: Flattened) -> tuple[Varying, Ties]:
-        """For a call that needs a capture. Sizes of 0 and 1 stay fixed, since code treats those apart."""
+        """Decide which sizes vary, and which are tied, for a call that needs a capture.
+
+        Sizes of 0 and 1 stay fixed, since code treats those apart.
+        """
         if self._dynamic is False:
             return {}, []
         if len(self._first) + len(self._shapes) > _REMEMBERED:

@@ -47,7 +47,7 @@ class Failures:
     def attempt(
         self, planned: Callable[[], _Result], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> _Result | NotCaptured:
-        """What `planned` returns, unless it cannot capture the call."""
+        """Call `planned`, and give its result, or `NotCaptured` if the call is to run as Python."""
         known = self._known.get(self._kind(args, kwargs)) if self._known else None
         if known and known.count + 1 not in _TRIED:
             known.count += 1
@@ -74,10 +74,11 @@ class Failures:
         return result
 
     def forgive(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """The call fails in eager too, which says nothing against others like it."""
+        """Forget the failure of a call that fails in eager too, which says nothing against others like it."""
         self._known.pop(self._kind(args, kwargs), None)
 
     def clear(self) -> None:
+        """Forget all failures."""
         self._known.clear()
 
     def _kind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
@@ -116,7 +117,7 @@ def _describe(error: CaptureError | BudgetError) -> str:
 
 
 def refuse_communication(model: Any, with_hooks: bool) -> None:
-    """A module that talks to other processes as it runs must not be run by a capture.
+    """Refuse to capture a module that talks to other processes as it runs.
 
     Sharding works through hooks, so the model's own counts only if it is captured `with_hooks`.
     """

@@ -67,20 +67,22 @@ class PlannedCall(Transparent):
         return self.model.forward if isinstance(self.model, nn.Module) else self.model
 
     def eager(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Make the call as it is written."""
         return self.model(*args, **kwargs)
 
     @functools.cached_property
     def dispatcher(self) -> Dispatcher:
-        """For calls without gradients."""
+        """The dispatcher of calls without gradients."""
         return self._new_dispatcher(self.group.settings, differentiable=False)
 
     @functools.cached_property
     def differentiator(self) -> Dispatcher:
-        """For calls with gradients. Weights that are being trained cannot be frozen."""
+        """The dispatcher of calls with gradients. Weights that are being trained cannot be frozen."""
         return self._new_dispatcher(replace(self.group.settings, freeze=False), differentiable=True)
 
     @functools.cached_property
     def failures(self) -> Failures:
+        """The kinds of call that could not be captured."""
         return Failures(self.model, self.group.settings)
 
     @functools.cached_property
@@ -287,6 +289,7 @@ class PlannedForward(PlannedCall):
         return forward
 
     def eager(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the method that it stands in for."""
         return self.__wrapped__(*args, **kwargs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -299,12 +302,16 @@ class PlannedForward(PlannedCall):
         return self.group.is_active and (self.group.applied or not is_in_checkpoint())
 
     def renewed(self) -> PlannedForward:
-        """Itself, or a new one if the module has another `forward` by now. That may well call this one."""
+        """Give itself, or a new stand-in if the module has another `forward` by now.
+
+        That `forward` may well call this one.
+        """
         if _own_forward(self.model) is self.original:
             return self
         return type(self)(self.model, self.group, self.keep)
 
     def install(self) -> None:
+        """Become the module's `forward`."""
         hide_from_shallow_copies()
         found = vars(self.model).get("forward")
         self.covered = found if isinstance(found, PlannedForward) and found is not self else None
@@ -313,7 +320,10 @@ class PlannedForward(PlannedCall):
         vars(self.model)["forward"] = self
 
     def remove(self) -> None:
-        """One that something else has wrapped meanwhile stays, and passes its calls on."""
+        """Give the module its `forward` back.
+
+        One that something else has wrapped meanwhile stays, and passes its calls on.
+        """
         if vars(self.model).get("forward") is self:
             del vars(self.model)["forward"]
             if (before := self.covered or self.original) is not None:
@@ -348,7 +358,7 @@ class Forwards:
         return iter((self.root, *self._parts.values()))
 
     def apply(self) -> None:
-        """Takes the place of an earlier `apply`."""
+        """Install the stand-ins for all threads, in the place of those of an earlier `apply`."""
         with LOCK:
             self._install()
             self.group.applied = True
@@ -358,6 +368,7 @@ class Forwards:
                     forward.covered = None
 
     def remove(self) -> None:
+        """Undo `apply`, and lift the model's limit."""
         with LOCK:
             self.group.applied = False
             self.group.settings.limit.lift()
@@ -365,7 +376,7 @@ class Forwards:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        """For this thread alone."""
+        """Install the stand-ins inside a block. They serve this thread alone."""
         thread, users = threading.get_ident(), self.group.users
         with LOCK:
             self._install()
@@ -379,6 +390,8 @@ class Forwards:
                 self._remove_if_idle()
 
     def around(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a method of the model, so that the stand-ins are installed while it runs."""
+
         @functools.wraps(method)
         def call(*args: Any, **kwargs: Any) -> Any:
             with self.installed():

@@ -39,7 +39,7 @@ class Group:
 
     @property
     def plan(self) -> Plan | None:
-        """That of the last call. It also lists what ran as Python in a call from which that went on."""
+        """The plan of the last call, with what ran as Python in a call from which that went on."""
         plan = self.last.plan if self.last else None
         if plan is None or not self.parts.of_earlier_calls:
             return plan
@@ -48,15 +48,17 @@ class Group:
 
     @property
     def is_active(self) -> bool:
+        """Whether the stand-ins plan this thread's calls."""
         return (self.applied or threading.get_ident() in self.users) and not self.parts.is_unplanned
 
     def warn_once(self, topic: str, message: str) -> None:
+        """Give a warning, unless there has been one on this topic."""
         if topic not in self._warned:
             self._warned.add(topic)
             warn(message)
 
     def autograd(self, model: nn.Module) -> AbstractContextManager[Any]:
-        """Without `train`, the model's own Python runs without autograd, as its planned calls do."""
+        """Give the context for the model's own Python, which has autograd only with `train`."""
         if self.settings.train:
             return nullcontext()
         if torch.is_grad_enabled() and not is_capturing():

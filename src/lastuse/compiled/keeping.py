@@ -11,6 +11,7 @@ from lastuse.errors import UsageError
 
 
 def submodule(model: Any, path: str) -> nn.Module:
+    """Find the submodule that a path in `keep` names, or raise `UsageError`."""
     try:
         module: nn.Module = model.get_submodule(path)
     except AttributeError:
@@ -21,6 +22,7 @@ def submodule(model: Any, path: str) -> nn.Module:
 def call_keeping(
     call: Callable[..., Any], modules: dict[str, nn.Module], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
+    """Make a call, and return its result together with the last result of each of the `modules`."""
     kept: dict[str, Any] = {}
     hooks = [
         module.register_forward_hook(lambda module, inputs, result, path=path: kept.update({path: result}))

@@ -10,6 +10,7 @@ from torch import nn
 
 
 def parameter_names(function: Callable[..., Any]) -> tuple[str, ...]:
+    """The names of the positional parameters of a function, or of a module's `forward`."""
     try:
         found = inspect.signature(function.forward if isinstance(function, nn.Module) else function)
     except (TypeError, ValueError):
@@ -18,7 +19,10 @@ def parameter_names(function: Callable[..., Any]) -> tuple[str, ...]:
 
 
 def is_in_training(model: Any) -> bool:
-    """An exported program is always in training mode, which says nothing."""
+    """Whether it is a module in training mode, with something to train.
+
+    An exported program is always in training mode, which says nothing.
+    """
     if not isinstance(model, nn.Module) or not model.training or is_exported(model):
         return False
     return any(item.requires_grad for item in model.parameters())
@@ -30,6 +34,6 @@ def is_exported(model: Any) -> bool:
 
 
 def has_python_forward(module: nn.Module) -> bool:
-    """Not so a container, a scripted module, or one that is compiled already."""
+    """Whether a module's `forward` can get a stand-in. That of a container or a scripted module cannot."""
     forward = inspect.getattr_static(type(module), "forward")
     return inspect.isfunction(forward) and forward is not nn.Module.forward

@@ -46,10 +46,10 @@ def compile(
     train: bool = False,
     whole: bool = False,
 ) -> Any:
-    """A module that stands in for `model` and runs it inside `budget`. See `docs/api.md`.
+    """Make a module that stands in for `model` and runs it inside `budget`. See `docs/api.md`.
 
-    `model` is a module, a function, an `ExportedProgram` or a parsed program. With example `args` or
-    `kwargs` it is planned now, and otherwise at its first call. Without `model` this is a decorator.
+    `model` is a module, a function, an `ExportedProgram` or a parsed program. With example `args` or `kwargs`
+    it is planned now, and otherwise at its first call. Without `model` this is a decorator.
     """
     options: dict[str, Any] = {"budget": budget, "dynamic": dynamic, "exact": exact, "freeze": freeze}
     options |= {
@@ -71,7 +71,7 @@ def compile(
 
 
 def apply(model: Any, args: Any = None, kwargs: Any = None, **options: Any) -> Compiled:
-    """As `compile`, but in place: `model(...)` and `model.generate(...)` run planned until `remove()`.
+    """Compile in place, so that `model(...)` and `model.generate(...)` run planned until `remove()`.
 
     `model` is a module, or a pipeline: an object that has modules among its attributes.
     """
@@ -109,10 +109,12 @@ def _planned_for(fast: Compiled, args: Any, kwargs: Any) -> Compiled:
 
 
 def unwrapped(model: Any) -> Any:
+    """The model inside a `Compiled`, or any other object as it is."""
     return model._lastuse_model if isinstance(model, Compiled) else model
 
 
 def as_callable(model: Any) -> Callable[..., Any]:
+    """Turn what the user has given as a model into something to call, or raise `UsageError`."""
     if isinstance(model, torch.export.ExportedProgram):
         return model.module()
     if not callable(model) or isinstance(model, type):
@@ -188,6 +190,7 @@ class Compiled(nn.Module):
         return getattr(owner, method)(*args, **kwargs)
 
     def train(self, mode: bool = True) -> Compiled:
+        """Set the model's mode."""
         self._delegate("train", mode)
         return self
 
@@ -196,9 +199,11 @@ class Compiled(nn.Module):
         return self
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The model's own state, under its own names."""
         return self._delegate("state_dict", *args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Load state into the model."""
         return self._delegate("load_state_dict", *args, **kwargs)
 
     @property
@@ -218,7 +223,7 @@ class Compiled(nn.Module):
 
     @property
     def stats(self) -> arenas.Stats:
-        """Of this thread's last call."""
+        """The counts of allocations in this thread's last call."""
         return self._lastuse_forward.group.recorder.stats
 
     @property
@@ -231,7 +236,7 @@ class Compiled(nn.Module):
         arenas.release()
 
     def reset(self) -> None:
-        """Forget all plans, and release."""
+        """Forget all plans, and give idle arenas back."""
         vars(self)["forward"].forget()
 
     def remove(self) -> None:

@@ -1,4 +1,4 @@
-"""What cannot be captured runs as Python, and the modules that it calls are planned in its place."""
+"""Keep track of the calls that run as Python, in which the modules that they call are planned."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from lastuse.support.user_code import warn
 
 
 class _OfThread(threading.local):
+    """The state of one thread's calls."""
+
     shared: SharedBudget | None = None
     is_unplanned = False
 
@@ -60,6 +62,7 @@ class EagerParts:
 
     @contextmanager
     def unplanned(self) -> Iterator[None]:
+        """Run a block of this thread without any plans."""
         outer, self._local.is_unplanned = self._local.is_unplanned, True
         try:
             yield
@@ -68,7 +71,10 @@ class EagerParts:
 
     @contextmanager
     def running(self, part: str, is_told: bool = False) -> Iterator[SharedBudget]:
-        """`part` says where and why. The warning waits until eager has shown that the call is sound."""
+        """Run a block as Python, and give the budget that its planned parts share.
+
+        `part` says where and why. The warning waits until eager has shown that the call is sound.
+        """
         outer = self.shared
         self._local.shared = shared = outer or SharedBudget(self._settings, self._most_backwards == 1)
         shared.eager_parts[part] = None

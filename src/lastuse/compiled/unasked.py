@@ -21,11 +21,16 @@ _called_once: WeakSet[nn.Module] = WeakSet()
 
 
 class _Calls(threading.local):
+    """Whether a thread is inside a module's call."""
+
     is_inside_module = False
 
 
 def plan_called_modules() -> None:
-    """From now on, in this process. A forked child, such as a data loader's worker, plans no new ones."""
+    """Plan each outermost module that this process calls from now on.
+
+    A forked child, such as a data loader's worker, plans no new ones.
+    """
     call, calls, process = nn.Module.__call__, _Calls(), os.getpid()
 
     @functools.wraps(call)

@@ -30,6 +30,7 @@ class Observer(TorchFunctionMode):
     paused = False
 
     def observe(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Make one call of a torch function, and return its result."""
         raise NotImplementedError
 
     @never_compiled

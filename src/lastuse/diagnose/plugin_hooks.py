@@ -28,6 +28,7 @@ class SessionAudit:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self) -> Generator[None, None, None]:
+        """Audit one test."""
         from lastuse.diagnose.unread.block import gathering
 
         with gathering(self._evidence):
@@ -40,6 +41,7 @@ class SessionAudit:
             self._evidence.merge(pickle.loads(evidence))
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        """Conclude the audit, or hand a worker's evidence to the main process."""
         if (output := getattr(session.config, "workeroutput", None)) is not None:
             output["lastuse"] = pickle.dumps(self._evidence)
             return
@@ -48,6 +50,7 @@ class SessionAudit:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        """Print the findings."""
         failed = bool(self._report.failures)
         terminalreporter.section("lastuse audit failed" if failed else "lastuse audit", red=failed)
         terminalreporter.write_line(str(self._report))
@@ -58,6 +61,7 @@ class MarkerChecks:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        """Run one test under the checks that its marker asks for."""
         if item.get_closest_marker("lastuse") is None:
             return (yield)
         from lastuse.diagnose.peak import measuring_peak

@@ -39,9 +39,11 @@ class Report:
         self.notes: list[str] = []
 
     def set_findings(self, findings: Iterable[Finding]) -> None:
+        """Keep the findings, the largest first."""
         self.findings = sorted(findings, key=lambda finding: (-finding.bytes, finding.name, finding.source))
 
     def to_dict(self) -> dict[str, Any]:
+        """The report as plain data, for JSON."""
         return {"findings": [asdict(finding) for finding in self.findings], "notes": self.notes}
 
     def __str__(self) -> str:

@@ -45,6 +45,7 @@ class Script:
             sys.modules["__main__"], sys.path[:] = before
 
     def run(self) -> None:
+        """Run the script. An exit with a status other than 0 raises `UsageError`."""
         try:
             exec(self._code, vars(sys.modules["__main__"]))
         except SystemExit as stop:

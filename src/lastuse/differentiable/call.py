@@ -26,7 +26,10 @@ _choosers: WeakKeyDictionary[Capture, Chooser] = WeakKeyDictionary()
 def prepare_with_gradients(
     dispatcher: Dispatcher, args: tuple[Any, ...], kwargs: dict[str, Any], shared: SharedBudget | None = None
 ) -> PreparedCall:
-    """`shared` is the budget of the call around this one, if that runs as Python."""
+    """Find or make the capture and the plan of a call with gradients.
+
+    `shared` is the budget of the call around this one, if that runs as Python.
+    """
     with no_saved_tensor_hooks():
         call = dispatcher.bind(args, kwargs)
 
@@ -48,6 +51,7 @@ def prepare_with_gradients(
 def call_with_gradients(
     dispatcher: Dispatcher, args: tuple[Any, ...], kwargs: dict[str, Any], shared: SharedBudget | None
 ) -> Any:
+    """Make a call with gradients, and tie its results into autograd's graph."""
     prepared = prepare_with_gradients(dispatcher, args, kwargs, shared)
     capture = prepared.call.capture
     if not capture.seeds:
@@ -69,7 +73,7 @@ def call_with_gradients(
 
 
 class _CallNode(torch.autograd.Function):
-    """Ties a call's results to its inputs. Forward has run by then."""
+    """The node that ties a call's results to its inputs. Forward has run by then."""
 
     @staticmethod
     def forward(

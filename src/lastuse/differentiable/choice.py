@@ -1,4 +1,4 @@
-"""Which program a differentiable call runs. That depends on how the caller's loop has used earlier calls."""
+"""Choose the program that a differentiable call runs, by how the caller's loop has used earlier calls."""
 
 from __future__ import annotations
 
@@ -33,22 +33,24 @@ class Chooser:
         self._refused: set[Joint] = set()
 
     def note_forward(self) -> None:
+        """Note that a forward has run."""
         self._regular = 0 if self._awaits_backward else self._regular
         self._awaits_backward = True
 
     def note_backward(self, seeds: tuple[int, ...]) -> None:
+        """Note that a backward has come, with gradients for these results."""
         self.expected = self._habits[tuple(self.split.incoming)] = seeds
         self._regular += self._awaits_backward
         self._awaits_backward = False
 
     def without_backward(self) -> Joint:
-        """For one of several parts under a limit. It saves nothing, so that the others have room."""
+        """The program for one of several parts under a limit, which saves nothing for backward."""
         return replace(self.plain(), seeds=())
 
     def prepare(
         self, call: BoundCall, settings: Settings, prepare: Callable[[Joint], PreparedCall]
     ) -> PreparedCall:
-        """The best program that has a plan."""
+        """Prepare the call with the best program that has a plan."""
         *better, last = self._variants(call, settings)
         for variant in better:
             if variant not in self._refused:
@@ -59,7 +61,10 @@ class Chooser:
         return prepare(last)
 
     def plain(self) -> Joint:
-        """A result whose gradient is expected is going to be read, and so is never deferred."""
+        """The program with a cut between forward and backward.
+
+        A result whose gradient is expected is going to be read, and so is never deferred.
+        """
         unread = tuple(at for at in self.split.thunks if at not in self.expected)
         return Joint(self.expected, self.split, unread)
 

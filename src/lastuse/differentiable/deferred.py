@@ -1,4 +1,4 @@
-"""A result that is made only if it is read, and then has the values that it had at the call.
+"""Results that are made only if they are read, and then have the values that they had at the call.
 
 Its thunk may read a weight that is too large to copy at every call. Such a weight is copied only if the
 result is still unread when a change is near: after backward, or before an optimizer's step. Any other change
@@ -52,7 +52,7 @@ class ThunkInputs:
                 _unread.add(self)
 
     def changing_bytes(self) -> int:
-        """Of the borrowed tensors that training is about to change."""
+        """The bytes of the borrowed tensors that training is about to change."""
         return sum(
             borrowed.owner.nbytes for borrowed in self._borrowed.values() if borrowed.owner.requires_grad
         )
@@ -65,6 +65,7 @@ class ThunkInputs:
                     self._values[at] = snapshot(self._borrowed.pop(at).tensor)
 
     def make(self) -> Tensor:
+        """Run the thunk, or raise `UsageError` if a borrowed tensor has changed."""
         values = list(self._values)
         for at, borrowed in self._borrowed.items():
             if not borrowed.is_unchanged():
@@ -85,7 +86,7 @@ def _watch_optimizers() -> None:
 
 
 def before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """Keep the unread results from seeing the update."""
+    """Keep the unread results from seeing an optimizer's update."""
     with _lock:
         if _unread:
             updated = {id(item) for group in optimizer.param_groups for item in group["params"]}
@@ -122,11 +123,12 @@ class DeferredTensor(Tensor):
 
     @staticmethod
     def of(thunk_inputs: ThunkInputs) -> DeferredTensor:
+        """Make the tensor that a thunk stands behind."""
         view = thunk_inputs.view
         return DeferredTensor(_LazyValue(thunk_inputs.make), view, getattr(torch, view.dtype))
 
     def read(self) -> Tensor:
-        """An ordinary tensor, outside autograd, that shares this one's storage."""
+        """Make the elements if need be, and give an ordinary tensor, outside autograd, that shares them."""
         cell = self._cell
         with _lock, torch.inference_mode(False):
             if cell.make is not None:

@@ -26,6 +26,7 @@ class Totals:
         self._for_autograd: dict[int, Tensor] = {}
 
     def gradient(self, position: int, stored: bool = False) -> Tensor:
+        """The tensor to which the program adds an input's gradient: its `.grad`, or one for autograd."""
         tensor = self._inputs[position]
         if not _only_accumulates(tensor, self._nodes[position]):
             return self._for_autograd.setdefault(position, zeros_for(tensor, stored))
@@ -39,7 +40,7 @@ class Totals:
         self._for_autograd[position] = gradient
 
     def take(self, position: int) -> Tensor | None:
-        """What autograd is to pass on to an input."""
+        """Give up the gradient that autograd is to pass on to an input, if there is one."""
         gradient = self._for_autograd.pop(position, None)
         if gradient is None:
             skip_without_gradient(gradient_hooks(self._inputs[position]))
@@ -53,6 +54,7 @@ class NewTotals:
     inputs: Sequence[Any]
 
     def gradient(self, position: int) -> Tensor:
+        """Make a new total for an input's gradient."""
         return torch.zeros_like(self.inputs[position])
 
 
@@ -76,6 +78,7 @@ def skip_without_gradient(hooks: dict[int, Callable[..., Any]]) -> None:
 
 
 def unwrapped_hook(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """The user's own hook, if `skip_without_gradient` has wrapped it."""
     return hook.hook if isinstance(hook, _IfAny) else hook
 
 

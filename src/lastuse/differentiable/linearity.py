@@ -1,4 +1,4 @@
-"""Whether backward is linear in the gradient that it starts from.
+"""Prove that backward is linear in the gradient that it starts from.
 
 Autograd's own formulas always are, but a hook or a custom function may clip a gradient or add to it. The
 proof goes by lists of operators, and fails at any that is on none.

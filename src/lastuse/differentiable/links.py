@@ -28,7 +28,7 @@ class _Result(NamedTuple):
 
 
 def link(position: int, value: Tensor, tracked: Tensor, sources: Sequence[Tensor]) -> Tensor:
-    """The result for the caller. `value` is outside autograd, and `tracked` comes from the call's node."""
+    """Give a result its own node. `value` is outside autograd, and `tracked` comes from the call's node."""
     result: Tensor = _ResultNode.apply([value], tracked, *sources)
     node: Any = result.grad_fn
     node.result = _Result(position, weakref.ref(result), open_gradient_hooks(result))
@@ -63,6 +63,7 @@ class _ResultNode(torch.autograd.Function):
 
 
 def second_backward_error() -> RuntimeError:
+    """Make eager's error for a backward through a graph that has been freed."""
     return RuntimeError(
         "Trying to backward through the graph a second time, after a planned call has freed what it "
         "saved. Specify retain_graph=True if you need to backward through the graph a second time."
@@ -86,7 +87,7 @@ def _is_hooked(result: _Result) -> bool:
 def guarded(
     gradients: dict[int, Tensor | None], intermediates: Sequence[weakref.ref[Tensor]]
 ) -> dict[int, Tensor | None]:
-    """Gradients from a rerun, made to refuse a second backward that would miss a watched result.
+    """Wrap gradients from a rerun, so that they refuse a second backward that would miss a watched result.
 
     Their own graph is the rerun's, which goes past the results that the caller holds.
     """

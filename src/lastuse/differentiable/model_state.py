@@ -29,7 +29,9 @@ class ModelState:
 
     @staticmethod
     def of(capture: Capture, dispatcher: Dispatcher) -> ModelState:
-        """The state now. Calls share one record for as long as the guard finds nothing touched."""
+        """Record the state as it is now. Calls share one record for as long as the guard finds nothing
+        touched.
+        """
         known: ModelState | None = dispatcher.model_states.get(capture)
         if known is None or known._containers is not capture.state.containers:
             known = dispatcher.model_states[capture] = ModelState(capture)
@@ -37,7 +39,10 @@ class ModelState:
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        """Afterwards the objects are as they are now, whatever the model's code has done to them."""
+        """Put the objects back as they were at the call, inside a block.
+
+        Afterwards the objects are as they are now, whatever the model's code has done to them.
+        """
         containers = [*self._containers, *self._changed]
         now = list(map(entries, containers))
         try:

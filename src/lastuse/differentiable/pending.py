@@ -61,7 +61,7 @@ class _Anticipated(NamedTuple):
 
 
 class PendingCall:
-    """One call, with what its backward needs."""
+    """One call whose backward may still come, with what that needs."""
 
     def __init__(
         self,
@@ -82,7 +82,7 @@ class PendingCall:
         self._deferred: WeakKeyDictionary[ThunkInputs, None] = WeakKeyDictionary()
 
     def forward(self, prepared: PreparedCall) -> list[Any]:
-        """Runs it, and returns the leaves of the result, outside autograd."""
+        """Run forward, and return the leaves of the result, outside autograd."""
         split, inputs = self._split, self.call.inputs
         totals = [None] * len(self._variant.existing)  # only backward reads them
         prepared.call.inputs += totals
@@ -124,7 +124,9 @@ class PendingCall:
             return value.view_as(value) if is_shared else value.detach()
 
     def backward(self, gradients: Sequence[Tensor | None], nodes: list[Any]) -> list[Tensor | None]:
-        """The trained inputs' gradients. A `UsageError` comes before any is made, and changes nothing."""
+        """Compute the trained inputs' gradients. A `UsageError` comes before any is made, and changes
+        nothing.
+        """
         capture = self.call.capture
         given = {at: item for at, item in zip(capture.seeds, gradients, strict=True) if item is not None}
         totals = Totals(self.call.inputs, dict(zip(capture.trained, nodes, strict=True)))
@@ -144,7 +146,7 @@ class PendingCall:
         return list(map(totals.take, capture.trained))
 
     def rerun(self) -> Rerun:
-        """The graph that eager would have made. One serves all of the backward that is running."""
+        """Make the graph that eager would have made. One serves all of the backward that is running."""
         if (backward := running_backward_id()) not in self._reruns:
             self._check_unchanged(self._split.forward_reads)
             self._saved = None

@@ -1,4 +1,7 @@
-"""From a capture of forward and backward to the one function that is planned for both."""
+"""The program of a differentiable call: forward and backward, planned as one function.
+
+`training/program.py` has that of `train_step`, and says why the two differ.
+"""
 
 from __future__ import annotations
 
@@ -49,13 +52,15 @@ class Joint:
 
     @cached_property
     def deferred(self) -> dict[int, Thunk]:
+        """The thunk of each result that is deferred, by its position."""
         return {at: self.split.thunks[at] for at in self.unread}
 
     def host(self, call: BoundCall, plan: Plan) -> NewTotals | None:
-        """In a program with a cut, the host comes there."""
+        """The object that hands out the totals, if backward runs ahead. With a cut, it comes in there."""
         return NewTotals(tuple(call.inputs)) if self.order is Order.AHEAD else None
 
     def lower(self, call: BoundCall, context: Context) -> tuple[Function, Context]:
+        """Build the function to plan, and add to what its plan reports."""
         host, params = Var("host", HOST), self.split.block.params
         backward = self.split.backward_from(self.seeds)
         ops, results = self._before_backward(host, backward.block.params)

@@ -66,7 +66,10 @@ class Original:
         self._state, self._modes = ModelState.of(call.capture, dispatcher), function_modes()
 
     def rerun(self, before: Mapping[int, Tensor]) -> Rerun:
-        """`before` has the earlier values of the inputs that the call wrote, by position."""
+        """Run forward again under autograd.
+
+        `before` has the earlier values of the inputs that the call wrote, by position.
+        """
         call = self._call
         with outside_vmap(), no_saved_tensor_hooks(), torch.enable_grad():
             positions = {*call.capture.trained, *before}
@@ -136,7 +139,10 @@ class Rerun:
         self._undo = ExitStack()
 
     def watch(self, position: int, hooks: dict[int, Callable[..., Any]]) -> None:
-        """`hooks` are the caller's on that result. The model's own must run before them, and only once."""
+        """Note that the caller watches a result's gradient.
+
+        `hooks` are the caller's on that result. The model's own must run before them, and only once.
+        """
         if position in self.watched:
             return
         self.watched.add(position)
@@ -147,16 +153,18 @@ class Rerun:
             inner.clear()
 
     def close(self) -> None:
+        """Put back the hooks that `watch` has moved."""
         self._undo.close()
 
     def to_results(self, position: int, gradient: Tensor, watched: Sequence[int]) -> dict[int, Tensor | None]:
-        """What one result's gradient adds to those of the nearest watched results behind it."""
+        """Compute what one result's gradient adds to those of the nearest watched results behind it."""
         stops = {_edge(self.results[at]): at for at in watched}
         reached = _edges_behind([self.results[position]], stops.keys())
         targets = {at: self.results[at] for edge, at in stops.items() if edge in reached}
         return self._backward({position: gradient}, targets, dict.fromkeys(targets), retains=True)
 
     def to_inputs(self, given: dict[int, Tensor]) -> dict[int, Tensor | None]:
+        """Compute the inputs' gradients from those of the results."""
         totals = {at: given.get(at) for at in self.watched}
         return self._backward(given, self.inputs, totals, retains=keeps_graph() or torch.is_grad_enabled())
 

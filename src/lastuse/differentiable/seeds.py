@@ -1,4 +1,4 @@
-"""Backward from only some of a call's results.
+"""Restrict backward to some of a call's results.
 
 The capture has backward from all of them. As in autograd, a sum leaves out the terms that come from the other
 results, any other operation that meets such a term takes it as zeros, and an input that only they reach gets
@@ -17,7 +17,7 @@ from lastuse.passes.dead_code import remove_dead_code
 
 
 def restrict(backward: Block, incoming: Sequence[Var], aliases: Aliases, operators: Operators) -> Block:
-    """`backward` with only `incoming` among its parameters. A gradient that it no longer makes is None."""
+    """Rewrite `backward` to take only `incoming`. A gradient that it no longer makes is None."""
     missing = [var for var in backward.params if var not in incoming]
     builder, present, absent = Builder(Source()), set(incoming), set(missing)
     for var in missing:

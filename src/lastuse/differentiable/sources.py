@@ -1,4 +1,4 @@
-"""Which of a call's results are made from which others, as a loss is from the logits."""
+"""Find which of a call's results are made from which others, as a loss is from the logits."""
 
 from __future__ import annotations
 

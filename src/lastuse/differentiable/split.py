@@ -1,4 +1,4 @@
-"""A capture of forward and backward, read once for all the programs that are made of it."""
+"""A capture of forward and backward, taken apart once for all the programs that are made of it."""
 
 from __future__ import annotations
 
@@ -67,6 +67,7 @@ class SplitCapture:
         }
 
     def backward_from(self, seeds: tuple[int, ...]) -> Backward:
+        """Restrict backward to the gradients of these results."""
         if seeds not in self._restricted:
             block = restrict(self.backward, [self.incoming[at] for at in seeds], self.aliases, self.operators)
             gradients = {at: var for at, var in zip(self._trained, block.results, strict=True) if var}
@@ -97,6 +98,6 @@ class SplitCapture:
 
 
 def positions_read(values: Sequence[Var], ops: Iterable[Op], aliases: Aliases) -> tuple[int, ...]:
-    """Of the `values` whose storage the operations use."""
+    """The positions of those `values` whose storage the operations use."""
     read = set(aliases.roots_of([var for op in ops if op.name != "drop" for var in op.uses]))
     return tuple(at for at, var in enumerate(values) if not read.isdisjoint(aliases.roots(var)))

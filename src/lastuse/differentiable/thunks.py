@@ -1,4 +1,4 @@
-"""How to make a large result again from small values, such as logits from the last hidden state."""
+"""Thunks, which make a large result from small values when it is read, as logits from a hidden state."""
 
 from __future__ import annotations
 
@@ -36,13 +36,14 @@ class Thunk:
 
     @cached_property
     def runner(self) -> Runner:
+        """The operations as a function of the symbols' values and the inputs."""
         params = (*(Var(name, SizeType(symbol(name))) for name in self.symbols), *self.inputs)
         function = Function("main", Block(params, self.ops, (self.result,)), frozenset(params))
         return build_runner(Program({"main": release(function)}), "interp")
 
 
 def find_thunk(result: Var, forward: Block, aliases: Aliases, sizes: Sizes) -> Thunk | None:
-    """None if the result is small, or if making it again would take much work or much else."""
+    """Find a thunk for a result. There is none if that is small, or takes much work or memory to make."""
     if not _has_known_size(result) or (size := bytes_of(result, sizes)) < _LEAST_BYTES:
         return None
     ops: list[Op] = []

@@ -63,6 +63,7 @@ class Trainer(transformers.Trainer):
 
     @property
     def evaluation_plan(self) -> Plan | None:
+        """The plan of the last evaluation step."""
         call = self._lastuse_calls.get("prediction_step")
         return call.group.plan if call else None
 

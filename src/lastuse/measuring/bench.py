@@ -37,6 +37,7 @@ class Job:
 
     @property
     def names(self) -> list[str]:
+        """The names of the sides that are compared."""
         return ["eager", *self.peers, *self.plans]
 
     @property

@@ -29,6 +29,7 @@ class FileCache:
         self._folder, self._most_bytes = folder, most_bytes
 
     def get(self, key: str) -> bytes | None:
+        """The value under a key, or None if it is missing or damaged."""
         path = self._path(key)
         try:
             if not path.is_file() or path.stat().st_size > self._most_bytes:
@@ -44,6 +45,7 @@ class FileCache:
         return zlib.decompress(packed)
 
     def put(self, key: str, value: bytes) -> None:
+        """Store a value, if the folder can be written."""
         path, packed = self._path(key), zlib.compress(value, 1)
         with suppress(OSError, UsageError):
             self._folder.mkdir(0o700, parents=True, exist_ok=True)

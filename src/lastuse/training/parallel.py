@@ -31,6 +31,7 @@ class Replicas:
         self._alike: dict[int, Tensor] = {}  # the parameters that have been given the first process's values
 
     def share_buffers(self) -> None:
+        """Broadcast the model's buffers from the first process."""
         self._broadcast(self._common(self._model.buffers()))
 
     def share_new(self, parameters: Iterable[Tensor]) -> None:

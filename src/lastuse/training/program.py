@@ -47,7 +47,9 @@ class Training:
 
     @staticmethod
     def of(call: BoundCall, updater: Updaters | None, final: bool, needs_all: str) -> Training:
-        """A call that is not `final` only accumulates."""
+        """Choose the variant for a call, and reserve its room on disk. One that is not `final` only
+        accumulates.
+        """
         trained, groups = _trained(call), updater.groups() if updater else {}
         updated = [rank for rank, item in enumerate(trained) if id(item) in groups]
         needs = (
@@ -72,13 +74,17 @@ class Training:
         return Training(needs, early, updater, needs_all)
 
     def lower(self, call: BoundCall, context: Context) -> tuple[Function, Context]:
-        """A trained input that is fetched lives in a scratch file, as its gradient and its state will."""
+        """Build the function to plan, and add the optimizer's memory to what its plan reports.
+
+        A trained input that is fetched lives in a scratch file, as its gradient and its state will.
+        """
         stored = {rank for rank, position in enumerate(call.capture.trained) if position in context.fetched}
         if self.updater:
             context = self._with_optimizer(context, self.updater, _trained(call), stored)
         return self._function(call.capture, stored - self.early), context
 
     def host(self, call: BoundCall, plan: Plan) -> object:
+        """Make the object through which the program reaches `.grad` and the optimizer."""
         trained = _trained(call)
         early = self.early if _frees_gradients(plan) else ()
         owners, groups = (self.updater.owners(), self.updater.groups()) if self.updater else ({}, {})

@@ -148,16 +148,20 @@ class TrainStep:
 
     @property
     def plan(self) -> Plan | None:
+        """The plan of the last step."""
         return self._dispatcher.plan if self._was_whole else self._as_loop.group.plan
 
     @property
     def stats(self) -> arena.Stats:
+        """The counts of allocations in this thread's last step."""
         return self._dispatcher.recorder.stats
 
     def release(self) -> None:
+        """Give idle arenas back to the system."""
         arena.release()
 
     def reset(self) -> None:
+        """Forget all captures and plans."""
         self._dispatcher.reset()
         self._failures.clear()
         self._as_loop.forget()

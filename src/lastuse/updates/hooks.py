@@ -20,6 +20,8 @@ _sliced: WeakKeyDictionary[optim.Optimizer, _HookIds] = WeakKeyDictionary()
 
 
 class _HookIds(NamedTuple):
+    """The keys of an optimizer's two slicing hooks in its tables."""
+
     before: int
     after: int
 

@@ -49,7 +49,8 @@ class Updater:
 
     @contextlib.contextmanager
     def slicing_by_model(self) -> Iterator[bool]:
-        """From now on, unless the block raises, size the slices by the model. Says whether that changes any.
+        """Size the slices by the model from now on, unless the block raises, and say whether that changes
+        any.
 
         Slices that grow with the budget would outgrow the one that a refusal names. These are the slices of a
         budget with room for just the largest gradient.
@@ -76,13 +77,15 @@ class Updater:
 
     @property
     def is_hooked(self) -> bool:
-        """The user's hooks may look at all gradients together, so no update may come before the step."""
+        """Whether the user has hooks on the step. They may look at all gradients, so no update may come
+        early.
+        """
         hooks = (*step_hooks(self.optimizer), *GLOBAL_STEP_HOOKS)
         modules = [getattr(hook, "__module__", None) or "" for group in hooks for hook in group.values()]
         return not all(name.startswith("lastuse.") for name in modules)
 
     def scratch_bytes(self, parameters: list[Tensor]) -> list[int]:
-        """What each parameter's update holds, with any others that are updated beside it.
+        """The bytes that each parameter's update holds, with any others that are updated beside it.
 
         A step that lastuse does not know needs no room in the plan if the net is there to catch it.
         """
@@ -117,7 +120,7 @@ class Updater:
         return needs
 
     def worth_waiting(self, parameters: list[Tensor]) -> set[int]:
-        """The smallest, by `id`, as far as their gradients hold little while they wait to go together."""
+        """The `id` of each small parameter whose update waits, so that many can go together."""
         chosen, count = set(), 0
         for parameter in sorted(filter(self._is_batched, parameters), key=Tensor.numel):
             count += parameter.numel()
@@ -155,7 +158,7 @@ class Updater:
         return 0 if all(group.get("fused") for group in groups.values()) else max(2 * largest, together)
 
     def state_bytes(self, parameters: list[Tensor]) -> int:
-        """Found by a step on a tensor without data, where the state does not exist yet."""
+        """The bytes of the parameters' state. Where there is none yet, a step without data finds them."""
         groups, total = self.groups(), 0
         copies: dict[tuple[Any, ...], int] = {}
         for parameter in (item for item in parameters if id(item) in groups):
@@ -169,6 +172,7 @@ class Updater:
         return total
 
     def without_state(self, parameters: list[Tensor]) -> list[Tensor]:
+        """Those of the parameters that the optimizer has no state for yet."""
         return [item for item in parameters if not self.optimizer.state.get(item)]
 
     def move_state(self) -> list[int]:
@@ -292,7 +296,7 @@ class Updater:
             parameter.grad = None
 
     def step(self) -> None:
-        """The optimizer's real step."""
+        """Call the optimizer's real step."""
         restrained = [group for group in self.optimizer.param_groups if self._is_restrained(group)]
         try:
             for group in restrained:

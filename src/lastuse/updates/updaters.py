@@ -32,14 +32,16 @@ class Updaters:
 
     @property
     def is_separable(self) -> bool:
+        """Whether every optimizer works on each parameter by itself."""
         return all(updater.is_separable for updater in self._updaters)
 
     @property
     def may_update_early(self) -> bool:
-        """A hook of any one of them may look at all gradients."""
+        """Whether a parameter may be updated as soon as it has its gradient. Any hook forbids that."""
         return self.is_separable and not any(updater.is_hooked for updater in self._updaters)
 
     def scratch_bytes(self, parameters: list[Tensor]) -> list[int]:
+        """The bytes that each parameter's update holds."""
         needs = {
             id(parameter): need
             for updater, own in self._shares(parameters)
@@ -48,23 +50,30 @@ class Updaters:
         return [needs[id(parameter)] for parameter in parameters]
 
     def worth_waiting(self, parameters: list[Tensor]) -> set[int]:
+        """The `id` of each small parameter whose update waits, so that many can go together."""
         return {key for updater, own in self._shares(parameters) for key in updater.worth_waiting(own)}
 
     def eager_bytes(self, parameters: list[Tensor]) -> int:
+        """The most bytes of temporaries in any optimizer's own `step`."""
         return max(updater.eager_bytes(parameters) for updater in self._updaters)
 
     def state_bytes(self, parameters: list[Tensor]) -> int:
+        """The bytes of all optimizers' state for these parameters."""
         return sum(updater.state_bytes(parameters) for updater in self._updaters)
 
     def missing_state_bytes(self, parameters: list[Tensor]) -> int:
-        """That which the first step has yet to make."""
+        """The bytes of state that the first step has yet to make."""
         return sum(updater.state_bytes(updater.without_state(parameters)) for updater in self._updaters)
 
     def move_state(self) -> list[int]:
+        """Put state beside its parameters in scratch files, and list the bytes that are still to be made
+        there.
+        """
         return [length for updater in self._updaters for length in updater.move_state()]
 
     @contextmanager
     def slicing_by_model(self) -> Iterator[bool]:
+        """Size all optimizers' slices by the model, and say whether that changes any."""
         with ExitStack() as stack:
             yield any([stack.enter_context(updater.slicing_by_model()) for updater in self._updaters])  # noqa: C419
 

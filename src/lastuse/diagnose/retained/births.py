@@ -36,6 +36,7 @@ class Trend:
     swellings: int = 0
 
     def mark(self, count: int, size: int) -> None:
+        """Record the number and the bytes of the storages at one more mark."""
         self.marks += 1
         self.swellings = self.swellings + 1 if size > self.bytes and 0 < count <= self.most else 0
         self.bytes = size
@@ -69,6 +70,7 @@ class Births:
         self._old = {body_address(storage): weakref.ref(storage) for storage in every_storage()}
 
     def add(self, storage: UntypedStorage, source: str | None = None) -> None:
+        """Register a storage, unless it is known or older than the block."""
         key = body_address(storage)
         if key in self.alive or (key in self._old and self._old[key]() is storage):
             return
@@ -77,6 +79,7 @@ class Births:
         self._count(birth, 1)
 
     def search(self) -> None:
+        """Register the new storages that only a search of the heap finds."""
         for storage in every_storage():
             self.add(storage, UNKNOWN_LINE)
 
@@ -105,6 +108,7 @@ class Births:
         return len(steps) > 1 or any(self._trends[birth.source].is_swelling() for birth in births)
 
     def is_anything_growing(self) -> bool:
+        """Whether any line's storages keep rising in number or in size."""
         return any(trend.is_multiplying() or trend.is_swelling() for trend in self._trends.values())
 
     def _remove(self, key: int) -> None:

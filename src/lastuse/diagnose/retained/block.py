@@ -60,6 +60,7 @@ class Tracker(Observer):
         self._grown: list[tuple[Finding, list[Birth]]] = []
 
     def observe(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Make a call, and register the storages of its result."""
         result = function(*args, **kwargs)
         with DisableTorchFunction():
             for tensor in tensors_in(result):
@@ -72,12 +73,14 @@ class Tracker(Observer):
 
     @never_compiled
     def step(self) -> None:
+        """Mark an iteration."""
         with DisableTorchFunction():
             searched = self.births.mark_step()
         if self._whole_script and searched and self.births.is_anything_growing():
             self._grown = list(held_findings(survey(self.births).holders, self.births))
 
     def findings(self) -> list[Finding]:
+        """Search the heap, and make the findings."""
         with DisableTorchFunction():
             self.births.search()
         self._collect(young_cycles(self.births), whole_heap=False)

@@ -24,6 +24,7 @@ class AllowEntry:
     origin: str
 
     def covers(self, name: str) -> bool:
+        """Whether the pattern matches a finding's name."""
         return name == self.pattern or fnmatchcase(name, self.pattern)
 
 

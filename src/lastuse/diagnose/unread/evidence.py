@@ -54,6 +54,7 @@ class FaultTotals:
     also_held: bool = False
 
     def absorb(self, other: FaultTotals, join_bytes: Callable[[int, int], int]) -> None:
+        """Add other totals to these. `join_bytes` says how their bytes combine."""
         self.count += other.count
         self.bytes = join_bytes(self.bytes, other.bytes)
         self.use = max(self.use, other.use)
@@ -69,6 +70,7 @@ class Evidence:
     unseen: Counter[str] = field(default_factory=Counter)
 
     def tally(self, site: Site, fault: Fault) -> FaultTotals:
+        """The totals for a fault at a site, which start at zero."""
         return self.tallies.setdefault((site, fault), FaultTotals())
 
     def merge(self, other: Evidence, skip: Callable[[str], bool] = lambda name: False) -> None:
@@ -80,6 +82,7 @@ class Evidence:
         self.unseen += other.unseen
 
     def findings(self) -> Iterator[Finding]:
+        """Make a finding for each line and fault, unless something in its scope was read."""
         by_line = Evidence()
         for (site, fault), tally in self.tallies.items():
             if fault is not Fault.UNREAD or site.scope not in self.read_scopes:

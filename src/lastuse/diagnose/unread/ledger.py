@@ -53,12 +53,15 @@ class Save:
     use: Use | None = None
 
     def is_holding(self) -> bool:
+        """Whether the node still keeps the storage alive."""
         return self.released_at is None and self.keeper() is not None
 
     def is_needed(self) -> bool:
+        """Whether backward has read the data, or may have."""
         return self.ran and self.use in (None, Use.DATA)
 
     def fault(self) -> Fault:
+        """Why the save is a finding, if it was not needed."""
         return Fault.UNREAD if self.ran else Fault.NO_BACKWARD
 
 
@@ -83,6 +86,7 @@ class SaveLedger:
         self._changes: defaultdict[tuple[Site, Fault], list[tuple[int, int]]] = defaultdict(list)
 
     def add(self, storage: UntypedStorage, role: Role, save: Save) -> None:
+        """Note that a node has saved a storage."""
         key = save.storage_key
         if key not in self._accounts:
             watcher = weakref.ref(storage, lambda _: self._settle(key, died=True))
@@ -94,6 +98,7 @@ class SaveLedger:
             self._prune(account)
 
     def close(self) -> None:
+        """Settle the storages that are still alive when the audit ends."""
         for key in list(self._accounts):
             self._settle(key, died=False)
         for outcome in list(self._changes):

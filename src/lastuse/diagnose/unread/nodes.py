@@ -35,6 +35,7 @@ class NodeRecord:
         self._watch: ReadTracker | None = None
 
     def add(self, site: Site, tensor: Tensor, role: Role, freed_by_backward: bool) -> None:
+        """Note that the node has saved a tensor."""
         storage = storage_of(tensor)
         if storage is not None:
             save = Save(site, body_address(storage), weakref.ref(self), self._ledger.clock, freed_by_backward)
@@ -42,9 +43,11 @@ class NodeRecord:
             self._ledger.add(storage, role, save)
 
     def hook_into(self, node: Node) -> None:
+        """Watch the backward of a built-in node."""
         self._hooks = [node.register_prehook(self._before), node.register_hook(self._after)]
 
     def close(self) -> None:
+        """Stop watching, and take the hooks off."""
         self.closed = True
         for hook in self._hooks:
             hook.remove()

@@ -101,6 +101,7 @@ class ReadTracker:
         self.sightings: Counter[int] = Counter()
 
     def note(self, keys: Iterable[int], use: Use) -> None:
+        """Note a use of these storages, as far as they are watched."""
         for key in keys:
             if key in self.uses:
                 self.uses[key] = max(self.uses[key], use)
@@ -122,6 +123,7 @@ class ReadTracker:
             self.note(storage_keys(result), Use.DATA)
 
     def use_of(self, key: int) -> Use:
+        """The strongest use of a storage. After code that could not be seen, it counts as read."""
         return self.uses[key] if self.blind_spot is None else Use.DATA
 
     def start(self) -> None:
@@ -130,11 +132,13 @@ class ReadTracker:
         push_function_mode(self.functions)
 
     def stop(self) -> None:
+        """Undo `start`."""
         pop_function_mode()
         pop_dispatch_mode(None)
 
     @contextmanager
     def over_python(self) -> Iterator[None]:
+        """Watch a block of Python code, with its calls of extension modules."""
         previous = sys.getprofile()
         ours = previous is None or isinstance(previous, _NativeCalls)
         with self.operators, self.functions:

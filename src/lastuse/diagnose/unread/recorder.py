@@ -67,9 +67,11 @@ class NodeRecorder(Observer):
 
     @staticmethod
     def innermost() -> NodeRecorder | None:
+        """The recorder of this thread's innermost audit, or None."""
         return next((mode for mode in reversed(function_modes()) if isinstance(mode, NodeRecorder)), None)
 
     def observe(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Make a call, and record the nodes that it has made."""
         if is_custom(function):
             with nullcontext() if is_watching() else ReadTracker((), self._operators.run).operators:
                 result = function(*args, **kwargs)
@@ -89,6 +91,7 @@ class NodeRecorder(Observer):
                 node.metadata[METADATA_KEY] = (self, self._record_node(node, call))
 
     def close(self) -> None:
+        """Stop recording, and settle all that is still saved."""
         self.paused = True
         self.ledger.close()
         for record in list(self._records):

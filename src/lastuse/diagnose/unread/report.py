@@ -31,6 +31,7 @@ class AuditReport(Report):
         return [finding for finding in self.findings if finding.fixable and finding.kind != "no_backward"]
 
     def conclude(self, evidence: Evidence) -> None:
+        """Fill in the report from the evidence and the allow list."""
         found = list(evidence.findings())
         self.allowed = [finding for finding in found if self._allowance(finding)]
         self.set_findings(finding for finding in found if not self._allowance(finding))
@@ -45,6 +46,7 @@ class AuditReport(Report):
         ]
 
     def to_dict(self) -> dict[str, Any]:
+        """The report as plain data, for JSON."""
         allowed = [asdict(finding) for finding in self.allowed]
         return {**super().to_dict(), "allowed": allowed, "stale": self.stale}
 
