@@ -39,7 +39,7 @@ def recomputed(module, block):
 # How to run the example of each module. Dead code is removed from a block afterwards, as in the pipeline.
 RUNS = {
     "accumulate": lambda module, block: module.distribute_sums(block, OPERATORS),
-    "appends": lambda module, block: module.grow_in_place(block, block.params, CONTEXT),
+    "appends": lambda module, block: module.grow_in_place(block, block.params, False, CONTEXT),
     "attention": lambda module, block: module.restore_attention(block, OPERATORS),
     "counts": lambda module, block: module.spell_out_counts(block),
     "dead_code": lambda module, block: module.remove_dead_code(block, OPERATORS),
