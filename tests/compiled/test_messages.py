@@ -68,6 +68,13 @@ def test_a_budget_that_python_has_used_up_is_not_shown_as_negative():
     assert " -" not in str(caught.value) and f"budget={caught.value.smallest}" in str(caught.value)
 
 
+@torch.no_grad()
+def test_a_cache_that_is_too_large_for_a_budget_is_told_of_the_limit():
+    lastuse.apply(model := hf_support.llama(), budget="16KiB")
+    with pytest.raises(BudgetError, match=r"results alone take .* memory= .* caches"):
+        model(**hf_support.prompts(1, 200), logits_to_keep=1)
+
+
 def test_a_process_that_shrinks_while_it_plans_is_not_refused():
     class Made:
         slowdown, peak_bytes = 1.0, 10 * MIB

@@ -52,7 +52,7 @@ def plan_in_budget(task: Task, search: Search, budget: int) -> Plan:
         return plan
     plan = smallest.plan(budget)
     if plan.peak_bytes > budget:
-        raise BudgetError(explain_no_fit(plan, task.operators, budget, task.options.exact), plan.peak_bytes)
+        raise BudgetError(explain_no_fit(plan, task.operators, budget, task.options), plan.peak_bytes)
     return plan
 
 

@@ -9,6 +9,7 @@ from lastuse.ir.devices import HOST_SPACE
 from lastuse.ir.nodes import Op
 from lastuse.ir.operators import HeapReason, Operators
 from lastuse.plan.layout import Layout
+from lastuse.plan.options import Options
 from lastuse.plan.plan import Plan
 from lastuse.support.units import format_bytes
 
@@ -16,7 +17,7 @@ _MOST_LINES = 8
 _NOTABLE_PARTS = 8  # a tensor below one such part of the peak is not what keeps it high
 
 
-def explain_no_fit(plan: Plan, operators: Operators, budget: int, exact: bool) -> str:
+def explain_no_fit(plan: Plan, operators: Operators, budget: int, options: Options) -> str:
     """Explain why the smallest plan exceeds a budget, and list what is alive at its peak."""
     result_bytes = plan.layout.live_bytes[plan.layout.trace.ticks[-1]]
     room = format_bytes(budget) if budget >= 0 else "a budget that other tensors have used up"
@@ -25,11 +26,10 @@ def explain_no_fit(plan: Plan, operators: Operators, budget: int, exact: bool) -
         f"(budget={plan.peak_bytes})."
     ]
     if result_bytes > budget:
-        what = "results and new gradients" if plan.breakdown["gradients"] else "results"
-        lines.append(f"The {what} alone take {format_bytes(result_bytes)}, which is too large: return less.")
-    elif exact:
+        lines.append(_too_large_results(plan, result_bytes, is_limited=options.has_store))
+    elif options.exact:
         lines.append("exact=True rules out tiling, which is where most savings come from.")
-    if not exact:
+    if not options.exact:
         lacking = {op.name: op for op in _around_peak(plan.layout) if operators.lacks_rule(op)}
         lines += [
             f"{name} has no tiling rule, so its tensors stay whole: {op.source}"
@@ -39,6 +39,17 @@ def explain_no_fit(plan: Plan, operators: Operators, budget: int, exact: bool) -
     alive = _alive(plan.layout).most_common(_MOST_LINES)
     lines += [f"  {format_bytes(size):>10}  {name}  {line}" for (line, name), size in alive if size]
     return "\n".join(lines)
+
+
+def _too_large_results(plan: Plan, result_bytes: int, is_limited: bool) -> str:
+    """Say that the results exceed the budget, and name `memory=` where it could move some out of memory."""
+    trains = bool(plan.breakdown["gradients"])
+    what = "results and new gradients" if trains else "results"
+    text = f"The {what} alone take {format_bytes(result_bytes)}, and no plan can shrink those."
+    if is_limited or not (trains or plan.layout.space == HOST_SPACE):
+        return text
+    movable = "gradients" if trains else "results and caches"
+    return f"{text} With memory= in place of budget=, {movable} that do not fit can leave memory."
 
 
 def _peak_instruction(layout: Layout) -> int:
