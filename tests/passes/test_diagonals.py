@@ -46,3 +46,15 @@ def test_a_loss_on_the_diagonal_is_tiled_by_rows():
         return -(layer(a) @ layer(b).T).log_softmax(1).diag().mean()
 
     check_training(nn.Linear(8, 8), pair, loss, budget="400KiB")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b: nn.functional.batch_norm(a @ b.T, a[:, 0], b[:, 0].abs()).diagonal(),
+        lambda a, b: nn.functional.pixel_shuffle((a @ b.T).repeat(8, 1, 1) * 2, 2).diagonal(0, 1, 2),
+        lambda a, b: nn.functional.pixel_unshuffle((a[1:] @ b[1:].T).repeat(2, 1, 1), 2).diagonal(0, 1, 2),
+    ],
+)
+def test_a_call_that_tiles_along_every_dimension_may_not_be_elementwise(function):
+    check(function, pair, 1e-5, calls=1)

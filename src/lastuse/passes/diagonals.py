@@ -29,6 +29,7 @@ from lastuse.ir.nodes import Block, Op, Var
 from lastuse.ir.operators import Operators
 from lastuse.ir.types import TensorType, tensor
 from lastuse.passes.arithmetic import Arithmetic
+from lastuse.passes.slices import row_axes
 from lastuse.passes.views import PERMUTE
 
 _DIAGONALS = ("aten.diagonal.default", "aten.diagonal_copy.default")
@@ -113,15 +114,18 @@ class _DiagonalHoister:
         operands = [
             self._column(var, math) if isinstance(var.type, TensorType) else var for var in op.operands
         ]
-        math.ops.append(op.with_operands(operands, (op.result.with_type(column),)))
-        return math.ops[-1].result
+        call = op.with_operands(operands, (op.result.with_type(column),))
+        if not self._is_elementwise(call):  # a batch norm's vectors, say, only seemed to broadcast
+            return None
+        math.ops.append(call)
+        return call.result
 
     def _is_elementwise(self, op: Op) -> bool:
         """Whether each dimension comes from the operands that broadcast to it, and no argument is a size."""
         if len(op.results) != 1 or any(isinstance(arg, tuple) for arg in op.args):
             return False
-        facts, axes, rank = self._operators.facts(op), self._operators.axes(op), op.result.tensor.rank
-        passing = {(axis.operands, axis.results) for axis in axes if axis.window is None}
+        facts, rank = self._operators.facts(op), op.result.tensor.rank
+        passing = {(axis.operands, axis.results) for axis in row_axes(op, self._operators)}
         return (
             facts.is_pure
             and not facts.views
