@@ -2,21 +2,20 @@
 
     python benchmarks/published.py FILE.gguf ... [--prompt N] [--sequences N] [--memory SIZE] [--alone]
 
-Each side runs in a new process that is watched from outside, in bfloat16. It reads a prompt of 512 tokens
-and then 32 single tokens for each sequence, twice; the second time counts. A longer prompt, or several, are
-read once, with compiling. The peer is the package `llama-cpp-python`.
+Each side has a process of its own, in bfloat16, and the sides take turns. They read a prompt of 512 tokens
+twice, of which the second time counts; a longer prompt, or several, are read once, with compiling. Then each
+has eight turns of eight single tokens for each sequence. The peer is the package `llama-cpp-python`.
 """
 
 import argparse
-import json
-import statistics
-import sys
+import os
 import time
 from pathlib import Path
+from statistics import median
 
-from watching import watch
+from process import new_process
 
-TOKENS, USUAL_PROMPT = 32, 512
+TURNS, TOKENS, USUAL_PROMPT = 8, 8, 512
 
 
 def with_lastuse(path, options):
@@ -39,13 +38,13 @@ def with_lastuse(path, options):
 
 
 def with_llama_cpp(path, options):
-    import os
-
     from llama_cpp import Llama
 
     threads = len(os.sched_getaffinity(0))
     length = options.prompt + 512
-    model = Llama(str(path), n_ctx=length, n_threads=threads, n_threads_batch=threads, flash_attn=True)
+    model = Llama(
+        str(path), n_ctx=length, n_threads=threads, n_threads_batch=threads, flash_attn=True, verbose=False
+    )
     if options.sequences > 1:
         return in_batches(model, options.sequences)
 
@@ -63,10 +62,8 @@ def in_batches(model, sequences):
 
     settings = model.context_params
     settings.n_seq_max, settings.n_ctx = sequences, sequences * settings.n_ctx
-    context, batch = (
-        llama_cpp.llama_init_from_model(model.model, settings),
-        llama_cpp.llama_batch_init(512, 0, 1),
-    )
+    context = llama_cpp.llama_init_from_model(model.model, settings)
+    batch = llama_cpp.llama_batch_init(512, 0, 1)
     length = 0
 
     def feed(tokens):
@@ -77,32 +74,59 @@ def in_batches(model, sequences):
         length += len(tokens)
         for start in range(0, len(entries), 512):
             for at, (token, position, number) in enumerate(entries[start : start + 512]):
-                batch.token[at], batch.pos[at], batch.n_seq_id[at], batch.seq_id[at][0] = (
-                    token,
-                    position,
-                    1,
-                    number,
-                )
+                batch.token[at], batch.pos[at] = token, position
+                batch.n_seq_id[at], batch.seq_id[at][0] = 1, number
                 batch.logits[at], batch.n_tokens = position == length - 1, at + 1
             assert llama_cpp.llama_decode(context, batch) == 0
 
+    feed.model = model  # whose weights the context uses
     return feed
 
 
 SIDES = {"lastuse": with_lastuse, "llama.cpp": with_llama_cpp}
 
 
-def run_here(path, options):
-    feed, ids = SIDES[options.side](path, options), [1000 + 37 * at % 9000 for at in range(options.prompt)]
+def start(side, path, options):
+    global feed_here
+    feed_here = SIDES[side](path, options)
 
-    def timed(tokens):
+
+def seconds_of(calls):
+    """The median time of feeding each list of tokens."""
+    times = []
+    for tokens in calls:
         began = time.perf_counter()
-        feed(tokens)
-        return time.perf_counter() - began
+        feed_here(tokens)
+        times.append(time.perf_counter() - began)
+    return median(times)
 
+
+def peak_mib():
+    """Read without lastuse, whose import would add to the peer's."""
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+
+
+def compare(path, options):
+    sides = {side: new_process() for side in (["lastuse"] if options.alone else SIDES)}
+
+    def in_turn(*task):
+        return {side: process.submit(*task).result() for side, process in sides.items()}
+
+    for side, process in sides.items():
+        process.submit(start, side, path, options).result()
+    ids = [1000 + 37 * at % 9000 for at in range(options.prompt)]
     for _ in range(2 if options.prompt * options.sequences <= USUAL_PROMPT else 1):
-        prompt, each = timed(ids), [timed([token]) for token in ids[:TOKENS]]
-    print(json.dumps([options.sequences * len(ids) / prompt, options.sequences / statistics.median(each)]))
+        prompt = in_turn(seconds_of, [ids])
+    turns = [in_turn(seconds_of, [[token] for token in ids[:TOKENS]]) for _ in range(TURNS)]
+    for side, peak in in_turn(peak_mib).items():
+        first = options.sequences * len(ids) / prompt[side]
+        later = options.sequences / median(turn[side] for turn in turns)
+        print(f"{path.name}, {side}: peak {peak:.0f} MiB; a second, {first:.0f} tokens", end="")
+        print(f" of the prompt and {later:.1f} after it", flush=True)
+        sides[side].shutdown()
+    if not options.alone:
+        ratios = sorted(turn["llama.cpp"] / turn["lastuse"] for turn in turns)
+        print(f"  {median(ratios):.2f} times its tokens ({ratios[0]:.2f} to {ratios[-1]:.2f})", flush=True)
 
 
 def main():
@@ -112,18 +136,9 @@ def main():
     parser.add_argument("--sequences", type=int, default=1)
     parser.add_argument("--memory", default="auto")
     parser.add_argument("--alone", action="store_true", help="only with lastuse")
-    parser.add_argument("--side", choices=SIDES, help="run one side in this process")
     options = parser.parse_args()
     for path in options.files:
-        if options.side:
-            run_here(path, options)
-            continue
-        for side in ["lastuse"] if options.alone else SIDES:
-            given = [f"--{name}={getattr(options, name)}" for name in ("memory", "prompt", "sequences")]
-            watched = watch([sys.executable, __file__, path, "--side", side, *given])
-            prompt, tokens = json.loads(watched.output.splitlines()[-1])
-            print(f"{path.name}, {side}: peak {watched.peak:.0f} MiB; a second, {prompt:.0f} tokens", end="")
-            print(f" of the prompt and {tokens:.1f} after it", flush=True)
+        compare(path, options)
 
 
 if __name__ == "__main__":

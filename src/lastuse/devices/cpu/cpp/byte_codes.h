@@ -106,7 +106,7 @@ struct CodeProduct {
     Vector even{}, odd{}, offsets{};
 #pragma GCC unroll 1
     for (; depth > 0; depth -= Encoding::kElements, block += Encoding::kBytes, input += kFloats) {
-      prefetch_ahead<Encoding>(block);
+      prefetch_ahead<Encoding::kBytes>(block);
       const Vector numbers = Codes::numbers(block);
       offsets = fmadd(numbers, load(input + kFloats - kLanes), offsets);
       UNROLLED (part, kParts) {

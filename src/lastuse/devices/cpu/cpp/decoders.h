@@ -48,7 +48,7 @@ struct Decoder {
     constexpr int kElements = Encoding::kElements, kBytes = Encoding::kBytes, kHeads = 8;
     int64_t start = 0;
     const auto decode = [&](int block, const auto&... head) __attribute__((always_inline)) {
-      if (kPrefetches) prefetch_ahead<Encoding>(from);
+      if (kPrefetches) prefetch_ahead<kBytes>(from);
       const auto take = [&](int at, Vector some)
                             __attribute__((always_inline)) { step(start, block * kElements + at, some); };
       if constexpr (kPaired)

@@ -233,12 +233,12 @@ struct Q6_K {
   }
 };
 
-// Asks for the bytes that come some way after a block.
-template <typename Encoding>
-INLINE void prefetch_ahead(const uint8_t* block) {
+// Asks for the bytes that come some way after a block of `kBytes`.
+template <int kBytes>
+INLINE void prefetch_ahead(const void* block) {
   constexpr int kAhead = 4096;
-  UNROLLED (line, (Encoding::kBytes + kLine - 1) / kLine)
-    __builtin_prefetch(block + kAhead + line * kLine, 0, 2);
+  UNROLLED (line, (kBytes + kLine - 1) / kLine)
+    __builtin_prefetch(static_cast<const char*>(block) + kAhead + line * kLine);
 }
 
 // The vector from `at` on, of codes that lie two in a byte. Each lane has further bits above its four.

@@ -7,6 +7,7 @@
 
 #include "heads.h"
 #include "maths.h"
+#include "tiles.h"
 
 namespace lastuse {
 
@@ -61,18 +62,23 @@ class FewQueries {
       store(peak_of(states + at * state_floats_), splat(-INFINITY));
     }
     for (int64_t start = 0; start < keys.count; start += kLanes) {
-      const Span block = keys.part(start, kLanes);
+      const Span block = keys.part(start, kLanes), next = keys.part(start + kLanes, kLanes);
+      Lookahead next_keys = lookahead(call_.key, batch, heads, next);
+      Lookahead next_values = lookahead(call_.value, batch, heads, next);
       for (int64_t head = heads.first, at = 0; head < heads.first + heads.count; ++head) {
         const Plane key = call_.key.of(batch, head).at(block.first, 0);
         const Plane value = call_.value.of(batch, head).at(block.first, 0);
+        const int64_t share = parts(kLanes * call_.depth * key.data.bytes(), call_.key.group() * call_.queries);
         for (int64_t row = 0; row < call_.queries; ++row, ++at) {
           const int64_t seen = std::min(block.count, call_.seen_by({row, 1}) - block.first);
           if (seen <= 0) continue;
           Vector scores;
+          next_keys.ask(share);
           key.visit(
               [&](const auto& grid) { scores = call_.scale * score(queries + at * width_, grid, seen); });
           if (call_.mask) scores += mask_terms(call_.mask->of(batch, head).at(row, block.first), seen);
           scores = lane_numbers() < int32_t(seen) ? scores : splat(-INFINITY);
+          next_values.ask(share);
           value.visit([&](const auto& grid) { add(states + at * state_floats_, scores, grid, seen); });
         }
       }
@@ -90,11 +96,15 @@ class FewQueries {
     return rows.along == 1 && count == kLanes && width_ == call_.depth;
   }
 
-  // Asks for the same place in the next block.
-  template <typename Element>
-  INLINE static Vector load_ahead(const Element* from, int64_t down, bool starts_line) {
-    if (starts_line) __builtin_prefetch(from + kLanes * down, 0, 2);
-    return load(from);
+  // The bytes of some heads at some positions, in their order in memory, which is the quickest to read.
+  Lookahead lookahead(const Heads& all, int64_t batch, Span heads, Span keys) const {
+    const Plane first = all.of(batch, heads.first).at(keys.first, 0);
+    const int64_t size = first.data.bytes(), row = call_.depth * size, down = first.down * size;
+    const int64_t count = (heads.first + heads.count - 1) / all.group() - heads.first / all.group() + 1;
+    if (keys.count <= 0 || first.along != 1) return {};
+    if (down == row) return {first.data.data, count, keys.count * row, all.apart() * size};
+    if (count == 1 || all.apart() == call_.depth) return {first.data.data, keys.count, count * row, down};
+    return {};
   }
 
   template <typename Element>
@@ -103,10 +113,7 @@ class FewQueries {
     if (is_regular(keys, count)) {
       for (int64_t at = 0; at < width_; at += kLanes) {
         const Vector some = load(query + at);
-        const bool starts_line = at * sizeof(Element) % kLine == 0;
-        UNROLLED (key, kLanes)
-          sums[key] =
-              fmadd(some, load_ahead(keys.data + key * keys.down + at, keys.down, starts_line), sums[key]);
+        UNROLLED (key, kLanes) sums[key] = fmadd(some, load(keys.data + key * keys.down + at), sums[key]);
       }
       return sum_each(sums);
     }
@@ -133,11 +140,8 @@ class FewQueries {
       UNROLLED (chain, kChains) totals[chain] = factor * load(state + at + chain * kLanes);
       const Element* from = values.data + at;
       for (int key = 0; key < kLanes; ++key, from += values.down)
-        UNROLLED (chain, kChains) {
-          const bool starts_line = chain * kLanes * sizeof(Element) % kLine == 0;
-          totals[chain] = fmadd(splat(weights[key]),
-                                load_ahead(from + chain * kLanes, values.down, starts_line), totals[chain]);
-        }
+        UNROLLED (chain, kChains)
+          totals[chain] = fmadd(splat(weights[key]), load(from + chain * kLanes), totals[chain]);
       UNROLLED (chain, kChains) store(state + at + chain * kLanes, totals[chain]);
     }
     for (; at < width_; at += kLanes) {

@@ -69,6 +69,25 @@ void dot_columns(const float* const* rows, const Element* weight, int64_t apart,
   }
 }
 
+// One long row by one column. Memory is quickest when it is read as a single stream.
+template <typename Element, bool kPaired>
+float dot_column(const float* row, const Element* weight, int64_t levels) {
+  constexpr int64_t kStep = kRuns * kLanes;
+  Vector totals[kRuns] = {};
+  int64_t at = 0;
+  for (; at + kStep <= levels; at += kStep) {
+    prefetch_ahead<kStep * sizeof(Element)>(weight + at);
+    UNROLLED (part, kRuns) {
+      const int64_t place = at + part * kLanes;
+      totals[part] = add_product<kPaired>(load(row + place), load(weight + place), totals[part]);
+    }
+  }
+  for (; at < levels; at += kLanes)
+    totals[0] = add_product<kPaired>(load(row + at, levels - at), load_spaced(weight + at, 1, levels - at),
+                                     totals[0]);
+  return sum_lanes((totals[0] + totals[1]) + (totals[2] + totals[3]));
+}
+
 // A few rows of the input, in the form in which a weight multiplies them. It lasts as long as their product.
 class FewRows {
  public:
@@ -118,6 +137,11 @@ class FewRows {
     static constexpr auto kDots = []<int... kIndex>(std::integer_sequence<int, kIndex...>) {
       return std::array{dot_columns<kIndex + 1, Element, kPaired>...};
     }(std::make_integer_sequence<int, kRowsAtOnce>());
+    if (count_ == 1 && depth_ >= kDeep) {
+      for (int64_t at = 0; at < columns; ++at)
+        sums[at] = dot_column<Element, kPaired>(rows_[0], weight + at * apart, floats_);
+      return;
+    }
     for (int64_t row = 0; row < count_; row += kRowsAtOnce)
       kDots[std::min<int64_t>(count_ - row, kRowsAtOnce) - 1](&rows_[row], weight, apart, floats_, columns,
                                                               sums + row * stride, stride, ahead);

@@ -20,6 +20,9 @@ class Heads {
     return {data_ + (batch * strides_[0] + head / group_ * strides_[1]), strides_[2], strides_[3]};
   }
 
+  int64_t group() const { return group_; }       // the query heads that share each of its own
+  int64_t apart() const { return strides_[1]; }  // from one of its own to the next
+
  private:
   Reals data_;
   int64_t strides_[4], group_;

@@ -43,6 +43,11 @@ class Lookahead {
     pace_ = std::min(parts(runs_ * parts(length_, kLine), steps + 1), kMostLines);
   }
 
+  // Asks for the next `count` bytes at once.
+  void ask(int64_t count) {
+    for (; count > 0 && runs_ > 0; count -= kLine) step();
+  }
+
   INLINE void step() {
     if (runs_ <= 0) return;
     const int64_t end = std::min(done_ + pace_ * kLine, length_);
