@@ -6,6 +6,7 @@ import ctypes
 import mmap
 import os
 import zipfile
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from torch import nn
 
 import lastuse
 from lastuse.checkpoints.reading import DTYPES
-from lastuse.memory import leases, mappings
+from lastuse.memory import leases, mappings, warming
 
 
 def small():
@@ -188,6 +189,7 @@ def test_with_only_what_windows_has(tmp_path, monkeypatch):
     monkeypatch.delattr(mmap, "MAP_PRIVATE")
     monkeypatch.setattr(mappings, "libc", ctypes.CDLL)  # which raises when it is given no name
     monkeypatch.setattr(leases, "leases_library", lambda: None)
+    monkeypatch.setattr(warming, "sys", SimpleNamespace(platform="win32"))
     models = [lastuse.map_weights(nn.Linear(300, 300), tmp_path / name) for name in ("safe", "pickled")]
     torch.save({}, tmp_path / "pickled")
     for model in (*models, *map(lastuse.compile, models), lastuse.load(tmp_path / "saved")):
