@@ -1,7 +1,7 @@
 """A test whose other outcome only raises is an assertion in the program. A call that fails it is eager's."""
 
 import copy
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import pytest
 import torch
@@ -208,6 +208,39 @@ def changes_much_first(x):
 def test_what_is_no_check_or_cannot_be_undone_is_not_captured(function):
     with pytest.raises(lastuse.CaptureError, match="needs the value"):
         lastuse.compile(function, torch.ones(1024, 512), whole=True)
+
+
+class Halves:
+    def __init__(self, x):
+        self.x = x
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if self.x.sum() < 1:
+            raise StopIteration
+        self.x = self.x / 2
+        return self.x
+
+
+def iterates(x):
+    return sum(Halves(x))
+
+
+def suppresses(x):
+    with suppress(ValueError):
+        while True:
+            by_raise(x := x * x + 1)
+    return x
+
+
+@pytest.mark.runs_as_python
+@pytest.mark.parametrize("function", [iterates, suppresses])
+def test_a_loop_that_only_an_error_ends_gives_eagers_result(function, monkeypatch):
+    monkeypatch.setattr("lastuse.capture.checks._MOST_REPEATS", 20 if function is suppresses else 1 << 60)
+    with pytest.warns(RuntimeWarning, match="needs the value"):
+        assert torch.equal(lastuse.compile(function)(torch.ones(8)), function(torch.ones(8)))
 
 
 def test_a_call_that_goes_on_after_all_gives_eagers_result():

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import takewhile
 from types import FrameType
 from typing import Any
 
@@ -30,6 +31,7 @@ from lastuse.ops.facts import facts
 
 _aten = torch.ops.aten
 _MOST_UNDONE_BYTES = 1 << 20  # of the inputs that are changed before a check, which each call must copy
+_MOST_REPEATS = 2048  # of one check. A loop that only its error can end would be captured for ever
 
 
 @contextmanager
@@ -99,15 +101,17 @@ def can_check(recorder: Recorder) -> bool:
     written = [root.tensor for root in recorder.written & recorder.inputs]
     if not all(item.is_static for item in written):
         return False
-    kernels = (op for op in Block((), tuple(recorder.ops)).walk() if op.is_kernel)
-    has_effects = any(facts(op).opaque for op in kernels if not op.name.startswith(("aten.", "lastuse")))
-    return not has_effects and sum(item.bytes_at({}) for item in written) <= _MOST_UNDONE_BYTES
+    if sum(item.bytes_at({}) for item in written) > _MOST_UNDONE_BYTES:
+        return False
+    unchecked = takewhile(lambda op: op.name != CHECK, reversed(recorder.ops))
+    kernels = (op for op in Block((), tuple(unchecked)).walk() if op.is_kernel)
+    return not any(facts(op).opaque for op in kernels if not op.name.startswith(("aten.", "lastuse")))
 
 
 def record_check(recorder: Recorder, condition: Any, truth: bool) -> bool:
     """Record an assertion that `condition` has this `truth`, and say whether that was done.
 
-    It is not if there is no condition, or if its value is known.
+    It is not if there is no condition, if its value is known, or if this line has made too many.
     """
     if condition is None:
         return False
@@ -117,5 +121,8 @@ def record_check(recorder: Recorder, condition: Any, truth: bool) -> bool:
             is_known = recorder.literals.covers(_aten.is_nonzero.default, [condition])  # type: ignore[list-item]
             if is_known or condition.form.type.numel != 1:  # type: ignore[attr-defined]
                 return False
+        recorder.checks[recorder.source] += 1
+        if recorder.checks[recorder.source] > _MOST_REPEATS:
+            return False
         recorder.builder().do(CHECK, recorder.argument(condition), truth, str(recorder.source))
     return True

@@ -6,6 +6,7 @@ follows names the tensor that it changed.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -63,6 +64,7 @@ class Recorder(TorchDispatchMode):
         self.failure: tuple[BaseException, Line] | None = None  # the first, with its line
         self.may_fix_sizes = False  # whether a kernel that asks for variable sizes as integers gets them
         self.answer_equal: Callable[..., bool] | None = None  # inside a kernel whose `equal` is a check
+        self.checks: Counter[Source] = Counter()  # how many each line has made
         self.depth = 0  # of calls inside one another
         self.sources, self._meta_device = sources, meta_device
         self._default_dtype = torch.get_default_dtype()

@@ -53,9 +53,14 @@ class Sources:
         return origin_of(frame) is Origin.USER and is_caught(frame.f_code, frame.f_lasti)
 
     def would_catch(self) -> bool:
-        """Whether any running line of the user's model is in a `try` with an `except`."""
+        """Whether any running line of the user's model is in a `try` with an `except`.
+
+        An iterator's error counts too, since it ends the loop over that iterator.
+        """
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and id(frame) != self._boundary:
+            if frame.f_code.co_name == "__next__":
+                return True
             if origin_of(frame) is Origin.USER and is_caught(frame.f_code, frame.f_lasti):
                 return True
             frame = frame.f_back
