@@ -208,6 +208,10 @@ def configured(**changes):
     return lambda tensors, settings: settings.update(changes)
 
 
+def out_of_order(tensors, settings):
+    settings["config_groups"]["group_0"]["weights"]["actorder"] = "group"
+
+
 STATE = "weight.quant_state.bitsandbytes__nf4"
 FAULTS = {
     "no scales": (fp8, dropped("weight_scale_inv"), f"{LAYER}.weight_scale is missing"),
@@ -222,6 +226,7 @@ FAULTS = {
     "another method": (awq, configured(quant_method="aqlm"), "proj.qweight of .* aqlm"),
     "a huge shape": (w4a16, changed("weight_shape", lambda old: old << 40), f"{LAYER}.weight_packed of"),
     "a further scale": (w4a16, changed("weight_global_scale", lambda old: torch.ones(1)), "global_scale"),
+    "no order": (w4a16, out_of_order, "proj.weight_g_idx is missing"),
     "no zeros": (LAYOUTS["w8a8 asymmetric"], dropped("weight_zero_point"), "zero_point is missing"),
     "a damaged state": (in_4_bits, changed(STATE, lambda old: old[:-9]), f"{LAYER}.weight of"),
     "no state": (in_4_bits, dropped(STATE), f"{LAYER}.weight of"),
@@ -234,6 +239,17 @@ FAULTS = {
 def test_what_is_damaged_or_unknown_is_refused_by_its_name(tmp_path, write, edit, words):
     write_model(tmp_path, write, llama(hidden_size=256, intermediate_size=256), edit)
     with pytest.raises(lastuse.FormatError, match=words):
+        lastuse.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("key", "stray"), [("pre_quant_scale", "pre_quant_scale"), ("weight", "weight_scale_inv")]
+)
+def test_a_scale_that_is_left_over_in_a_renamed_layer_is_refused(tmp_path, key, stray):
+    layer = "model.layers.0.block_sparse_moe.experts.0.w1"
+    added = fp8(64, 64).tensors | {key: torch.ones(64, 64)}
+    write_model(tmp_path, fp8, edit=lambda old, _: old.update({f"{layer}.{at}": added[at] for at in added}))
+    with pytest.raises(lastuse.FormatError, match=f"no place for {layer}.{stray}"):
         lastuse.from_pretrained(tmp_path)
 
 

@@ -75,6 +75,9 @@ def _compressed_tensors(checkpoint: Checkpoint, key: str) -> dict[str, Tensor]:
         f"{weight}_zero_point" not in checkpoint.tensors
     ):
         raise ValueError(f"{weight}_zero_point is missing")
+    is_reordered = all(item.get("actorder") in (True, "group", "dynamic") for item in schemes)
+    if is_reordered and f"{weight}_g_idx" not in checkpoint.tensors:
+        raise ValueError(f"{weight}_g_idx is missing")
     if is_bytes:
         return {key: _bytes_on_grid(checkpoint, key, f"{key}_scale", blocks)}
     widths = {item["num_bits"] for item in schemes if item.get("type", "int") == "int"}

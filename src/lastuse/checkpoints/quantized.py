@@ -74,6 +74,8 @@ def plain_state_dict(
     for key, item in rest.items():
         if _is_codes(key, item) or key in weights:
             raise FormatError(f"cannot decode {key} of {name}: it is no weight that {method} describes")
+        if _is_unused_scale(key, rest, weights):
+            raise FormatError(f"the model has no place for {key} of {name}")
     return _fitted(rest | weights, weights if method in _TRANSPOSING else (), skeleton, name)
 
 
@@ -81,6 +83,14 @@ def _is_codes(key: str, tensor: Tensor) -> bool:
     """Whether it can only be part of a quantized matrix. Old models saved their masks as a `bias`."""
     is_narrow = tensor.element_size() == 1 or tensor.dtype in (torch.int16, torch.int32)
     return is_narrow and tensor.dim() > 1 and tensor.dtype != torch.bool and not key.endswith("bias")
+
+
+def _is_unused_scale(key: str, plain: Container[str], decoded: Container[str]) -> bool:
+    """Whether it is left over beside a weight that needs it. This holds for renamed layers too."""
+    layer, _, own_name = key.rpartition(".")
+    if f"{layer}.weight" in decoded:
+        return not own_name.endswith("bias")
+    return f"{layer}.weight" in plain and own_name.startswith("weight_scale")
 
 
 def _fitted(
