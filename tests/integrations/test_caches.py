@@ -37,6 +37,11 @@ def test_generation_gives_eagers_logits(case, in_store, request):
     cache = getattr(found.past_key_values, "cross_attention_cache", found.past_key_values)
     if case != "beams":  # which are reordered between calls
         assert all(map(access.is_in_scratch, contents(cache))) == in_store
+    if case in ("plain", "written-out attention", "static"):
+        held = sum(item.nbytes for item in contents(cache)) * in_store
+        assert held <= fast.plan.fetched_bytes <= 2 * held  # a plan is made for a longer cache
+    if case == "plain":
+        assert fast.plan.spilled_bytes == held // cache.get_seq_length()
     if case in ("plain", "shared heads", "written-out attention", "sliding", "cropped"):
         assert ("lastuse.append_in_store" if in_store else "lastuse.append") in operators(fast.plan)
     fast.remove()

@@ -192,7 +192,8 @@ def in_process(
     sizes = {var: item.element_bytes for var, item in stored.items()}
     if inputs and ledger is HOST_LEDGER:
         page_cache.check_room(plan.peak_bytes + plan.context.growth_bytes)
-    traffic = traffic_of(body, plan.sizes, sizes) if stored or limit else Traffic()
+    caches = {body.params[position] for position in plan.context.fetched} - stored.keys()
+    traffic = traffic_of(body, plan.sizes, sizes, caches) if stored or limit else Traffic()
     rate = rates.of_stores({record.store for recipe in recipes.values() for record in recipe.records})
     process = Process(limit, own_bytes + ledger.space.spare_bytes(limit), sizes, traffic, rate)
     pinnable = {var for var in stored if var not in weights or _can_pin(weights[var], limit)}

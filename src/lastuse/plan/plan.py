@@ -87,7 +87,13 @@ class Plan:
     @property
     def spilled_bytes(self) -> int:
         """The bytes that one call writes to stores."""
-        return self.process.traffic.spilled_bytes + self.context.spilled_bytes + self.context.clipped_bytes
+        traffic, context = self.process.traffic, self.context
+        return (
+            traffic.spilled_bytes
+            + traffic.cache_written_bytes
+            + context.spilled_bytes
+            + context.clipped_bytes
+        )
 
     @property
     def process_breakdown(self) -> dict[str, int]:

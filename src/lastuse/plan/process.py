@@ -42,13 +42,13 @@ class Process:
 
     @property
     def fetched_bytes(self) -> int:
-        """The bytes that a call reads: unpinned weights, and all that it has written to a store.
+        """The bytes that a call reads: unpinned weights, stored caches, and all that it has put away.
 
         A stored gradient is read by each addition but the first, and once by the optimizer.
         """
         pinned = set(self.pinned)
         weights = sum(read.bytes for read in self.traffic.reads if read.input not in pinned)
-        return weights + self.traffic.spilled_bytes
+        return weights + self.traffic.cache_read_bytes + self.traffic.spilled_bytes
 
     def with_pins(self, counted_bytes: int, pinnable: Container[Var], by_parts: Container[Var]) -> Process:
         """Spend what is spare beside a plan's `counted_bytes` on the inputs that save most reading.

@@ -9,8 +9,17 @@ from math import prod
 from typing import NamedTuple
 
 from lastuse.analysis.profile import iteration, loop_bounds
+from lastuse.ir.caches import APPEND_IN_STORE, BLOCKWISE_ATTENTION, PUT_IN_STORE
 from lastuse.ir.cut import CUT
-from lastuse.ir.fetching import FETCHING, GROUPED_PRODUCT, PUT_AWAY, READ_ROWS, adds_in_store, elements_read
+from lastuse.ir.fetching import (
+    FETCHING,
+    GROUPED_PRODUCT,
+    PUT_AWAY,
+    READ,
+    READ_ROWS,
+    adds_in_store,
+    elements_read,
+)
 from lastuse.ir.nodes import Block, Op, Var
 from lastuse.ir.sizes import Sizes, evaluate, is_symbolic, symbols_of
 
@@ -38,10 +47,12 @@ class Traffic:
     reads: list[Read] = field(default_factory=list)
     added_bytes: int = 0  # of stored gradients, once for each addition
     activations: list[int] = field(default_factory=list)  # the bytes of each that is put away and read back
+    cache_read_bytes: int = 0  # of caches that live in a store
+    cache_written_bytes: int = 0  # likewise, and of results that go there
 
     @property
     def spilled_bytes(self) -> int:
-        """The bytes that the call writes to stores."""
+        """The bytes that the call writes to stores, and reads back."""
         return self.added_bytes + sum(self.activations)
 
     def by_input(self) -> Counter[Var]:
@@ -52,11 +63,12 @@ class Traffic:
         return totals
 
 
-def traffic_of(body: Block, sizes: Sizes, stored: Mapping[Var, float]) -> Traffic:
+def traffic_of(body: Block, sizes: Sizes, stored: Mapping[Var, float], caches: Iterable[Var]) -> Traffic:
     """Count a program's reads and writes, with both arms of each branch.
 
-    `stored` has the bytes of an element of each stored input.
+    `stored` has the bytes of an element of each stored input, apart from the `caches`.
     """
+    in_cache = set(caches)  # and their views
     traffic, inputs = Traffic(), {var: var for var in stored}  # the input that each handle is a view of
 
     def walk(block: Block, sizes: Sizes, trips: float) -> None:
@@ -78,6 +90,15 @@ def traffic_of(body: Block, sizes: Sizes, stored: Mapping[Var, float]) -> Traffi
                 traffic.reads.append(Read(op, inputs[handle], round(amount * trips), op.name in _SPARSE))
             elif handle is not None:
                 inputs.update(dict.fromkeys(op.results, inputs[handle]))
+            elif op.name in (APPEND_IN_STORE, PUT_IN_STORE):
+                new = op.args[1 if op.name == APPEND_IN_STORE else 0]
+                traffic.cache_written_bytes += new.tensor.bytes_at(sizes)
+                in_cache.add(op.result)
+            elif op.name in (READ, BLOCKWISE_ATTENTION):
+                read = (var.tensor.bytes_at(sizes) for var in op.operands if var in in_cache)
+                traffic.cache_read_bytes += round(sum(read) * trips)
+            elif op.operands and op.operands[0] in in_cache:
+                in_cache.update(op.results)
 
     walk(body, sizes, 1)
     return traffic
