@@ -118,8 +118,41 @@ def test_the_models_own_error_passes():
             raise FloatingPointError
         return x
 
+    def misshapen(x):
+        if x.sum() > 0:
+            x = x + 1
+        return x.view(5)
+
     with pytest.raises(FloatingPointError):
         lastuse.compile(checked)(torch.tensor(torch.nan))
+    with pytest.raises(RuntimeError, match="invalid for input of size 4"):
+        lastuse.compile(misshapen)(torch.ones(4))
+
+
+class Viewing(nn.Module):
+    """Writes through the view that one of its layers returns, and through that view's base."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.flatten = block(), nn.Flatten(0)
+
+    def forward(self, x):
+        hidden = self.layer(x if x.sum() > 0 else -x)
+        flat = self.flatten(hidden)
+        flat += 1
+        hidden.relu_()
+        return (flat * hidden.flatten()).mean()
+
+
+@pytest.mark.runs_as_python
+@pytest.mark.parametrize("budget", [None, "1MiB"])
+def test_a_view_that_a_part_returns_of_its_argument_can_be_written(budget):
+    reference, x = Viewing().eval(), torch.randn(4, 16)
+    model = copy.deepcopy(reference)
+    found, expected = lastuse.compile(model, train=True, budget=budget)(x), reference(x)
+    found.backward(), expected.backward()
+    assert_same(found, expected, 1e-5)
+    assert_same_gradients(model, reference, 1e-4)
 
 
 @pytest.mark.runs_as_python

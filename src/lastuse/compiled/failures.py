@@ -68,6 +68,7 @@ class Failures:
             if self._unasked or isinstance(error, BudgetError):
                 return NotCaptured(failure.part, plans_parts=not failure.lacks_room)
             refusal = type(error)(str(error))  # without the traceback, whose frames hold the call
+            refusal.place = error.place
             return NotCaptured(failure.part, None if known else refusal, type(error.__cause__ or error))
         if known:
             self._known.pop(self._kind(args, kwargs), None)

@@ -23,13 +23,14 @@ from torch import nn
 
 from lastuse.capture.capture import LOCK, Target, is_capturing
 from lastuse.capture.containers import Transparent
+from lastuse.capture.sources import failing_line
 from lastuse.capture.survey import Survey
 from lastuse.compiled.copies import hide_from_shallow_copies
 from lastuse.compiled.failures import Failures, NotCaptured, refuse_communication
 from lastuse.compiled.group import Group
 from lastuse.compiled.keeping import call_keeping, submodule
 from lastuse.compiled.models import has_python_forward, is_in_training, parameter_names
-from lastuse.differentiable.call import call_with_gradients, prepare_with_gradients
+from lastuse.differentiable.call import ViewsAnArgument, call_with_gradients, prepare_with_gradients
 from lastuse.differentiable.rerun import is_rerunning
 from lastuse.errors import CheckFailed
 from lastuse.internals import is_in_checkpoint, is_observed
@@ -54,6 +55,7 @@ class PlannedCall(Transparent):
 
     runs_hooks = True
     has_python = True  # not so a model that was loaded from a file
+    is_part = False
 
     def __init__(self, model: Any, group: Group, keep: tuple[str, ...]) -> None:
         self.model, self.group, self.keep = model, group, keep
@@ -155,6 +157,8 @@ class PlannedCall(Transparent):
             result = self.failures.attempt(lambda: self._planned(args, kwargs), args, kwargs)
         except Unprofitable as stop:
             result = self._without_compiling(stop.reason, stop.eager_bytes)
+        except ViewsAnArgument:
+            result = NotCaptured(f"{type(self.model).__name__}: it returns a view of its input", is_told=True)
         except CheckFailed as failure:
             if not self.has_python:
                 raise
@@ -174,8 +178,9 @@ class PlannedCall(Transparent):
         group.last = shared or dispatcher
         if trains and group.settings.is_limited:
             slice_stored_steps()
-        if trains:
-            return call_with_gradients(dispatcher, args, kwargs, shared)
+        if trains:  # code that has not asked for this plan may write to any result
+            declines_views = (self.is_part or group.settings.unasked) and not group.settings.whole
+            return call_with_gradients(dispatcher, args, kwargs, shared, declines_views)
         if shared:
             return shared.prepare(dispatcher, dispatcher.bind(args, kwargs), INFERENCE).run()
         if with_gradients and is_in_training(self.model):
@@ -214,7 +219,8 @@ class PlannedCall(Transparent):
             return result
         except Exception as error:
             self.failures.forgive(args, kwargs)
-            if why.refusal and why.explains(error) and self.group.parts.shared is None:
+            places = None, failing_line(error).place  # an error on another line has another cause
+            if why.refusal and why.refusal.place in places and why.explains(error) and not group.parts.shared:
                 raise why.refusal from error
             raise
 
@@ -332,6 +338,8 @@ class PlannedForward(PlannedCall):
 
 class _PlannedPart(PlannedForward):
     """A submodule's stand-in. A model in training may share the submodule, so it drops no gradient."""
+
+    is_part = True
 
     def _serves(self) -> bool:
         if not super()._serves() or is_capturing() or is_rerunning():

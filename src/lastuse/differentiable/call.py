@@ -23,12 +23,21 @@ from lastuse.jit.variants import INFERENCE, Variant
 _choosers: WeakKeyDictionary[Capture, Chooser] = WeakKeyDictionary()
 
 
+class ViewsAnArgument(Exception):
+    """The signal that a call returns a view of an argument. Planned, autograd lets neither be written."""
+
+
 def prepare_with_gradients(
-    dispatcher: Dispatcher, args: tuple[Any, ...], kwargs: dict[str, Any], shared: SharedBudget | None = None
+    dispatcher: Dispatcher,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    shared: SharedBudget | None = None,
+    declines_views: bool = False,
 ) -> PreparedCall:
     """Find or make the capture and the plan of a call with gradients.
 
-    `shared` is the budget of the call around this one, if that runs as Python.
+    `shared` is the budget of the call around this one, if that runs as Python. With `declines_views` it may
+    raise `ViewsAnArgument`.
     """
     with no_saved_tensor_hooks():
         call = dispatcher.bind(args, kwargs)
@@ -43,16 +52,22 @@ def prepare_with_gradients(
     if call.capture not in _choosers:
         _choosers[call.capture] = Chooser(SplitCapture(call.capture, call.sizes), dispatcher.seed_habits)
     chooser = _choosers[call.capture]
+    if declines_views and chooser.split.views_an_argument:
+        raise ViewsAnArgument
     if shared and not shared.may_save_activations():
         return prepare(chooser.without_backward())
     return chooser.prepare(call, dispatcher.settings, prepare)
 
 
 def call_with_gradients(
-    dispatcher: Dispatcher, args: tuple[Any, ...], kwargs: dict[str, Any], shared: SharedBudget | None
+    dispatcher: Dispatcher,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    shared: SharedBudget | None,
+    declines_views: bool,
 ) -> Any:
     """Make a call with gradients, and tie its results into autograd's graph."""
-    prepared = prepare_with_gradients(dispatcher, args, kwargs, shared)
+    prepared = prepare_with_gradients(dispatcher, args, kwargs, shared, declines_views)
     capture = prepared.call.capture
     if not capture.seeds:
         return prepared.run()

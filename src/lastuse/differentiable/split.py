@@ -56,6 +56,9 @@ class SplitCapture:
         )
         if any(self.is_visible(var) for facts in aliases.facts[start:] for var in facts.writes):
             raise CaptureError("a hook or a custom function changes a buffer or a result during backward")
+        made_seeds = [self.results[at] for at in seeds if self.results[at] not in self.inputs]
+        arguments = frozenset(block.params[: len(capture.passed)])
+        self.views_an_argument = not arguments.isdisjoint(aliases.roots_of(variables(made_seeds)))
         self.forward_reads = positions_read(block.params, self.forward.ops, aliases)
         self.reads = positions_read(block.params, block.ops, aliases)
         self.sources = sources_of({at: self.results[at] for at in seeds}, self.forward, aliases)
