@@ -25,7 +25,9 @@ from lastuse.memory.direct import Pages, Span
 from lastuse.memory.store import Store
 from lastuse.memory.workers import Workers
 
-_THREADS, _MOST_PIECES = 4, 24
+# Fewer than the buffer has windows, so that a read is waiting when a disk finishes the others all at once.
+_THREADS = 3
+_MOST_PIECES = 24
 _LEAST_BUFFER_BYTES = 1 << 20
 _STRAY_BYTES = 64 << 10  # a smaller read, as of a table's row, does not say where the call has come to
 
