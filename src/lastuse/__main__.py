@@ -1,3 +1,5 @@
+"""`python -m lastuse`, the same as the `lastuse` command."""
+
 from lastuse.cli import main
 
 main()

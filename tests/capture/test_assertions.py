@@ -11,7 +11,7 @@ from torch.distributions import Categorical, Normal
 
 import lastuse
 from lastuse.errors import CheckFailed
-from lastuse.jit.encoding.programs import decode_function, encode_function
+from lastuse.jit.as_json.programs import decode_function, encode_function
 
 
 def by_assert(x):

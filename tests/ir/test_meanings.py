@@ -8,7 +8,7 @@ from lastuse.ir.nodes import Block, Function, Var
 from lastuse.ir.parser import parse_function
 from lastuse.ir.sizes import depends_on_data, size_text, symbol, unbacked_symbol
 from lastuse.ir.types import tensor
-from lastuse.jit.encoding.programs import decode_function, encode_function
+from lastuse.jit.as_json.programs import decode_function, encode_function
 
 
 @pytest.mark.parametrize("size", ["u0", "2*u12 + n", "units", "u", "u0x"])

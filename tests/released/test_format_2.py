@@ -14,7 +14,7 @@ from released_models import SAVED, mlp, rows
 from safetensors import safe_open
 
 import lastuse
-from lastuse.jit.encoding.plans import machine
+from lastuse.jit.as_json.plans import machine
 
 FOLDER = Path(__file__).with_name("format_2")
 

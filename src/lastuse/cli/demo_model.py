@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import gelu, scaled_dot_product_attention
 
 
-class Layer(nn.Module):
+class EncoderLayer(nn.Module):
     """A transformer layer: attention, then a feed-forward network."""
 
     def __init__(self, width: int, heads: int) -> None:
@@ -18,6 +18,7 @@ class Layer(nn.Module):
         self.first_norm, self.second_norm = nn.LayerNorm(width), nn.LayerNorm(width)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply attention and the feed-forward block."""
         query, key, value = self.project(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         attended = scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
         x = self.first_norm(x + self.mix(attended))
@@ -31,9 +32,10 @@ class Encoder(nn.Module):
     def __init__(self, words: int, width: int, depth: int) -> None:
         super().__init__()
         self.embedding = nn.Embedding(words, width)
-        self.layers = nn.Sequential(*(Layer(width, width // 64) for _ in range(depth)))
+        self.layers = nn.Sequential(*(EncoderLayer(width, width // 64) for _ in range(depth)))
 
     def forward(self, tokens: Tensor) -> Tensor:
+        """Return the mean of each sequence's last hidden states."""
         states: Tensor = self.layers(self.embedding(tokens))
         return states.mean(1)
 

@@ -42,6 +42,7 @@ class EstimateCommand(TyperCommand):
     """The parser of this command, which lets `--lora` stand without its rank."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Give a bare `--lora` the default rank, and then parse as usual."""
         pairs = zip(args, [*args[1:], ""], strict=False)
         filled = [
             f"--lora={_RANK}" if arg == "--lora" and not after.isdigit() else arg for arg, after in pairs

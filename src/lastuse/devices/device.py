@@ -47,7 +47,7 @@ class Recorded(NamedTuple):
 
 
 class TorchDevice:
-    """One device of torch. As it stands it runs no probe, so the scratch of its kernels is only modelled."""
+    """A device of torch. This base class runs no probe, so the scratch of its kernels is only modelled."""
 
     features: frozenset[Feature] = frozenset()
     has_arena = False

@@ -35,6 +35,7 @@ class TorchSettings(NamedTuple):
 
 
 def torch_settings() -> TorchSettings:
+    """Read this thread's settings."""
     return TorchSettings(
         _autocast() if is_autocasting() else (),
         torch.get_default_dtype(),
@@ -46,7 +47,7 @@ def torch_settings() -> TorchSettings:
 
 @contextmanager
 def choosing_kernels_as(settings: TorchSettings) -> Iterator[None]:
-    """Have the autocast and the attention kernels of an earlier moment, for a while."""
+    """Restore the autocast and the attention kernels of an earlier moment, inside a block."""
     with ExitStack() as stack:
         for at, device in enumerate(_AUTOCAST_DEVICES):
             dtype = settings.autocast[at] if settings.autocast else None
@@ -58,7 +59,7 @@ def choosing_kernels_as(settings: TorchSettings) -> Iterator[None]:
 
 
 def is_autocasting() -> bool:
-    """Torch's own test for any device leaves out MPS."""
+    """Return whether autocast is on for any device. Torch's own test leaves out MPS."""
     return any_autocast() or torch.is_autocast_enabled("mps")
 
 

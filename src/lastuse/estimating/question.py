@@ -22,7 +22,7 @@ from lastuse.jit.call import BoundCall
 from lastuse.jit.dispatcher import Dispatcher
 from lastuse.jit.masks import known_ones
 from lastuse.jit.plans import PlanKey
-from lastuse.jit.problem import Problem
+from lastuse.jit.problem import PlanningProblem
 from lastuse.jit.settings import Settings, example_call
 from lastuse.jit.stored import fetched_inputs, streamable
 from lastuse.jit.streaming import StoredInputs, in_process
@@ -156,7 +156,7 @@ class Question:
     def _limit(self) -> int | None:
         return None if self.memory is None else bytes_on(HOST_LEDGER, self.memory)
 
-    def _planned(self) -> tuple[Problem, Plan]:
+    def _planned(self) -> tuple[PlanningProblem, Plan]:
         """Plan as under a real limit: with the weights where they are, or failing that in scratch files."""
         call = self._call
         trained, fetched = set(call.capture.trained), fetched_inputs(call)
@@ -181,7 +181,9 @@ class Question:
         except NoRoom as error:
             raise BudgetError(str(error), error.smallest) from None
 
-    def _in_room(self, fetched: dict[int, Stored], movable: list[int], limit: int) -> tuple[Problem, Plan]:
+    def _in_room(
+        self, fetched: dict[int, Stored], movable: list[int], limit: int
+    ) -> tuple[PlanningProblem, Plan]:
         problem, call, tensors = self._problem(fetched), self._call, self._tensors()
         sizes = {position: call.inputs[position].nbytes for position in movable}
         gradients = sum(sizes.get(position, 0) for position in call.capture.trained)
@@ -192,11 +194,11 @@ class Question:
 
         return problem, plan_in_room(problem.plan, self.budget, measure)
 
-    def _problem(self, fetched: dict[int, Stored]) -> Problem:
+    def _problem(self, fetched: dict[int, Stored]) -> PlanningProblem:
         call, variant = self._call, self._variant
         ones = known_ones(call, self._settings)
         key = PlanKey(variant, bool(ones), StoredInputs(tuple(fetched.items())), limit_bytes=self._limit)
-        return Problem(call, key, call.sizes, ones, self._settings)
+        return PlanningProblem(call, key, call.sizes, ones, self._settings)
 
     def _tensors(self) -> list[torch.Tensor]:
         """List the tensors that the estimate counts itself, and that are therefore not overhead."""

@@ -40,6 +40,7 @@ class CallKey(NamedTuple):
 
     @staticmethod
     def of(spec: Spec, leaves: Sequence[Any]) -> CallKey:
+        """Make the key of a call with these arguments, under torch's present settings."""
         return CallKey(spec, kinds(leaves), torch_settings(), registry.version(), _surroundings())
 
 
@@ -76,9 +77,7 @@ class CaptureCache:
 
     def __init__(self, target: Target, dynamic: bool | None, is_bounded: bool) -> None:
         self.target, self._dynamic, self._is_bounded = target, dynamic, is_bounded
-        self._entries: list[
-            CacheEntry
-        ] = []  # replaced, never changed, so that calls can read it without the lock
+        self._entries: list[CacheEntry] = []  # replaced, never changed, so calls read it without the lock
         self.variation = Variation(dynamic, target.is_training)
         self._failures: Counter[CallKey] = Counter()  # of captures with variable sizes, by key
         self._payoff, self._has_warned = Payoff(), False
@@ -98,6 +97,7 @@ class CaptureCache:
         return any(_tensor_paths(other.key) != _tensor_paths(entry.key) for other in self._entries)
 
     def clear(self) -> None:
+        """Forget all captures, and what has been learnt of the calls."""
         with LOCK:
             self._entries = []
             self.variation = Variation(self._dynamic, self.target.is_training)
@@ -145,7 +145,10 @@ class CaptureCache:
         return reason
 
     def share(self, entry: CacheEntry, arguments: Flattened) -> bool:
-        """Whether the call must be taken apart again, since a copy would not do for one of its objects."""
+        """Note the arguments that the model also reaches by itself, and return whether there are new ones.
+
+        A copy would not do for such an object, so the call must then be taken apart again.
+        """
         reached = entry.capture.state.reached
         if reached.isdisjoint(map(id, arguments.nodes)):
             return False

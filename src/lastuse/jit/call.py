@@ -26,9 +26,10 @@ class BoundCall:
 
     @property
     def capture(self) -> Capture:
+        """The capture that holds for this call."""
         return self.entry.capture
 
     @cached_property
     def containers(self) -> Sequence[Container]:
-        """Those of the arguments, where the call may change any."""
+        """The containers among the arguments, if the call may change any."""
         return argument_containers(self.nodes) if self.capture.effects else ()

@@ -26,7 +26,7 @@ from lastuse.internals import version_of
 from lastuse.memory.access import is_in_scratch, is_in_use, ordinary, read, recipe_of
 from lastuse.memory.gradients import in_memory_order
 from lastuse.memory.recipes import Geometry
-from lastuse.memory.source import Source
+from lastuse.memory.source import StoredSource
 from lastuse.memory.tensor import StoredTensor
 
 _COLUMNS = 509  # of 8-byte words, which are summed apart. A prime, so that rows which change places show
@@ -36,9 +36,10 @@ _COPIED_BYTES = 64 << 10  # at once, of a tensor with gaps
 
 
 class WriteWatch:
-    """The versions of the tensors among `values`, and the fingerprints of those that are `summed`.
+    """A watch for writes to the tensors among `values`, each of which is named by its position.
 
-    Each is named by its position. By default all are watched, in both ways.
+    It keeps the versions of those at `positions`, and the fingerprints of those that are `summed`. By default
+    all are watched in both ways.
     """
 
     def __init__(
@@ -58,15 +59,16 @@ class WriteWatch:
 
     @property
     def checksums(self) -> list[Hashable]:
+        """The checksums of the summed tensors, as keys."""
         return [item.digest() for item in self._fingerprints.values()]
 
     def counted_writes(self, positions: Iterable[int]) -> list[int]:
-        """Those of the positions whose tensor has another version by now."""
+        """Return the positions whose tensor has another version by now."""
         watched = sorted(self._versions.keys() & set(positions))
         return [at for at in watched if version_of(self._values[at]) != self._versions[at]]
 
     def overwritten(self, positions: Iterable[int]) -> list[int]:
-        """Those of the positions whose tensor has other values by now. It waits for each GPU once."""
+        """Return the positions whose tensor has other values by now. This waits for each GPU once."""
         watched = sorted(self._fingerprints.keys() & set(positions))
         answers = {at: self._fingerprints[at].compare(self._values[at]) for at in watched}
         waiting = {at: item for at, item in answers.items() if isinstance(item, Tensor)}
@@ -76,6 +78,7 @@ class WriteWatch:
         return [at for at, is_same in answers.items() if not is_same]
 
     def is_unchanged(self) -> bool:
+        """Return whether every tensor still has its version and its values."""
         return not self.counted_writes(self._versions) and not self.overwritten(self._versions)
 
 
@@ -112,7 +115,7 @@ class Fingerprint:
         if self._recipe and self._geometry:
             if recipe_of(tensor) is self._recipe and Geometry.of(tensor) == self._geometry:
                 return True
-            earlier = StoredTensor(Source(self._recipe, tensor.dtype), self._geometry)
+            earlier = StoredTensor(StoredSource(self._recipe, tensor.dtype), self._geometry)
             expected = _checksum(earlier, tensor.device, self._ordered)
         found = _checksum(tensor, tensor.device, self._ordered)
         if isinstance(found, Tensor) and isinstance(expected, Tensor) and found.dim():

@@ -19,13 +19,17 @@ from lastuse.plan.plan import Context
 
 
 def tensor_bytes(tensors: Iterable[Any]) -> int:
+    """Add up the bytes of the distinct tensors among these values."""
     unique = {id(item): item for item in tensors if isinstance(item, torch.Tensor)}
     plain = (item for item in unique.values() if not dispatches_itself(type(item)))  # its parts are counted
     return sum(item.numel() * item.element_size() for item in plain)
 
 
 def context_of(call: BoundCall, sizes: Sizes, ones: Sequence[Var], fetched: frozenset[int]) -> Context:
-    """`ones` are the masks that the plan takes to hide nothing. Inputs at `fetched` are not resident."""
+    """Describe a call for its plan's report.
+
+    `ones` are the masks that the plan takes to hide nothing. Inputs at `fetched` are not resident.
+    """
     capture, count = call.capture, len(call.capture.passed)
     held = [None if position in fetched else item for position, item in enumerate(call.inputs)]
     state = held[count:]

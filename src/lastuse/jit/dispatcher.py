@@ -28,7 +28,7 @@ from lastuse.jit.limit import Admission, untouched_bytes
 from lastuse.jit.masks import known_ones
 from lastuse.jit.plans import PlanKey, PlanSet
 from lastuse.jit.prepared import PreparedCall
-from lastuse.jit.problem import Problem
+from lastuse.jit.problem import PlanningProblem
 from lastuse.jit.settings import Settings
 from lastuse.jit.shortcut import MISSED, Shortcut, Streak
 from lastuse.jit.stored import stored_inputs
@@ -76,9 +76,11 @@ class Dispatcher:
 
     @property
     def plan(self) -> Plan | None:
+        """The plan last made or used."""
         return self.last.executable.plan if self.last else None
 
     def reset(self) -> None:
+        """Forget all captures, plans and frozen weights, and give idle arenas back."""
         self.captures.clear()
         self._frozen.clear()
         self.last = self._shortcut = None
@@ -102,10 +104,11 @@ class Dispatcher:
         kwargs: dict[str, Any],
         variant_of: Callable[[BoundCall], Variant] = inference,
     ) -> PreparedCall:
-        """Everything short of running: the call's capture, then the plan of the variant that it needs."""
+        """Find or make a call's capture, and then the plan of the variant that it needs."""
         return self.prepare_bound(self.bind(args, kwargs), variant_of)
 
     def prepare_bound(self, call: BoundCall, variant_of: Callable[[BoundCall], Variant]) -> PreparedCall:
+        """Find or make the plan for a call that has its capture. Under a limit, make room for it too."""
         self._admission.start()
         if ledger := self._admission.ledger_over(call):
             return PreparedCall(call, *self._admission.choose(call, variant_of, ledger, self), self.recorder)
@@ -113,6 +116,7 @@ class Dispatcher:
         return PreparedCall(call, variant, self.executable(call, variant), self.recorder)
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> BoundCall:
+        """Find or make a call's capture, and collect the inputs of its program."""
         with _unsupported():
             arguments = Flattened((args, kwargs), ints=True, known=self.captures.shared)
         leaves = arguments.leaves
@@ -138,7 +142,7 @@ class Dispatcher:
         return self._found(call, self._key(call, variant, ledger.limit_bytes))
 
     def executable(self, call: BoundCall, variant: Variant, mover: Mover | None = None) -> Executable:
-        """Under a limit, `mover` knows what could make room."""
+        """Find or make the plan of one variant. Under a limit, `mover` knows what could make room."""
         key = self._key(call, variant, mover.ledger.limit_bytes if mover else None)
         if found := self._found(call, key):
             return found
@@ -177,7 +181,9 @@ class Dispatcher:
     def _make(
         self, call: BoundCall, key: PlanKey, mover: Mover | None, sizes: Sizes, is_optional: bool
     ) -> Executable:
-        problem = Problem(call, key, sizes, known_ones(call, self.settings), self.settings, is_optional)
+        problem = PlanningProblem(
+            call, key, sizes, known_ones(call, self.settings), self.settings, is_optional
+        )
         growth = problem.context.growth_bytes
         if mover is None or key.limit_bytes is None:
             plan = problem.plan(problem.options.budget)

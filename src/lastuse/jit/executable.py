@@ -30,6 +30,7 @@ class StatsRecorder(threading.local):
 
     @property
     def stats(self) -> Stats:
+        """The counters, as users see them."""
         return Stats() if self.counters is None else Stats(*self.counters[1:])
 
 
@@ -64,14 +65,15 @@ class Executable:
 
     @cached_property
     def backward(self) -> Executable:
+        """The executable of the backward half, for a plan with a cut."""
         half = Executable(self.plan, self._engine, self.for_ones, resumes=True)
         half.streaming, half.keeps_arena = self.streaming, self.keeps_arena
         return half
 
     def freeze(self, inputs: list[Any], shared: Shared) -> Executable:
-        """Run the plan's recipe, if it has one, and count what that makes as resident."""
-        if self.plan.recipe is not None:
-            self.frozen, context = Frozen(self.plan.recipe, shared), self.plan.context
+        """Run the plan's constant program, if it has one, and count what that makes as resident."""
+        if self.plan.constant_program is not None:
+            self.frozen, context = Frozen(self.plan.constant_program, shared), self.plan.context
             resident = {**context.resident, "frozen weights": self.frozen.own_bytes(inputs)}
             self.plan = replace(self.plan, context=replace(context, resident=resident))
         return self
@@ -79,7 +81,7 @@ class Executable:
     def run(
         self, inputs: list[Any], recorder: StatsRecorder, runner: Runner | None = None
     ) -> tuple[Any, ...]:
-        """Empties `inputs`. The program has its casts and its backward in it, so torch adds neither."""
+        """Run the program, and empty `inputs`. It has its casts and its backward, so torch adds neither."""
         if self.streaming is None:
             return self._run(inputs, recorder, runner)
         with self.streaming.around(inputs, is_backward=self._resumes):

@@ -1,4 +1,4 @@
-"""The values that a frozen model's recipes make from its weights.
+"""The values that a frozen model's constant programs make from its weights.
 
 They are made once, shared by all of the model's plans, and made again when a weight is replaced or written.
 Torch does not count every write, as with `.data` or a fused optimizer, so the weights' memory is watched too.
@@ -32,7 +32,7 @@ _TRUE_VIEWS = ("aten.permute.default", "aten.slice.Tensor", "aten.select.int", "
 
 
 class Folded(NamedTuple):
-    """A recipe's values, with the weights as they were then."""
+    """A constant program's values, with the weights as they were then."""
 
     weights: list[Tensor]
     states: list[tuple[int, int]]
@@ -41,30 +41,32 @@ class Folded(NamedTuple):
 
     @property
     def watch_addresses(self) -> tuple[int | None, ...]:
-        """How native code asks whether the weights are unchanged. Only a `MemoryWatch` can tell it."""
+        """The addresses by which native code asks the `MemoryWatch` whether the weights are unchanged."""
         assert isinstance(self.watch, MemoryWatch)
         return self.watch.addresses
 
     def is_from(self, weights: list[Tensor], states: list[tuple[int, int]]) -> bool:
+        """Return whether the values were made from these weights, as they are now."""
         return self.states == states and all(map(is_, self.weights, weights)) and self.watch.is_unchanged()
 
 
 class Frozen:
-    """The values that one plan's recipe makes, kept for as long as the weights stay as they are."""
+    """The values that one plan's constant program makes, kept for as long as the weights are unchanged."""
 
-    def __init__(self, recipe: Block, shared: Shared) -> None:
-        self._recipe, self._shared = recipe, shared
-        read = {var for op in recipe.ops for var in op.operands}
-        self._places = [at for at, var in enumerate(recipe.params) if var in read]
-        self._copied = _copied_params(recipe)
+    def __init__(self, program: Block, shared: Shared) -> None:
+        self._program, self._shared = program, shared
+        read = {var for op in program.ops for var in op.operands}
+        self._places = [at for at, var in enumerate(program.params) if var in read]
+        self._copied = _copied_params(program)
         self._made: Folded | None = None
         self._lock = threading.Lock()
 
     def values(self, inputs: Sequence[Any]) -> list[Tensor]:
-        """The further inputs of the program."""
+        """Return the values, which are the last inputs of the plan's function."""
         return self.current(inputs).values
 
     def current(self, inputs: Sequence[Any]) -> Folded:
+        """Return the values with their weights. They are made again if a weight has changed."""
         weights = [inputs[at] for at in self._places]
         states = list(map(_state, weights))
         with self._lock:
@@ -76,10 +78,11 @@ class Frozen:
 
     @property
     def is_watched_natively(self) -> bool:
+        """Whether native code can check the weights without Python."""
         return self._made is not None and isinstance(self._made.watch, MemoryWatch)
 
     def own_bytes(self, inputs: Sequence[Any]) -> int:
-        """Views of the weights take none."""
+        """Return the bytes that the values take. Views of the weights take none."""
         storages = (tensor.untyped_storage() for tensor in self.values(inputs))
         sizes = {storage.data_ptr(): storage.nbytes() for storage in storages}
         for at in self._places:
@@ -88,18 +91,18 @@ class Frozen:
 
     def _make(self, weights: list[Tensor], states: list[tuple[int, int]]) -> Folded:
         """Runs only what leads to values that no plan has yet."""
-        recipe = self._recipe
-        values = {recipe.params[at]: weight for at, weight in zip(self._places, weights, strict=True)}
+        program = self._program
+        values = {program.params[at]: weight for at, weight in zip(self._places, weights, strict=True)}
         copied = {var: weight for var, weight in values.items() if var in self._copied}
         watched = list(copied.values())
         watch = MemoryWatch(watched) if MemoryWatch.can_watch(watched) else WriteWatch(watched, ordered=True)
         keys = self._keys(values, dict(zip(copied, watch.checksums, strict=True)))
         values |= {
-            var: known for var in recipe.returned if (known := self._shared.get(keys[var])) is not None
+            var: known for var in program.returned if (known := self._shared.get(keys[var])) is not None
         }
-        params = tuple(recipe.params[at] for at in self._places)
-        missing = tuple(var for var in recipe.returned if var not in values)
-        rest = remove_dead_code(Block(params, recipe.ops, missing), TorchOperators(measure=False))
+        params = tuple(program.params[at] for at in self._places)
+        missing = tuple(var for var in program.returned if var not in values)
+        rest = remove_dead_code(Block(params, program.ops, missing), TorchOperators(measure=False))
         function = release(Function("main", rest, frozenset(params)))
         run = build_runner(Program({"main": function}), "interp")
         values.update(zip(missing, run([values[var] for var in params], [0]), strict=True))
@@ -107,7 +110,7 @@ class Frozen:
             weights,
             states,
             watch,
-            [self._shared.setdefault(keys[var], values[var]) for var in recipe.returned],
+            [self._shared.setdefault(keys[var], values[var]) for var in program.returned],
         )
 
     def _keys(self, weights: dict[Var, Tensor], checksums: dict[Var, Hashable]) -> dict[Var, Hashable]:
@@ -115,19 +118,19 @@ class Frozen:
             var: (id(weight), _state(weight), metadata_of(weight), checksums.get(var))
             for var, weight in weights.items()
         }
-        for op in self._recipe.ops:
+        for op in self._program.ops:
             call = repr((op.name, map_variables((op.args, tuple(op.kwargs.items())), keys.__getitem__)))
             keys |= {var: sha256(f"{call}{place}".encode()).digest() for place, var in enumerate(op.results)}
         return keys
 
 
-def _copied_params(recipe: Block) -> set[Var]:
+def _copied_params(program: Block) -> set[Var]:
     """Those from which a new tensor is made. A view needs no watching, since it follows its base."""
     sources: set[Var] = set()
-    for op in reversed(recipe.ops):
+    for op in reversed(program.ops):
         if op.name not in _TRUE_VIEWS or sources.intersection(op.results):
             sources.update(op.operands)
-    return sources.intersection(recipe.params)
+    return sources.intersection(program.params)
 
 
 def _state(weight: Tensor) -> tuple[int, int]:

@@ -21,7 +21,7 @@ from lastuse.ir.types import TensorType
 from lastuse.jit.caches import large_arguments, needs_store, result_bytes
 from lastuse.jit.call import BoundCall
 from lastuse.jit.executable import Executable
-from lastuse.jit.problem import Problem
+from lastuse.jit.problem import PlanningProblem
 from lastuse.jit.stored import streamable, unloaded_trained
 from lastuse.jit.streaming import StoredInputs, Streaming
 from lastuse.jit.variants import INFERENCE, Inference, Variant
@@ -38,15 +38,17 @@ _TRAINED_COPIES = 4  # a weight, its gradient, and an optimizer's two moments
 
 
 class Plans(Protocol):
-    """A dispatcher's plans."""
+    """The part of a `Dispatcher` that `Admission` asks for plans."""
 
-    def known_plan(self, call: BoundCall, variant: Variant, ledger: Ledger) -> Executable | None: ...
+    def known_plan(self, call: BoundCall, variant: Variant, ledger: Ledger) -> Executable | None:
+        """Return the call's plan under this ledger's limit, if it has been made."""
 
-    def executable(self, call: BoundCall, variant: Variant, mover: Mover) -> Executable: ...
+    def executable(self, call: BoundCall, variant: Variant, mover: Mover) -> Executable:
+        """Find or make the call's plan."""
 
 
 class Admission:
-    """What one dispatcher knows of how its plans have fared under the limit."""
+    """The choice of a plan that fits under the limit, for each call of one dispatcher."""
 
     def __init__(self, limit: ModelLimit, target: Target) -> None:
         self._limit, self._trains = limit, target.is_training
@@ -62,7 +64,7 @@ class Admission:
             settle_in(self._limit, self._models)
 
     def ledger_over(self, call: BoundCall) -> Ledger | None:
-        """That of the call's device, if a limit is in force there."""
+        """Return the ledger of the call's device, if a limit is in force there."""
         if self._limit.memory is None and not IN_FORCE:
             return None
         self._limit.impose(ledger := ledger_for(call.inputs))
@@ -72,7 +74,7 @@ class Admission:
     def choose(
         self, call: BoundCall, variant_of: Callable[[BoundCall], Variant], ledger: Ledger, plans: Plans
     ) -> tuple[Variant, Executable]:
-        """The call's variant and its plan. Other calls go on meanwhile, unless something has to change."""
+        """Choose a call's variant and plan. Other calls wait only if something must be planned or moved."""
         if self._trains:
             ledger.eager_threads.add(threading.get_ident())
         if (last := self._last) and last.has_run:
@@ -90,8 +92,8 @@ class Admission:
             self._last = chosen[1].streaming
         return chosen
 
-    def fit(self, call: BoundCall, problem: Problem, growth_bytes: int, mover: Mover) -> Plan:
-        """A plan that fits beside all else. `growth_bytes` is what its first run adds for good."""
+    def fit(self, call: BoundCall, problem: PlanningProblem, growth_bytes: int, mover: Mover) -> Plan:
+        """Make a plan that fits beside all else. `growth_bytes` is what its first run adds for good."""
         ledger = mover.ledger
         ledger.pins.clear()
         later = Room(
@@ -228,7 +230,7 @@ def _tensors(items: Iterable[object]) -> list[Tensor]:
     return [item for item in items if isinstance(item, Tensor)]
 
 
-def _later_bytes(call: BoundCall, problem: Problem) -> int:
+def _later_bytes(call: BoundCall, problem: PlanningProblem) -> int:
     """The copies of frozen weights, and what arguments such as a cache gain up to the planned sizes."""
     frozen_bytes = sum(var.tensor.bytes_at({}) for var in problem.options.frozen or ())
     is_in_memory = problem.options.stored_arguments is None

@@ -32,6 +32,7 @@ class Account:
 
     @contextmanager
     def charged(self) -> Iterator[None]:
+        """Add the time that the block takes to the cost."""
         start = time.monotonic()
         try:
             yield
@@ -55,6 +56,7 @@ class Payoff:
         self._declined = 0  # calls for which a capture would not pay
 
     def add(self, account: Account) -> Account:
+        """Enter the account of a new capture, and return it."""
         self._accounts.append(account)
         return account
 

@@ -21,8 +21,8 @@ from lastuse.errors import BudgetError
 from lastuse.ir.devices import HOST_SPACE, bounded_spaces
 from lastuse.ir.nodes import Block, Function, Var
 from lastuse.ir.sizes import Sizes
-from lastuse.jit.encoding.plans import decode_plan, encode_plan, machine
-from lastuse.jit.encoding.programs import decode_function, defined, encode_function, refusal
+from lastuse.jit.as_json.plans import decode_plan, encode_plan, machine
+from lastuse.jit.as_json.programs import decode_function, defined, encode_function, refusal
 from lastuse.ops import registry
 from lastuse.ops.table import TorchOperators
 from lastuse.plan.options import Options
@@ -43,7 +43,7 @@ _LIBRARY_VARIABLES = ("MKL_", "ONEDNN_", "DNNL_", "ATEN_", "TORCH_MKLDNN_", "LAS
 
 @dataclass(frozen=True)
 class Request:
-    """All that a plan follows from."""
+    """All the inputs of the planner."""
 
     function: Function
     sizes: Sizes
@@ -54,11 +54,15 @@ class Request:
     measure: bool
 
     def operators(self) -> TorchOperators:
+        """Make the table of operators that the planner asks."""
         return TorchOperators(self.measure, self.trained, self.options.disk)
 
 
 def plan_for(request: Request, runs_kernels: bool = False) -> Plan:
-    """With `runs_kernels` each kernel has run by the end, so that what its library keeps can be measured."""
+    """Read a plan from the disk, or else make it.
+
+    With `runs_kernels` each kernel has run by the end, so that what its library keeps can be measured.
+    """
     with waiting("planning"):
         disk = _disk() if _can_keep(request.function) else None
         if disk is None:
@@ -104,8 +108,9 @@ def _made_and_kept(request: Request, disk: FileCache, key: str) -> Plan:
             disk.put(key, json.dumps({"refusal": [str(error), error.smallest]}).encode())
         raise
     if time.perf_counter() - start >= WORTH_KEEPING_SECONDS and not refusal(plan.function):
-        recipe = plan.recipe and encode_function(Function("main", plan.recipe, frozenset(plan.recipe.params)))
-        disk.put(key, json.dumps({"plan": encode_plan(plan), "recipe": recipe}).encode())
+        block = plan.constant_program
+        constants = block and encode_function(Function("main", block, frozenset(block.params)))
+        disk.put(key, json.dumps({"plan": encode_plan(plan), "constants": constants}).encode())
     return plan
 
 
@@ -122,10 +127,12 @@ def _decoded(data: dict[str, Any], request: Request) -> Plan | BudgetError:
         message, smallest = data["refusal"]
         return BudgetError(str(message), int(smallest))
     params = request.function.body.params
-    recipe: Block | None = data["recipe"] and decode_function(data["recipe"], params).body
-    function = decode_function(data["plan"]["function"], (*params, *(recipe.returned if recipe else ())))
+    constants: Block | None = data["constants"] and decode_function(data["constants"], params).body
+    function = decode_function(
+        data["plan"]["function"], (*params, *(constants.returned if constants else ()))
+    )
     plan = decode_plan(data["plan"], function, defined(function.body))
-    return replace(plan, recipe=recipe, context=replace(request.context, recording=None))
+    return replace(plan, constant_program=constants, context=replace(request.context, recording=None))
 
 
 def _key(request: Request) -> str:

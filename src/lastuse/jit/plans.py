@@ -17,7 +17,7 @@ _MOST_PLANS = 6
 
 
 class PlanKey(NamedTuple):
-    """What tells apart the programs that are planned from one capture."""
+    """The key that tells apart the programs that are planned from one capture."""
 
     variant: Hashable  # a `Variant`
     for_ones: bool  # its padding masks hide nothing
@@ -27,7 +27,7 @@ class PlanKey(NamedTuple):
 
 
 class ExecutableMaker(Protocol):
-    """What makes a plan. It gives up soon on one that `is_optional`."""
+    """A function that makes a plan for some sizes. It gives up soon on one that `is_optional`."""
 
     def __call__(self, sizes: Sizes, is_optional: bool) -> Executable: ...
 
@@ -52,11 +52,12 @@ class PlanSet:
         self._was_exact = False  # the last plan had no room for a longer cache
 
     def find(self, sizes: Sizes) -> Executable | None:
+        """Return the smallest plan that serves these sizes, if there is one."""
         wanted = self._ahead.values(sizes)
         return next((item.executable for item in self._plans if item.covers(wanted)), None)
 
     def add(self, sizes: Sizes, make: ExecutableMaker, outlook: Outlook) -> Executable:
-        """Plans ahead of the sizes that grow, as far as there is room."""
+        """Make and keep a plan for these sizes, or for larger ones where they grow and there is room."""
         made = None
         for roomy in self._ahead.choices(sizes, self._last, outlook):
             try:
@@ -71,7 +72,7 @@ class PlanSet:
         return self.keep(made)
 
     def keep(self, made: Executable) -> Executable:
-        """It takes the place of those whose calls it can serve in about as little memory."""
+        """Keep a plan, in place of those whose calls it can serve in about as little memory."""
         self._last = made.plan
         new = _Sized(self._ahead.values(made.plan.sizes), made)
         kept = [

@@ -25,11 +25,11 @@ class PreparedCall:
     recorder: StatsRecorder
 
     def run(self, runner: Runner | None = None) -> Any:
-        """Returns what the model would. `runner` takes the place of the executable's own."""
+        """Run the call, and return what the model would. `runner` replaces the executable's own."""
         return self.finish(self.execute(runner))
 
     def execute(self, runner: Runner | None = None) -> tuple[Any, ...]:
-        """The program's results."""
+        """Run the program, and return its flat results."""
         call = self.call
         if call.entry.guard.written:
             call.entry.guard.check_overlap(call.inputs)
@@ -41,7 +41,7 @@ class PreparedCall:
             return self.executable.run(call.inputs, self.recorder, runner)
 
     def finish(self, leaves: Sequence[Any]) -> Any:
-        """Makes the call's changes to Python objects, and builds its result."""
+        """Make the call's changes to Python objects, and build its result."""
         call, capture = self.call, self.call.capture
         result, values = Rebuilt(capture.result_spec, leaves, call.nodes).root
         replay(capture.effects, values, call.containers)

@@ -20,8 +20,8 @@ from lastuse.plan.options import Options
 from lastuse.plan.plan import Plan
 
 
-class Problem:
-    """All that the planner needs but the budget. `ones` are the masks that hide nothing."""
+class PlanningProblem:
+    """A planning problem, complete but for its budget. `ones` are the masks that hide nothing."""
 
     def __init__(
         self,
@@ -62,6 +62,7 @@ class Problem:
         )
 
     def plan(self, budget: int | str | None, search_bytes: int | None = None) -> Plan:
+        """Plan it under a budget, starting from the last search's decisions."""
         settings, decisions = self._settings, self._decisions.get(self._variant)
         options = replace(self.options, budget=budget, decisions=decisions, search_bytes=search_bytes)
         request = Request(

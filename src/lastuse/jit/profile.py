@@ -39,6 +39,7 @@ class Profile:
 
     @property
     def seconds(self) -> float:
+        """The time of all kernels together."""
         return sum(row.seconds for row in self.operators)
 
     def __repr__(self) -> str:
@@ -70,6 +71,7 @@ class _Stopwatch:
 
 
 def profile_call(dispatcher: Dispatcher, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Profile:
+    """Make one call on the `vm` engine, and time each of its instructions."""
     prepared = dispatcher.prepare(args, kwargs)
     executable = prepared.executable
     stopwatch: Any = _Stopwatch()

@@ -50,16 +50,17 @@ class Settings:
 
     @property
     def meta_device(self) -> str:
-        """An estimate is for the CPU's kernels, which the meta device does not have."""
+        """The device that meta tensors are taken to be on. An estimate is for the CPU's kernels."""
         return "meta" if self.measure else "cpu"
 
     @property
     def is_native(self) -> bool:
-        """`interp` and `vm` run ATen's kernels alone, unless weights are frozen for others."""
+        """Whether plans may use the native kernels. `interp` and `vm` do so only for frozen weights."""
         return self.measure and not self.exact and (self.freeze or self.engine in ("auto", "aot"))
 
     @staticmethod
     def read(budget: object = None, keep: Any = (), memory: object = None, **others: Any) -> Settings:
+        """Check the options as a user gives them, or raise `UsageError`."""
         unknown = others.keys() - {"dynamic", "exact", "freeze", "engine", "arena", "train", "whole"}
         if unknown:
             raise UsageError(f"there is no option {min(unknown)!r}")
@@ -74,7 +75,10 @@ class Settings:
 
 
 def example_call(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """`args` is a tuple or one argument, and `kwargs` any mapping, such as a tokenizer's output."""
+    """Return an example call as a tuple and a dict.
+
+    `args` is a tuple or one argument, and `kwargs` any mapping, such as a tokenizer's output.
+    """
     if kwargs is not None and not hasattr(kwargs, "keys"):
         raise UsageError(f"kwargs must be a mapping of keyword arguments, not a {type(kwargs).__name__}")
     positional = () if args is None else tuple(args) if type(args) in (tuple, list) else (args,)

@@ -44,9 +44,11 @@ class WithHeldBytes:
     held_bytes: int
 
     def lower(self, call: BoundCall, context: Context) -> tuple[Function, Context]:
+        """Lower the variant, with the held bytes added to its context."""
         return self.variant.lower(call, replace(context, held_bytes=context.held_bytes + self.held_bytes))
 
     def host(self, call: BoundCall, plan: Plan) -> object | None:
+        """Return the variant's own host."""
         return self.variant.host(call, plan)
 
 
@@ -66,7 +68,7 @@ class SharedBudget:
 
     @property
     def plan(self) -> Plan:
-        """That of the part in which the call had its peak, with what was alive beside it."""
+        """The plan of the part in which the call had its peak, with what was alive beside it."""
         held, plan = self._highest or (0, _empty_plan())
         context = replace(
             plan.context,
@@ -78,14 +80,17 @@ class SharedBudget:
         return replace(plan, budget=self.budget, context=context)
 
     def may_save_activations(self) -> bool:
-        """Counts a part that has a backward, and says whether it may fill the budget with what it saves."""
+        """Count a part that has a backward, and return whether it may fill the budget with what it saves."""
         self.backwards += 1
         return not self._is_limited or (self._expects_one and self.backwards == 1)
 
     def prepare(
         self, dispatcher: Dispatcher, call: BoundCall, variant: Variant, counted: int = 0
     ) -> PreparedCall:
-        """`counted` are bytes that are alive already, but that the plan counts itself."""
+        """Plan a part for what is left.
+
+        `counted` are bytes that are alive already, but that the plan counts itself.
+        """
         ledger = ledger_for(call.inputs)
         ledger.eager_threads.add(threading.get_ident())
         device = ledger.space.device
@@ -110,7 +115,7 @@ class SharedBudget:
 def prepare_beside(
     held_bytes: int, dispatcher: Dispatcher, call: BoundCall, variant: Variant
 ) -> PreparedCall:
-    """A plan for what is left of the budget. In a refusal, `smallest` includes `held_bytes`."""
+    """Plan a call for what is left of the budget. In a refusal, `smallest` includes `held_bytes`."""
     try:
         return replace(
             dispatcher.prepare_bound(call, lambda _: WithHeldBytes(variant, held_bytes)), variant=variant

@@ -25,7 +25,7 @@ _streamable: WeakKeyDictionary[Capture, tuple[int, ...]] = WeakKeyDictionary()
 
 
 def stored_inputs(call: BoundCall, caches: Collection[int] = ()) -> StoredInputs:
-    """Loads each stored tensor that the program cannot fetch, but for the `caches` that it keeps stored."""
+    """Find the inputs that the program fetches, and load the other stored ones, except its `caches`."""
     if not access.is_in_use():
         return StoredInputs()
     for item in unloaded_trained(call):
@@ -60,14 +60,14 @@ def fetched_inputs(call: BoundCall) -> dict[int, Stored]:
 
 
 def unloaded_trained(call: BoundCall) -> list[StoredTensor]:
-    """A checkpoint is never written, so these need storage of their own before they are trained."""
+    """List the trained weights that are still in a checkpoint, and so need storage of their own."""
     trained = (call.inputs[position] for position in call.capture.trained)
     stored = (item for item in trained if type(item) is StoredTensor)
     return [item for item in stored if not (item.is_loaded or access.is_in_scratch(item))]
 
 
 def streamable(capture: Capture) -> tuple[int, ...]:
-    """The positions of the inputs for which a copy serves as well."""
+    """Return the positions of the inputs that can be fetched, since a copy serves as well."""
     found = _streamable.get(capture)
     if found is None:
         found = _streamable[capture] = tuple(_streamable_positions(capture))

@@ -23,11 +23,11 @@ from lastuse.memory.experts import experts_of, step_of
 from lastuse.memory.ledger import HOST_LEDGER, Ledger, ledger_of
 from lastuse.memory.pins import Demand, Pinnable
 from lastuse.memory.recipes import Geometry, Recipe
-from lastuse.memory.records import Stretch, unpinned_spans
+from lastuse.memory.records import RecordRange, unpinned_spans
 from lastuse.memory.room import Mover
 from lastuse.memory.turns import Claim
 from lastuse.memory.warming import warming
-from lastuse.ops.fetching import stretches_read
+from lastuse.ops.fetching import ranges_read
 from lastuse.plan.plan import Plan
 from lastuse.plan.process import BUFFER_BYTES, Process
 from lastuse.plan.traffic import Read, Traffic, fetches_of, traffic_of
@@ -36,13 +36,14 @@ _ANNOUNCING = (GROUPED_PRODUCT, BLOCKWISE_ATTENTION)  # their kernels say what t
 
 
 class StoredInputs(NamedTuple):
-    """Positions among a call's inputs."""
+    """The positions of the stored tensors among a call's inputs."""
 
     fetched: tuple[tuple[int, Stored], ...] = ()  # the program fetches these
     loaded: tuple[int, ...] = ()  # stored tensors that have storage by now, which the program is given
 
     @property
     def positions(self) -> set[int]:
+        """All of them, fetched or loaded."""
         return {*(position for position, _ in self.fetched), *self.loaded}
 
 
@@ -66,14 +67,14 @@ class _Records:
         )
 
     @cached_property
-    def halves(self) -> tuple[list[Stretch], list[Stretch]]:
+    def halves(self) -> tuple[list[RecordRange], list[RecordRange]]:
         """What every call reads, as it comes to it: before the program's cut, and after."""
-        halves: tuple[list[Stretch], list[Stretch]] = [], []
+        halves: tuple[list[RecordRange], list[RecordRange]] = [], []
         for fetch in fetches_of(self._plan.function.body, self._plan.sizes, self._recipes):
             recipe = self._recipes[fetch.input]
             view = Geometry(self._offsets[fetch.input] + fetch.offset, fetch.shape, fetch.strides)
             if view.offset + view.span <= recipe.count:  # strides are only expected ones
-                halves[fetch.is_backward].extend(stretches_read(fetch.op, recipe, view))
+                halves[fetch.is_backward].extend(ranges_read(fetch.op, recipe, view))
         return halves
 
 
@@ -112,7 +113,7 @@ def _experts(read: Read, weight: Tensor) -> list[Recipe]:
 
 
 class Streaming:
-    """One plan's dealings with the ledger. `growth_bytes` is what its first run adds for good."""
+    """The work around each run of one plan. `growth_bytes` is what its first run adds for good."""
 
     def __init__(self, plan: Plan, stored: StoredInputs, growth_bytes: int) -> None:
         layout, params = plan.layout, plan.function.body.params
@@ -134,6 +135,7 @@ class Streaming:
 
     @contextmanager
     def around(self, inputs: list[Any], is_backward: bool) -> Iterator[None]:
+        """Reserve the run's memory in the ledger, and read its weights ahead, inside a block."""
         records = self._records_of(inputs)
         for store in records.stores:
             store.check_unchanged()
@@ -171,7 +173,7 @@ class Streaming:
 
 
 def disk_rates(weights: Iterable[Tensor], has_scratch: bool) -> DiskRates:
-    """Those by which to plan a call with these stored inputs."""
+    """Return the speeds of the disks, by which to plan a call with these stored inputs."""
     if page_cache.is_used():
         return DiskRates()
     records = [record for recipe in filter(None, map(access.recipe_of, weights)) for record in recipe.records]
@@ -183,7 +185,10 @@ def disk_rates(weights: Iterable[Tensor], has_scratch: bool) -> DiskRates:
 def in_process(
     plan: Plan, stored: Mapping[Var, Stored], limit: int | None, own_bytes: int, inputs: Sequence[Any] = ()
 ) -> Plan:
-    """The plan in a process that holds `own_bytes` besides what the plan counts. Estimates lack `inputs`."""
+    """Add to a plan the figures of its process, which holds `own_bytes` besides what the plan counts.
+
+    An estimate has no `inputs`.
+    """
     ledger, body = _ledger_of(plan), plan.function.body
     weights = {var: item for var, item in zip(body.params, inputs, strict=False) if var in stored}
     recipes = {
@@ -204,7 +209,7 @@ def in_process(
 
 
 def measured_own_bytes(plan: Plan, growth_bytes: int) -> int:
-    """Only Linux says what a process holds."""
+    """Measure what the process holds besides what the plan counts. Off Linux that is taken as 0."""
     if (ledger := _ledger_of(plan)) is HOST_LEDGER and sys.platform != "linux":
         return 0
     return max(ledger.held_bytes() + growth_bytes - plan.resident_bytes - plan.context.held_bytes, 0)

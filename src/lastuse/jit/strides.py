@@ -15,7 +15,7 @@ from lastuse.jit.call import BoundCall
 
 
 def unexpected_strides(call: BoundCall) -> tuple[int, ...]:
-    """Their positions among the inputs."""
+    """Return the positions of the inputs whose strides are not those of their types."""
     if not call.sizes:
         return ()
     found = []
@@ -34,7 +34,7 @@ def unexpected_strides(call: BoundCall) -> tuple[int, ...]:
 
 
 def with_copies(function: Function, positions: tuple[int, ...]) -> Function:
-    """Each input at one of the `positions` is copied into its expected strides just before its first use."""
+    """Copy each input at one of the `positions` into its expected strides, just before its first use."""
     if not positions:
         return function
     body = function.body

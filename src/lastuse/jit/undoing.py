@@ -22,12 +22,14 @@ class Generators:
         self._devices, self._states = get_device_states(*inputs)
 
     def restore(self) -> None:
+        """Put the generators back to that state."""
         torch.set_rng_state(torch.from_numpy(self._cpu))
         if self._devices:
             set_device_states(self._devices, self._states)
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
+        """Put the generators back to that state, only inside a block."""
         with torch.random.fork_rng(self._devices):
             self.restore()
             yield
@@ -35,7 +37,10 @@ class Generators:
 
 @contextmanager
 def undone_unless_checked(checks: Checks, inputs: Sequence[Any]) -> Iterator[None]:
-    """A kernel's error before the last check becomes `CheckFailed`: it may have met the bad data first."""
+    """Undo the block's draws and writes, if it fails before the last of the model's checks.
+
+    A kernel's error before the last check becomes `CheckFailed`: it may have met the bad data first.
+    """
     generators = Generators(inputs) if checks.draws else None
     copies = [(inputs[at], inputs[at].detach().clone()) for at in checks.written]
     all_passed = PASSED.count + checks.total

@@ -30,7 +30,9 @@ class Variant(Hashable, Protocol):
 
 @dataclass(frozen=True)
 class Inference:
-    """The capture as it is. A tensor that replaces a donated input is stored at once, which frees that.
+    """The variant that runs a capture as it is.
+
+    A tensor that replaces a donated input is handed over at once, which frees that input.
 
     With `stored_arguments`, caches and large results live in a store.
     """
@@ -63,6 +65,7 @@ def stored_arguments(variant: Hashable) -> tuple[int, ...] | None:
 
 
 def inference(call: BoundCall) -> Variant:
+    """Choose plain inference for any call."""
     return INFERENCE
 
 

@@ -23,14 +23,14 @@ def is_in_use() -> bool:
 
 
 def ordinary(tensor: Tensor) -> Tensor:
-    """The tensor behind a stored one that has been loaded. Any other stays as it is."""
+    """Return the plain tensor behind a stored one that has been loaded, and any other as it is."""
     if type(tensor) is StoredTensor and tensor._source.recipe is None:
         return tensor.load()
     return tensor
 
 
 def recipe_of(tensor: Tensor) -> Recipe | None:
-    """That of the tensor's storage; None for one in memory."""
+    """Return the recipe of a tensor's storage, or None if that is in memory."""
     if type(tensor) is StoredTensor:
         source = tensor._source
         return source.recipe if source.loaded is None else recipe_of(source.loaded)
@@ -52,7 +52,7 @@ def is_same_view(first: Tensor, second: Tensor) -> bool:
 
 
 def pins_of(tensor: Tensor) -> Sequence[Pinnable]:
-    """What keeps a stored tensor in its device's memory between calls."""
+    """Return the objects whose pinning keeps a stored tensor in its device's memory."""
     if source := offloading.source_of(tensor):
         return (source,)
     return recipe.records if (recipe := recipe_of(tensor)) else ()
@@ -69,18 +69,19 @@ def is_in_scratch(tensor: Tensor) -> bool:
 
 
 def allocate_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """Zeros in the store of its device."""
+    """Make a tensor of zeros like this one, in the store of its device."""
     return scratch.allocate_like(tensor, dtype) if tensor.is_cpu else offloading.zeros_like(tensor, dtype)
 
 
 def copy_of(tensor: Tensor) -> Tensor:
-    """A copy in the store of its device."""
+    """Copy a tensor into the store of its device."""
     if (view := Geometry.of(tensor)).span != view.numel or not view.numel:
         return tensor.clone()  # it has gaps after all, or nothing to store
     return scratch.copy_of(tensor) if tensor.is_cpu else offloading.copy_of(tensor)
 
 
 def fetch(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return a stored view as a plain tensor that is not to be written. It is a copy only if it must be."""
     if source := offloading.source_of(weight):
         return source.fetch(Geometry.of(weight), must_copy=False)
     recipe = recipe_of(weight)
@@ -94,11 +95,14 @@ def announce(views: Iterable[Tensor]) -> None:
     """Say which views the running kernel is about to fetch, so that they can be read ahead."""
     if ahead.is_reading():
         stored = ((recipe, Geometry.of(view)) for view in views if (recipe := recipe_of(view)))
-        ahead.announce(unpinned_spans(item for recipe, view in stored for item in recipe.stretches_of(view)))
+        ahead.announce(unpinned_spans(item for recipe, view in stored for item in recipe.ranges_of(view)))
 
 
 def read(weight: Tensor, dtype: torch.dtype, decodes: bool = False) -> Tensor:
-    """A view that had to be copied, as a reshape may, is in memory by now. `decodes` is for planning."""
+    """Copy a view into memory, as `dtype`. `decodes` matters only to the planner.
+
+    The view may be in memory already, as after a reshape that had to copy.
+    """
     if source := offloading.source_of(weight):
         return source.fetch(Geometry.of(weight), must_copy=True)
     recipe = recipe_of(weight)
@@ -108,12 +112,15 @@ def read(weight: Tensor, dtype: torch.dtype, decodes: bool = False) -> Tensor:
 
 
 def snapshot(tensor: Tensor) -> Tensor:
-    """A copy that lives where the tensor does."""
+    """Copy a tensor: to a scratch file if it is in one, and else in memory."""
     return copy_of(ordinary(tensor)) if tensor.is_cpu and is_in_scratch(tensor) else tensor.clone()
 
 
 def read_rows(weight: Tensor, indices: Tensor, dtype: torch.dtype, wraps: bool) -> Tensor:
-    """Each distinct row is read once, and by itself: touching a mapped byte brings in many pages."""
+    """Look up rows of a stored table. With `wraps`, an index may be negative.
+
+    Each distinct row is read once, and by itself: touching a mapped byte brings in many pages.
+    """
     if source := offloading.source_of(weight):
         return source.read_rows(Geometry.of(weight), indices, wraps)
     if not weight.is_cpu:

@@ -182,6 +182,7 @@ def reading_ahead(spans: Iterable[Span], buffer_bytes: int, announces: bool) -> 
 
 
 def is_reading() -> bool:
+    """Whether this thread's call reads ahead."""
     return _current.reader is not None
 
 
@@ -192,7 +193,7 @@ def announce(spans: Iterable[Span]) -> None:
 
 
 def forget(store: Store) -> None:
-    """What has been read ahead of a store is void once that is written."""
+    """Discard what has been read ahead of a store, which is about to be written."""
     if reader := _current.reader:
         reader.forget(store)
 

@@ -30,7 +30,7 @@ def scratch_bytes(count: int) -> int:
 
 
 def uploaded(record: Record, first: int, length: int, device: torch.device) -> Tensor:
-    """Some of a record's bytes."""
+    """Copy some of a record's bytes to a GPU."""
 
     def fill(start: int, chunk: Tensor) -> None:
         record.store.read_into(bytes_of(chunk), record.offset + first + start)

@@ -30,7 +30,7 @@ _WRITE_AND_WAIT = 7  # all three flags of `sync_file_range`
 
 
 class Span(NamedTuple):
-    """A stretch of a store's bytes."""
+    """A range of a store's bytes."""
 
     store: Store
     offset: int
@@ -38,6 +38,7 @@ class Span(NamedTuple):
 
     @property
     def end(self) -> int:
+        """The offset after its last byte."""
         return self.offset + self.length
 
     @property
@@ -47,6 +48,7 @@ class Span(NamedTuple):
 
     @property
     def page_bytes(self) -> int:
+        """The length of the whole pages that hold it."""
         return in_pages(self.skipped + self.length)
 
     def within(self, pages: Pages) -> Pages:
@@ -54,11 +56,13 @@ class Span(NamedTuple):
         return pages[self.skipped : self.skipped + self.length]
 
     def cut(self, most_bytes: int) -> list[Span]:
+        """Split it into spans of at most `most_bytes`."""
         starts = range(self.offset, self.end, most_bytes)
         return [Span(self.store, start, min(most_bytes, self.end - start)) for start in starts]
 
 
 def in_pages(length: int) -> int:
+    """Round a length up to whole pages."""
     return length + -length % mmap.PAGESIZE
 
 
@@ -112,7 +116,7 @@ def evict(descriptor: int, offset: int = 0, length: int = 0) -> None:
 
 
 def cached_bytes(descriptor: int, offset: int, length: int) -> int:
-    """Of the pages of a stretch of a file. Linux calls them all cached if the file is not ours to write."""
+    """Count the bytes of a range that are in the page cache. Linux says all, if we may not write the file."""
     mapping = Mapping(descriptor, offset, length, mmap.MAP_PRIVATE)
     flags = (ctypes.c_ubyte * (in_pages(mapping.length) // mmap.PAGESIZE))()
     libc().mincore(ctypes.c_void_p(mapping.address), ctypes.c_size_t(mapping.length), flags)

@@ -7,7 +7,7 @@ from lastuse.memory.records import Record
 
 
 def experts_of(recipe: Recipe, step: int) -> list[Recipe]:
-    """A recipe for each `step` elements of another. One that can be written has none, and is pinned whole."""
+    """Split a recipe into one for each `step` elements. A writable one gives none, and is pinned whole."""
     if (key := ("experts", step)) not in recipe.blocks:
         starts = range(0, recipe.count, step) if step and not recipe.is_writable else ()
         recipe.blocks[key] = [_part(recipe, start, min(step, recipe.count - start)) for start in starts]
@@ -30,7 +30,7 @@ def step_of(view: Geometry) -> int:
 
 def _part(recipe: Recipe, start: int, count: int) -> Recipe:
     view = Geometry.run(start, count)
-    narrowed = {record: _narrowed(record, held) for record, held in recipe.stretches_of(view)}
+    narrowed = {record: _narrowed(record, held) for record, held in recipe.ranges_of(view)}
     extents = []
     for record, geometry in recipe.extents_of(view):
         own, first = narrowed[record]

@@ -53,6 +53,7 @@ class File:
 
     @staticmethod
     def open(path: Path) -> File:
+        """Open a file for reading, or raise `UsageError`."""
         if path.exists() and not path.is_file():
             raise UsageError(f"cannot read {path}: it is not a file")
         try:
@@ -68,11 +69,12 @@ class File:
 
     @property
     def size(self) -> int:
+        """Its length in bytes."""
         return self._stamp[0]
 
     @property
     def is_copy(self) -> bool:
-        """A read during which this became true may have met the writer, and must be made again."""
+        """Whether it has moved to a copy. A read during which this became true must be made again."""
         return bool(self._is_copy)
 
     @property
@@ -88,7 +90,7 @@ class File:
                 direct.evict(self.descriptor)
 
     def take_lease(self, folder: Path) -> bool:
-        """Whether it got one. A copy would go to `folder`."""
+        """Ask Linux to announce writers, and return whether it will. A copy would go to `folder`."""
         self.lease = Lease.take(self.descriptor, folder, self._is_copy)
         self._closer.detach()
         self._closer = weakref.finalize(self, _close, self.descriptor, self.lease)
@@ -107,7 +109,7 @@ class File:
                 window.replace_file(self.descriptor)
 
     def read(self, offset: int, length: int) -> bytes:
-        """Fewer bytes only at the end of the file."""
+        """Read some bytes. There are fewer only at the end of the file."""
         room = memoryview(bytearray(max(min(length, self.size - offset), 0)))
         self.read_into(room, offset)
         return bytes(room)
@@ -148,7 +150,7 @@ class File:
         raise UsageError(f"{self.name} is a checkpoint, which lastuse never writes")
 
     def pin(self, offset: int, length: int) -> Tensor | None:
-        """The sweeper may drop its pages when the process nears its limit."""
+        """Map or copy some bytes to stay in memory. The sweeper may drop them when the limit is near."""
         if not can_map():
             return None
         if self.is_direct:
@@ -157,7 +159,7 @@ class File:
         return torch.from_numpy(np.asarray(window))
 
     def unpin(self) -> None:
-        """A pin is unmapped with its tensor."""
+        """Do nothing, since a pin is unmapped with its tensor."""
 
     def digest(self, *ranges: tuple[int, int]) -> bytes:
         """The SHA-256 of some ranges of bytes, each from its start up to its end."""
@@ -169,6 +171,7 @@ class File:
         return digest.digest()
 
     def is_unchanged(self) -> bool:
+        """Whether it still has its size and its time of last change."""
         if self._read_stamp() == self._stamp:
             return True
         with self._lock:  # another thread may be moving it
@@ -217,11 +220,8 @@ class CopiedPin(_Window):
     """A pin in anonymous memory. It turns into a window if the net needs its room, or if its file moves."""
 
     def __init__(self, file: File, offset: int, length: int) -> None:
-        self.span, self._was_copy, self._has_given_way = (
-            Span(file, offset, length),
-            file.is_copy,
-            ctypes.c_bool(),
-        )
+        self.span, self._was_copy = Span(file, offset, length), file.is_copy
+        self._has_given_way = ctypes.c_bool()
         super().__init__(file, offset, length)
         net.watch_copy(self, file.descriptor, self._has_given_way)
         _copies.add(weakref.ref(self, _copies.discard))
@@ -234,13 +234,12 @@ class CopiedPin(_Window):
     def _map(self, descriptor: int, flags: int) -> int:
         if self.address:
             return super()._map(descriptor, flags)
-        self._pages, self._unmap = (
-            direct.new_pages(self.span.page_bytes),
-            lambda *_: None,
-        )  # they unmap themselves
+        self._pages = direct.new_pages(self.span.page_bytes)
+        self._unmap = lambda *_: None  # those pages unmap themselves
         direct.read(self.span, self._pages)
         return self._pages.ctypes.data
 
 
 def copied_pins() -> list[CopiedPin]:
+    """List the pins that are copies in anonymous memory."""
     return [pin for reference in _copies.copy() if (pin := reference()) is not None]

@@ -16,18 +16,18 @@ BLOCK_BYTES = 8 << 20
 
 
 def in_memory_order(tensor: Tensor) -> Tensor:
-    """A view that is contiguous if `tensor` has no gaps."""
+    """Permute a tensor's dimensions to their order in memory. It is then contiguous if it has no gaps."""
     strides = tensor.stride()
     return tensor.permute(sorted(range(tensor.dim()), key=lambda dim: -strides[dim]))
 
 
 def zeros_for(parameter: Tensor, stored: bool) -> Tensor:
-    """A new gradient, in memory or in the parameter's store."""
+    """Make a new gradient, in memory or in the parameter's store."""
     return allocate_like(parameter) if stored else torch.zeros_like(parameter)
 
 
 def blocks(total: Tensor, whole: bool = False) -> Iterator[tuple[tuple[slice, ...], Tensor]]:
-    """Parts that follow one another in memory, each after its index. Each can be written until the next."""
+    """Yield a tensor's blocks in memory order, each with its index. Each can be written until the next."""
     block_bytes = BLOCK_BYTES if page_cache.is_used() else BLOCK_BYTES // 2  # three copies are held at once
     most = block_bytes // total.element_size()
     counts = [max(total.numel() if whole else most // max(stride, 1), 1) for stride in total.stride()]
@@ -41,7 +41,7 @@ def blocks(total: Tensor, whole: bool = False) -> Iterator[tuple[tuple[slice, ..
 
 
 def clip_gradients(parameters: Sequence[Tensor], max_norm: float) -> Tensor:
-    """As `clip_grad_norm_`, which would bring every gradient into memory at once."""
+    """Do what `clip_grad_norm_` does, without bringing every gradient into memory at once."""
     gradients = [item.grad for item in parameters if item.grad is not None]
     if not any(map(is_in_scratch, gradients)):
         return torch.nn.utils.clip_grad_norm_(parameters, max_norm)

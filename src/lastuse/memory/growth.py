@@ -20,13 +20,13 @@ from lastuse.memory.ledger import HOST_LEDGER
 from lastuse.memory.recipes import Geometry
 
 _ROOM_SHARE, _LEAST_ROOM = 4, 64  # a cache gets room for a quarter more positions, or at least so many
-_roomy: WeakSet[torch.UntypedStorage] = (
-    WeakSet()
-)  # any other storage may have an owner that torch cannot count
+# The storages that `with_room` has made. Any other may have an owner that torch cannot count.
+_roomy: WeakSet[torch.UntypedStorage] = WeakSet()
 
 
 @lru_cache(maxsize=64)
 def growing_strides(shape: Sequence[int], dim: int) -> tuple[int, ...]:
+    """Return the dense strides with which `dim` is outermost."""
     others = [max(size, 1) for at, size in enumerate(shape) if at != dim]
     strides = [prod(others[at + 1 :]) for at in range(len(others))]
     return (*strides[:dim], prod(others), *strides[dim:])
@@ -55,7 +55,7 @@ def _private_elements(cache: Tensor) -> int:
 
 
 def with_room(cache: Tensor, dim: int, length: int, most: int, in_store: bool) -> Tensor:
-    """A copy that can grow to `length`, and further. In memory that is never beyond `most`."""
+    """Copy a cache so that it can grow to `length` and further: in memory, never beyond `most`."""
     strides, roomy = growing_strides(cache.shape, dim), length + max(length // _ROOM_SHARE, _LEAST_ROOM)
     count = max((roomy if in_store else min(roomy, most)) * strides[dim], 1)
     if not cache.is_cpu:

@@ -29,7 +29,7 @@ class HostMemory:
         bytes_of(self.window(offset, len(data)))[:] = data
 
     def grow(self, length: int) -> None:
-        """The vector that it was made from grows with it."""
+        """Lengthen the store, and with it the vector that it was made from."""
         if (before := len(self._bytes)) < length:
             self._bytes.resize_(length)[before:] = 0
 
@@ -37,11 +37,12 @@ class HostMemory:
         return self.window(offset, length)
 
     def unpin(self) -> None:
-        """It has nowhere else to be."""
+        """Do nothing, since the vector is always in memory."""
 
     def check_unchanged(self) -> None:
-        """Only this process changes it."""
+        """Do nothing, since only this process can change the vector."""
 
 
 def record_of(vector: Tensor) -> Record:
+    """Wrap a vector of the host's as a record."""
     return Record(HostMemory(vector), 0, Encoding.plain(vector.dtype), len(vector), pinned=vector)

@@ -19,7 +19,10 @@ class Lease:
 
     @staticmethod
     def take(descriptor: int, folder: Path, is_copy: ctypes.c_int) -> Lease | None:
-        """None without Linux or a compiler, on another user's file, and on one that is open for writing."""
+        """Take a lease, if one is to be had.
+
+        None without Linux or a compiler, on another user's file, and on one that is open for writing.
+        """
         library = leases_library() if os.environ.get("LASTUSE_NATIVE") != "0" else None
         if library is None or library.lastuse_take_lease(
             descriptor, os.fsencode(folder), ctypes.byref(is_copy)
@@ -28,12 +31,15 @@ class Lease:
         return Lease(library, descriptor, is_copy)
 
     def end(self) -> None:
+        """Give the lease up."""
         self._library.lastuse_end_lease(self._descriptor)
 
     def add_window(self, address: int, length: int, offset: int) -> None:
+        """Register a mapping of the file."""
         self._library.lastuse_add_window(self._descriptor, address, length, offset)
 
     def remove_window(self, address: int) -> None:
+        """Forget a mapping that is about to go."""
         self._library.lastuse_remove_window(self._descriptor, address)
 
 

@@ -43,10 +43,11 @@ class Ledger:
 
     @property
     def models(self) -> list[nn.Module]:
-        """Those that are compiled or applied. Another thread may be adding one."""
+        """The models that are compiled or applied. Another thread may be adding one."""
         return [model for reference in self._models.valuerefs() if (model := reference()) is not None]
 
     def add_models(self, models: Iterable[nn.Module]) -> None:
+        """Register models whose weights may be moved to make room."""
         self._models.update({id(model): model for model in models})
 
     @property
@@ -55,6 +56,7 @@ class Ledger:
         return self.limit_bytes is not None and self is HOST_LEDGER and net.is_loaded()
 
     def set_limit(self, limit_bytes: int | None) -> None:
+        """Put a new limit in force, or none."""
         self.has_warned &= limit_bytes == self.limit_bytes
         if self is HOST_LEDGER and limit_bytes != self.limit_bytes:
             page_cache.start_afresh(is_limited=limit_bytes is not None)
@@ -62,7 +64,10 @@ class Ledger:
         self.enforce()
 
     def enforce(self) -> None:
-        """Where there are models, it is their calls that warn of memory that is not torch's."""
+        """Tell the net the limit and the reserved bytes.
+
+        The net warns of memory that is not torch's only while there is no model whose calls would.
+        """
         with self.pins.lock:  # so that no thread has the last word with older figures
             self.space.enforce(self.limit_bytes, self.turns.reserved_bytes, warns=not self._models)
 
@@ -71,13 +76,14 @@ class Ledger:
         return self.space.held_bytes(self.pins.bytes)
 
     def room(self, is_warm: bool = False) -> Room:
+        """Measure the room that a plan has now. One that `is_warm` has run, and needs a smaller margin."""
         limit = EVERYTHING if self.limit_bytes is None else self.limit_bytes
         buffers = BUFFER_BYTES if self is HOST_LEDGER and not page_cache.is_used() else 0
         share = self.space.spare_share
         return Room(limit, self.held_bytes(), spare_share=share, is_warm=is_warm, buffer_bytes=buffers)
 
     def lacking_bytes(self, needed_bytes: int, is_warm: bool = True) -> int:
-        """How far a need is from fitting. An idle arena counts twice, so it is released if that matters."""
+        """Return by how much a need does not fit. Idle arenas are released first, if that matters."""
         if needed_bytes <= self.room(is_warm).free_bytes:
             return 0
         self.space.release_idle()
@@ -90,6 +96,7 @@ class Ledger:
         return self.held_bytes() + self.pins.bytes + _AMPLE * needed_bytes > limit - limit // _AMPLE
 
     def tidy(self, thoroughly: bool = False) -> None:
+        """Give back all memory that is held and not in use."""
         self.space.tidy(self.pins.bytes, thoroughly)
         self.enforce()
 

@@ -39,7 +39,7 @@ def limit(memory: int | str) -> ProcessLimit:
 
 
 def bytes_on(ledger: Ledger, memory: int | str) -> int:
-    """While one automatic limit is in force, another is the same: measuring again would only add noise."""
+    """Turn a limit into bytes. While one "auto" is in force another is the same, and is not measured."""
     if isinstance(memory, int):
         return memory
     known = (entry.bytes for entry in _entries(ledger) if entry.is_automatic)
@@ -53,7 +53,7 @@ def spread_net() -> None:
 
 
 class ProcessLimit:
-    """What `lastuse.limit` returns. It holds on the host at once, and on a GPU from the first call there."""
+    """The limit that `lastuse.limit` sets: on the host at once, and on a GPU from the first call there."""
 
     def __init__(self, memory: int | str) -> None:
         self.memory = memory
@@ -80,18 +80,18 @@ class ModelLimit:
             weakref.finalize(self, lift, id(self)).atexit = False
 
     def impose(self, ledger: Ledger) -> None:
-        """Put it in force there, beside the process's own."""
+        """Put this limit in force on a device, beside the process's own."""
         _impose_process_limits(ledger)
         if self.memory is not None and (id(self), ledger) not in IN_FORCE:
             self.lift()
             _impose(id(self), ledger, self.memory, is_of_model=True)
 
     def lift(self) -> None:
-        """Until the model's next call."""
+        """Take this limit out of force, until the model's next call."""
         lift(id(self))
 
     def note_outcome(self, ledger: Ledger, is_refused: bool) -> None:
-        """A limit that has just been refused must not weigh on the larger one that its caller tries next."""
+        """Record whether a call was refused. A refused limit gives way to the next one that is set."""
         self._has_served |= not is_refused
         if not self._has_served:
             self.lift()

@@ -40,12 +40,16 @@ class Place(NamedTuple):
     stop: int
 
     def overlaps(self, other: Place) -> bool:
+        """Whether the two have an element in common."""
         return self.owner is other.owner and self.start < other.stop and other.start < self.stop
 
 
 @dataclass
 class _Slot:
-    """`copied` is recorded after each copy between its halves, and `used` after each use of the device's."""
+    """One slot of the ring.
+
+    `copied` is recorded after each copy between its halves, and `used` after each use of the device's half.
+    """
 
     pinned: Tensor
     on_device: Tensor
@@ -54,7 +58,7 @@ class _Slot:
     arriving: tuple[Place, Callable[[], None]] | None = None  # a download that the host has yet to take
 
     def free(self) -> None:
-        """Afterwards the pinned half may be written."""
+        """Wait until the pinned half may be written."""
         self.copied.synchronize()
         if self.arriving is not None:
             self.arriving[1]()
@@ -129,7 +133,7 @@ def fillers() -> int:
 
 
 def in_threads(fill: ChunkHandler) -> ChunkHandler:
-    """`fill`, with a large chunk shared out. That is for reads of a file: torch's copies have its threads."""
+    """Wrap a `fill` that reads a file, so that several threads share a large chunk."""
 
     def fill_together(start: int, chunk: Tensor) -> None:
         first, *others = chunk.chunk(max(min(fillers(), chunk.nbytes // _LEAST_PART_BYTES), 1))
@@ -150,6 +154,7 @@ def _helpers() -> ThreadPoolExecutor:
 
 
 def link_to(device: torch.device) -> Link:
+    """Return a device's ring, which is made at its first use."""
     with _lock:
         if device not in _links:
             _links[device] = Link(device, capacity_bytes(device))
@@ -157,7 +162,7 @@ def link_to(device: torch.device) -> Link:
 
 
 def sent(vector: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A copy of a vector of the host's, for which the host need not wait."""
+    """Upload a vector of the host's, without making the host wait."""
 
     def fill(start: int, chunk: Tensor) -> None:
         chunk.copy_(vector[start : start + len(chunk)])
@@ -167,6 +172,7 @@ def sent(vector: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 def settle(device: torch.device, place: Place | None = None) -> None:
+    """Wait for a device's downloads to a place, by default for all."""
     if link := _links.get(device):
         link.settle(place)
 
@@ -183,9 +189,10 @@ def suit(device: torch.device, limit_bytes: int) -> None:
 
 
 def capacity_bytes(device: torch.device) -> int:
+    """The size of a device's ring, whether or not it has been made."""
     return _capacities.get(device, _USUAL_BYTES)
 
 
 def held_bytes(device: torch.device) -> int:
-    """The ring is made for the first transfer."""
+    """What the ring takes on the device: nothing before the first transfer."""
     return capacity_bytes(device) if device in _links else 0

@@ -60,7 +60,7 @@ class Mapping:
 
 
 def can_map() -> bool:
-    """Windows has no private mappings, and there each window is a copy."""
+    """Whether the system has private mappings. Windows has none, and there each window is a copy."""
     return hasattr(mmap, "MAP_PRIVATE")
 
 
@@ -99,6 +99,7 @@ def read_some(descriptor: int, room: memoryview, offset: int) -> int:
 
 @cache
 def libc() -> Any:
+    """Load the C library, with the types of its calls on mappings."""
     library, size, number = ctypes.CDLL(None, use_errno=True), ctypes.c_size_t, ctypes.c_int
     library.mmap.restype = ctypes.c_void_p
     library.mmap.argtypes = [ctypes.c_void_p, size, number, number, number, ctypes.c_int64]

@@ -34,16 +34,17 @@ _has_files = [ctypes.c_bool()]  # the library's own variable, once that is loade
 
 
 def is_loaded() -> bool:
+    """Whether the net's library has been loaded."""
     return _library() is not None
 
 
 def has_files() -> bool:
-    """Whether it has ever made a scratch file."""
+    """Whether the net has ever made a scratch file."""
     return bool(_has_files[0])
 
 
 def set_folder(folder: str, refusal: str) -> None:
-    """With a `refusal`, a tensor that needs a scratch file raises that."""
+    """Say where scratch files go. With a `refusal`, a tensor that needs one raises that message."""
     _folder[:] = os.fsencode(folder), os.fsencode(refusal)
     if library := _library():
         library.lastuse_set_folder(*_folder)
@@ -52,9 +53,10 @@ def set_folder(folder: str, refusal: str) -> None:
 def set_limit(
     limit_bytes: int | None, libraries_bytes: int, kept_free_bytes: int, sweep_above: int, warns: bool
 ) -> None:
-    """Anonymous memory may take the limit less the libraries. Outside plans it also leaves some free.
+    """Give the net its limit.
 
-    If it `warns`, the sweeper writes one line to standard error when other memory has passed the limit.
+    Anonymous memory may take the limit less the libraries. Outside plans it also leaves some free. If it
+    `warns`, the sweeper writes one line to standard error when other memory has passed the limit.
     """
     if library := _library():
         limit = 0 if limit_bytes is None else min(max(limit_bytes, 1), EVERYTHING)
@@ -84,13 +86,13 @@ def thaw(address: int) -> bool:
 
 
 def drop_pages(address: int) -> None:
-    """Drop those of the mapping that starts at an address, if at that moment it is of a scratch file."""
+    """Drop the pages of the mapping that starts at an address, if it is now a scratch file's."""
     if library := _library():
         library.lastuse_drop_pages(address)
 
 
 def find(address: int) -> Found | None:
-    """The mapping of a scratch file that starts at an address. From now on `put_away` leaves it alone."""
+    """Look up the scratch file that is mapped at an address. From now on `put_away` leaves it alone."""
     library, descriptor = _library(), ctypes.c_int()
     serial = library.lastuse_find_scratch(address, ctypes.byref(descriptor)) if library else 0
     return Found(serial, descriptor.value) if serial else None
@@ -113,7 +115,7 @@ def movable_bytes(addresses: Iterable[int], among: bool = True) -> int:
 
 
 def evict(addresses: Iterable[int], among: bool = True, wanted_bytes: int = EVERYTHING) -> int:
-    """Move such storages to scratch files, the oldest first, and return the bytes that have moved.
+    """Move the storages that `movable_bytes` counts to scratch files, oldest first, and return the bytes.
 
     Only a large tensor that was made under a limit can. It keeps its address, whoever holds it.
     """

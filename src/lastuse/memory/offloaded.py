@@ -17,11 +17,14 @@ from lastuse.memory import decoding, host, link
 from lastuse.memory.ledger import ledger_of
 from lastuse.memory.recipes import Geometry, Recipe
 from lastuse.memory.records import Record
-from lastuse.memory.source import Source, loading, view_of
+from lastuse.memory.source import StoredSource, loading, view_of
 
 
-class OffloadedSource(Source):
-    """`on_host` is the vector behind the recipe. A source that is still in a checkpoint has none."""
+class OffloadedSource(StoredSource):
+    """The source of a GPU's tensor that waits on the host.
+
+    `on_host` is the vector behind the recipe. A source that is still in a checkpoint has none.
+    """
 
     def __init__(self, recipe: Recipe, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(recipe, dtype)
@@ -32,6 +35,7 @@ class OffloadedSource(Source):
 
     @staticmethod
     def holding(vector: Tensor, device: torch.device) -> OffloadedSource:
+        """Make a source whose elements are a vector of the host's."""
         made = OffloadedSource(_recipe_of(vector), vector.dtype, device)
         made.on_host = vector
         return made
@@ -59,7 +63,7 @@ class OffloadedSource(Source):
         return Geometry.run(0, self.recipe.count)
 
     def load(self, in_scratch: bool | None = None) -> Tensor:
-        """Onto the device."""
+        """Move the elements onto the device, for good."""
         with loading():
             if self.recipe is not None:
                 self.loaded = self.read(self._whole)
@@ -69,7 +73,7 @@ class OffloadedSource(Source):
         return self.loaded
 
     def make_writable(self) -> Tensor:
-        """A checkpoint is never written, so its values move into the host's memory."""
+        """Return the host's vector. A checkpoint is never written, so its values first move there."""
         with loading():
             if self.on_host is None:
                 vector = self.read_on_host(self._whole)
@@ -97,7 +101,7 @@ class OffloadedSource(Source):
         return made
 
     def fetch(self, view: Geometry, must_copy: bool) -> Tensor:
-        """The view without gaps."""
+        """Return a view's elements on the device, without gaps."""
         if self._on_device is None:
             return self.read(view)
         found = view_of(self._on_device, view)
@@ -106,7 +110,7 @@ class OffloadedSource(Source):
         return torch.empty_permuted(view.shape, view.order, dtype=self.dtype, device=self.device).copy_(found)
 
     def read_rows(self, view: Geometry, indices: Tensor, wraps: bool) -> Tensor:
-        """The host gathers them, for which it must wait for the indices."""
+        """Look up rows of a table. Unless it is pinned the host gathers them, and waits for the indices."""
         if self._on_device is not None:
             return rows_of(view_of(self._on_device, view), indices, wraps)
         recipe = self._settled(view)
@@ -117,11 +121,11 @@ class OffloadedSource(Source):
         return link.sent(rows.view(-1), self.dtype, self.device).view(rows.shape)
 
     def read_on_host(self, view: Geometry) -> Tensor:
-        """A copy in the host's memory."""
+        """Copy a view into the host's memory."""
         return self._settled(view).read(view, self.dtype)
 
     def shared_on_host(self) -> Tensor:
-        """The true copy itself. Its holder may write it, so the one on the device goes."""
+        """Hand out the host's vector itself. Its holder may write it, so the pin on the device goes."""
         self.unpin()
         self.tensors = None
         self._settled(self._whole)
@@ -141,7 +145,7 @@ class OffloadedSource(Source):
                 self.write(view, value)
 
     def write(self, view: Geometry, value: Tensor) -> None:
-        """Only the host's copy. The download goes on after this returns."""
+        """Start to download a value into a view of the host's copy. A pin is not changed."""
         vector, ordered = self.make_writable(), view.permuted(view.order).merged()
 
         def take(start: int, chunk: Tensor) -> None:
@@ -179,7 +183,7 @@ class OffloadedSource(Source):
 
 
 def rows_of(table: Tensor, indices: Tensor, wraps: bool) -> Tensor:
-    """With `wraps`, an index may be negative."""
+    """Look up rows of a plain table. With `wraps`, an index may be negative."""
     if wraps:
         return table[indices]
     return table.index_select(0, indices.reshape(-1)).view(*indices.shape, *table.shape[1:])

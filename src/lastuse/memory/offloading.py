@@ -18,7 +18,7 @@ from lastuse.memory.tensor import StoredTensor
 
 
 def source_of(tensor: Any) -> OffloadedSource | None:
-    """For a GPU's tensor that is not on its device."""
+    """Return the source of a GPU's tensor that waits on the host, and None for anything else."""
     source = tensor._source if type(tensor) is StoredTensor else None
     return source if isinstance(source, OffloadedSource) and source.recipe is not None else None
 
@@ -29,6 +29,7 @@ def is_on_host(tensor: Any) -> bool:
 
 
 def zeros_like(tensor: Tensor, dtype: torch.dtype | None = None) -> StoredTensor:
+    """Make a GPU's tensor of zeros that waits on the host."""
     with torch.inference_mode(False):
         vector = torch.zeros(tensor.numel(), dtype=dtype or tensor.dtype, device="cpu")
     strides = torch.empty_like(tensor, device="meta").stride()
@@ -38,6 +39,7 @@ def zeros_like(tensor: Tensor, dtype: torch.dtype | None = None) -> StoredTensor
 
 
 def copy_of(tensor: Tensor) -> StoredTensor:
+    """Copy a GPU's tensor to one that waits on the host."""
     made = zeros_like(tensor)
     source = source_of(made)
     assert source is not None
@@ -67,12 +69,12 @@ def copy_from_host(tensor: Tensor, like: Tensor) -> StoredTensor:
 
 
 def can_move(tensor: Tensor) -> bool:
-    """It gets a new body, which whatever holds the old one in C++, or hooks into it, would not follow."""
+    """Whether `move` may give it a new body. A holder in C++, or a hook, would not follow."""
     return tensor.is_leaf and is_only_holder(tensor)
 
 
 def move(tensors: Sequence[Tensor]) -> None:
-    """All the tensors that have one storage on a GPU. Each stays the object that it was."""
+    """Move all the tensors of one storage from a GPU to the host. Each stays the object that it was."""
     first = tensors[0]
     with torch.inference_mode(False), torch.no_grad():
         whole = torch.empty(0, dtype=first.dtype, device=first.device).set_(first.untyped_storage())
@@ -91,7 +93,7 @@ def move(tensors: Sequence[Tensor]) -> None:
 
 @contextmanager
 def on_device(items: Sequence[Any]) -> Iterator[list[Any]]:
-    """Ordinary tensors in place of those that wait on the host, which get what is written to them."""
+    """Give plain tensors in place of those that wait on the host, and write them back after the block."""
     with ExitStack() as stack:
         yield [
             stack.enter_context(source.writing(Geometry.of(item))) if (source := source_of(item)) else item

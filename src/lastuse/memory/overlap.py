@@ -22,7 +22,7 @@ class _Range(NamedTuple):
 
 
 def overlapping(tensors: Sequence[Any], positions: Iterable[int]) -> dict[int, int]:
-    """For each of `positions` whose range of bytes meets another tensor's, the position of one such."""
+    """Map each of `positions` whose bytes overlap another tensor's to the position of one such tensor."""
     spaces: dict[Hashable, list[_Range]] = {}
     for position, item in enumerate(tensors):
         if isinstance(item, Tensor) and item.layout == torch.strided and item.numel() and not item.is_meta:

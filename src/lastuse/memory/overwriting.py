@@ -38,7 +38,7 @@ _protected: dict[weakref.ref[File], os.stat_result] = {}
 
 
 def protect(file: File) -> None:
-    """From now on, and for as long as `file` lives, it keeps the bytes that it has."""
+    """See that a file keeps its bytes for its readers, for as long as `file` lives."""
     _watch_writers()
     file.hold_weights()
     status = os.fstat(file.descriptor)

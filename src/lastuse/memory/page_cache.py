@@ -30,7 +30,7 @@ _verdict = _Verdict()
 
 
 def is_used() -> bool:
-    """As `LASTUSE_PAGE_CACHE` says, and by default unless it has been found full under the present limit."""
+    """Whether files go through it: as `LASTUSE_PAGE_CACHE` says, or else until it is found full."""
     return _setting() == "1" or not (is_forbidden() or _verdict.is_full)
 
 
@@ -57,7 +57,7 @@ def check_room(needed_bytes: int = 0) -> None:
 
 
 def start_afresh(is_limited: bool) -> None:
-    """The limit on the process has changed."""
+    """Judge the page cache again, since the limit on the process has changed."""
     _verdict.is_limited, _verdict.is_full = is_limited, False
     check_room()
 

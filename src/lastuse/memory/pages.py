@@ -13,7 +13,7 @@ _PRESENT, _SWAPPED, _OF_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
 
 
 def absent_bytes(address: int, length: int) -> int:
-    """What using all of a range would add to the resident set: a mapped file's pages come in when touched."""
+    """Count the bytes of a range that are not resident: a mapped file's pages come in when touched."""
     return int(np.count_nonzero(_flags(address, length) & _PRESENT == 0)) * mmap.PAGESIZE
 
 

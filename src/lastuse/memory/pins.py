@@ -27,11 +27,14 @@ class Pinnable(Protocol):
         """The most that a pin takes."""
 
     @property
-    def is_pinned(self) -> bool: ...
+    def is_pinned(self) -> bool:
+        """Whether they are in memory now."""
 
-    def pin(self) -> None: ...
+    def pin(self) -> None:
+        """Bring them into memory, to stay."""
 
-    def unpin(self) -> None: ...
+    def unpin(self) -> None:
+        """Give their memory back."""
 
 
 @dataclass(eq=False)
@@ -59,9 +62,8 @@ class Pins:
     def __init__(self) -> None:
         self._sizes: WeakKeyDictionary[Pinnable, int] = WeakKeyDictionary()
         self._demands: WeakSet[Demand] = WeakSet()
-        self._uses: WeakKeyDictionary[Pinnable, tuple[float, int]] = (
-            WeakKeyDictionary()
-        )  # a rate, as of a call
+        # Each one's rate of use, and the number of the call at which it had that rate.
+        self._uses: WeakKeyDictionary[Pinnable, tuple[float, int]] = WeakKeyDictionary()
         self._calls = self._changes = 0
         self._total = _Total(0, 0, 0)
         self.lock = threading.RLock()
@@ -103,6 +105,7 @@ class Pins:
                 demand.spare_bytes = spare
 
     def drop(self, is_unwanted: Callable[[Pinnable], bool]) -> None:
+        """Unpin those that are unwanted."""
         with self.lock:
             for item in filter(is_unwanted, list(self._sizes)):
                 item.unpin()
@@ -110,6 +113,7 @@ class Pins:
                 self.note_change()
 
     def clear(self) -> None:
+        """Unpin all."""
         self.drop(lambda item: True)
 
     def _count_call(self, demand: Demand) -> None:

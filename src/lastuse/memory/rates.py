@@ -26,7 +26,7 @@ _known: dict[str, float] = {}
 
 
 def of_stores(stores: Iterable[Store]) -> float | None:
-    """The bytes a second of the slowest that is read directly. None if none is."""
+    """Return the bytes a second of the slowest store that is read directly, or None if none is."""
     largest: dict[str, tuple[int, Store]] = {}  # on each file system
     for store in stores:
         if store.is_direct and store.descriptor is not None:
@@ -38,7 +38,7 @@ def of_stores(stores: Iterable[Store]) -> float | None:
 
 
 def of_scratch() -> float:
-    """The same for the folder of scratch files. One that is of no use is an error only once it is needed."""
+    """Return the bytes a second of the scratch folder. An unusable one is an error only when needed."""
     with suppress(UsageError, OSError):
         return _kept(_key(str(scratch_files.usable_folder())), _measured_in_scratch)
     return UNKNOWN

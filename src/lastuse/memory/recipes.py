@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from lastuse.ir.fetching import Stored, elements_read
-from lastuse.memory.records import Record, Stretch
+from lastuse.memory.records import Record, RecordRange
 
 WINDOW_BYTES = 2 << 20  # the most that is mapped at once while a copy is made
 
@@ -31,14 +31,17 @@ class Geometry(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor) -> Geometry:
+        """Return a tensor's geometry."""
         return Geometry(int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
 
     @staticmethod
     def run(offset: int, count: int) -> Geometry:
+        """Return the geometry of `count` consecutive elements."""
         return Geometry(offset, (count,), (1,))
 
     @property
     def numel(self) -> int:
+        """The number of its elements."""
         return prod(self.shape)
 
     @property
@@ -53,10 +56,11 @@ class Geometry(NamedTuple):
 
     @property
     def is_run(self) -> bool:
-        """For a merged geometry: whether its elements follow one another."""
+        """Whether its elements follow one another. It must be merged."""
         return self.strides == (1,)
 
     def permuted(self, order: list[int]) -> Geometry:
+        """Reorder the dimensions, as `Tensor.permute` does."""
         return Geometry(
             self.offset, tuple(self.shape[at] for at in order), tuple(self.strides[at] for at in order)
         )
@@ -73,9 +77,11 @@ class Geometry(NamedTuple):
         return Geometry(self.offset, tuple(shape or [1]), tuple(strides or [1]))
 
     def row(self, index: int) -> Geometry:
+        """Select one index of the first dimension."""
         return Geometry(self.offset + index * self.strides[0], self.shape[1:], self.strides[1:])
 
     def narrowed(self, dim: int, start: int, length: int) -> Geometry:
+        """Take a range of one dimension, as `Tensor.narrow` does."""
         shape = (*self.shape[:dim], length, *self.shape[dim + 1 :])
         return Geometry(self.offset + start * self.strides[dim], shape, self.strides)
 
@@ -101,12 +107,12 @@ class Extent(NamedTuple):
     geometry: Geometry
 
     def window(self, view: Geometry) -> Tensor:
-        """A run as a tensor with the shape and strides of `view`, to be read and not written."""
+        """Return consecutive elements as a tensor with the shape and strides of `view`, only to be read."""
         record, run = self
         return record.window(run.offset, run.shape[0]).as_strided(view.shape, view.strides)
 
     def copy_to(self, target: Tensor) -> None:
-        """`target` has its shape. A large extent is halved until each half fits in a window."""
+        """Copy the elements to a tensor of their shape. A large extent is halved until it fits a window."""
         record, geometry = self
         can_cast = target.dtype == record.dtype or record.encoding.decode is not None
         is_direct = geometry.is_run and target.is_contiguous() and can_cast
@@ -144,6 +150,7 @@ class Recipe:
 
     @staticmethod
     def whole(record: Record) -> Recipe:
+        """Return the recipe of all of one record."""
         return Recipe([Extent(record, Geometry.run(0, record.count))])
 
     @cached_property
@@ -156,7 +163,7 @@ class Recipe:
 
     @cached_property
     def as_stored(self) -> Stored:
-        """What planning needs to know of it."""
+        """The description of it that the planner takes."""
         return Stored(str(self.dtype).removeprefix("torch."), self.is_mappable, self.encoded_size)
 
     @property
@@ -170,6 +177,7 @@ class Recipe:
         return self.records[0].store.is_direct
 
     def check_unchanged(self) -> None:
+        """Raise `FormatError` if one of its stores has been overwritten."""
         for store in {record.store for record in self.records}:
             store.check_unchanged()
 
@@ -193,17 +201,17 @@ class Recipe:
             yield from (Extent(record, box) for box in inside.between(first - start, end - start))
             first, number = end, number + 1
 
-    def stretches_of(self, view: Geometry) -> list[Stretch]:
+    def ranges_of(self, view: Geometry) -> list[RecordRange]:
         """The elements of each record that hold a view's, with all that lie between."""
         if view.span > elements_read(view.shape, view.strides) > 0:  # it has large gaps
             outer = view.permuted(view.order).merged()
-            return [item for index in range(outer.shape[0]) for item in self.stretches_of(outer.row(index))]
+            return [item for index in range(outer.shape[0]) for item in self.ranges_of(outer.row(index))]
         found: dict[Record, range] = {}
         for record, geometry in self.extents_of(Geometry.run(view.offset, view.span)) if view.numel else ():
             own = range(geometry.offset, geometry.offset + geometry.span)
             known = found.get(record, own)
             found[record] = range(min(known.start, own.start), max(known.stop, own.stop))
-        return [Stretch(*item) for item in found.items()]
+        return [RecordRange(*item) for item in found.items()]
 
     def run_of(self, view: Geometry) -> Extent | None:
         """The elements of a view that has no gaps and lies in one record, so that it needs no copy."""
@@ -220,6 +228,7 @@ class Recipe:
         return made
 
     def read_into(self, flat: Tensor, view: Geometry) -> None:
+        """Fill a vector with a view's elements, in the view's own order."""
         position = 0
         for extent in self.extents_of(view) if view.numel else ():
             count = extent.geometry.numel
@@ -227,6 +236,7 @@ class Recipe:
             position += count
 
     def read_rows(self, view: Geometry, indices: Tensor, dtype: torch.dtype, wraps: bool) -> Tensor:
+        """Look up rows of a view. With `wraps`, an index may be negative."""
         return gathered(view.shape, indices, dtype, wraps, lambda row, at: self.read_into(row, view.row(at)))
 
 
@@ -237,7 +247,7 @@ def gathered(
     wraps: bool,
     fill: Callable[[Tensor, int], object],
 ) -> Tensor:
-    """Rows of a table of this shape. `fill` gets each distinct one as a vector, with its number."""
+    """Look up rows of a table of this shape. `fill` gets each distinct one as a vector, with its number."""
     made, rows = torch.empty((*indices.shape, *shape[1:]), dtype=dtype, device="cpu"), shape[0]
     targets, first_seen = made.view(indices.numel(), prod(shape[1:])), dict[int, int]()
     for position, index in enumerate(indices.numpy().ravel().tolist()):

@@ -24,7 +24,7 @@ _READ_BYTES = 1 << 20  # the most that is read at once to be decoded
 
 @dataclass(eq=False)
 class Record:
-    """`count` elements from a byte of a store on. A pin keeps them in memory as they are there."""
+    """The `count` elements that start at a byte of a store. A pin keeps them in memory, still encoded."""
 
     store: Store
     offset: int
@@ -36,10 +36,12 @@ class Record:
 
     @property
     def dtype(self) -> torch.dtype:
+        """The dtype of its decoded elements."""
         return self.encoding.dtype
 
     @property
     def nbytes(self) -> int:
+        """Its length in the store."""
         return self.encoding.bytes_of(self.count)
 
     @property
@@ -56,7 +58,7 @@ class Record:
         return self.pinned is not None
 
     def window(self, start: int, count: int) -> Tensor:
-        """`count` elements from the `start`th on, to be read and not written."""
+        """Return `count` elements from the `start`th on, to be read and not written."""
         if not self.is_plain:
             self.read_into(made := outside_arena((count,), self.dtype), start)
             return made
@@ -123,7 +125,7 @@ class Record:
         self.encoding.decode_into(target, blocks)
 
 
-class Stretch(NamedTuple):
+class RecordRange(NamedTuple):
     """Elements of a record that follow one another."""
 
     record: Record
@@ -137,6 +139,6 @@ class Stretch(NamedTuple):
         return Span(record.store, record.offset + first, encoding.bytes_of(elements.stop) - first)
 
 
-def unpinned_spans(stretches: Iterable[Stretch]) -> list[Span]:
-    """Those that would have to be read directly."""
-    return [item.span for item in stretches if not item.record.is_pinned and item.record.store.is_direct]
+def unpinned_spans(ranges: Iterable[RecordRange]) -> list[Span]:
+    """Return the bytes that reading these would take from the disk directly."""
+    return [item.span for item in ranges if not item.record.is_pinned and item.record.store.is_direct]

@@ -62,7 +62,7 @@ def settle_in(limit: ModelLimit, models: Sequence[nn.Module]) -> None:
 
 @contextmanager
 def room_to_capture() -> Iterator[None]:
-    """Capture runs on the host, whatever device the model is on."""
+    """Reserve memory for a capture, which runs on the host whatever device the model is on."""
     needed = _CAPTURE_BYTES if _has_captured.is_set() else _FIRST_CAPTURE_BYTES
     with HOST_LEDGER.reserve(Claim(needed), Mover(HOST_LEDGER).move_loose):
         yield
@@ -70,7 +70,7 @@ def room_to_capture() -> Iterator[None]:
 
 
 class Mover:
-    """What can leave a device's memory for the sake of one call, whose weights and buffers are `own`.
+    """The maker of room for one call, whose weights and buffers are `own`. It moves tensors to the store.
 
     Of those only the `fetchable` move: the call would bring any other straight back.
     """
@@ -80,13 +80,13 @@ class Mover:
         self._has_tidied = self._is_spent = False
 
     def own_bytes(self, among: Sequence[Tensor] | None = None) -> int:
-        """What its own weights would free."""
+        """Return what moving the call's own weights would free."""
         chosen = set(map(id, self._fetchable if among is None else among))
         groups = self._movable(item for item in self._fetchable if id(item) in chosen)
         return 0 if self._is_spent else _total(groups)
 
     def other_bytes(self) -> int:
-        """What other tensors would free, as far as that is quickly found."""
+        """Return what moving other tensors would free, as far as that is quickly found."""
         planned = self._of_others(self.ledger.models, self._may_swap)
         return 0 if self._is_spent else self._loose_bytes() + _total(planned)
 
@@ -113,6 +113,7 @@ class Mover:
         return True
 
     def move_own(self) -> bool:
+        """Move the call's own weights, and return whether any has moved."""
         return spilling.spill(self._movable(self._fetchable))
 
     def _move(self, lacking_bytes: int) -> bool:

@@ -33,7 +33,7 @@ _FP4 = tuple(number / 12 for number in (0, 0.0625, 8, 12, 4, 6, 2, 3, 0, -0.0625
 _TWICE_E2M1 = tuple(sign * size for sign in (1.0, -1.0) for size in (0, 1, 2, 3, 4, 6, 8, 12))
 
 
-class Kind(NamedTuple):
+class BlockKind(NamedTuple):
     """How the blocks of one kind are made up."""
 
     header_bytes: int
@@ -43,7 +43,7 @@ class Kind(NamedTuple):
 
 @cache
 def scaled_encoding(kind: str, elements: int) -> Encoding:
-    """Blocks of this many elements, whose codes must fill whole bytes."""
+    """Return the encoding with blocks of this kind and this many elements, which must fill whole bytes."""
     header_bytes, bits, decode = KINDS[kind]
     if elements <= 0 or elements * bits % 8:
         raise ValueError(f"{elements} codes of {kind} are not whole bytes")
@@ -95,12 +95,12 @@ def _microscaled(headers: Tensor, codes: Tensor) -> Tensor:
 
 
 KINDS = {
-    "INT4": Kind(6, 4, lambda headers, codes: _affine(headers, _nibbles(codes))),
-    "INT8": Kind(6, 8, lambda headers, codes: _affine(headers, codes.view(torch.int8))),
-    "ABSMAX8": Kind(4, 8, lambda headers, codes: _scaled(torch.int8, headers, codes).mul_(1 / 127)),
-    "E4M3": Kind(4, 8, partial(_scaled, torch.float8_e4m3fn)),
-    "E5M2": Kind(4, 8, partial(_scaled, torch.float8_e5m2)),
-    "NF4": Kind(4, 4, partial(_from_table, _NF4)),
-    "FP4": Kind(4, 4, partial(_from_table, _FP4)),
-    "E2M1": Kind(1, 4, _microscaled),
+    "INT4": BlockKind(6, 4, lambda headers, codes: _affine(headers, _nibbles(codes))),
+    "INT8": BlockKind(6, 8, lambda headers, codes: _affine(headers, codes.view(torch.int8))),
+    "ABSMAX8": BlockKind(4, 8, lambda headers, codes: _scaled(torch.int8, headers, codes).mul_(1 / 127)),
+    "E4M3": BlockKind(4, 8, partial(_scaled, torch.float8_e4m3fn)),
+    "E5M2": BlockKind(4, 8, partial(_scaled, torch.float8_e5m2)),
+    "NF4": BlockKind(4, 4, partial(_from_table, _NF4)),
+    "FP4": BlockKind(4, 4, partial(_from_table, _FP4)),
+    "E2M1": BlockKind(1, 4, _microscaled),
 }

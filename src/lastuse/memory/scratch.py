@@ -49,11 +49,12 @@ def reserve(lengths: Iterable[int]) -> None:
 
 
 def cancel_reservations() -> None:
+    """Give back the disk that `reserve` took."""
     _reserved.clear()
 
 
 def allocate(count: int, dtype: torch.dtype) -> Tensor:
-    """A vector of `count` zeros, at least one, in a scratch file."""
+    """Make a vector of `count` zeros, at least one, in a scratch file."""
     length = count * dtype.itemsize
     with _lock:
         files = _reserved.get(in_pages(length))
@@ -64,13 +65,13 @@ def allocate(count: int, dtype: torch.dtype) -> Tensor:
 
 
 def allocate_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """Zeros in a scratch file, laid out as `torch.zeros_like` would."""
+    """Make zeros in a scratch file, laid out as `torch.zeros_like` would."""
     strides = torch.empty_like(tensor, device="meta").stride()
     return allocate(tensor.numel(), dtype or tensor.dtype).as_strided(tensor.shape, strides).detach()
 
 
 def copy_of(tensor: Tensor) -> Tensor:
-    """A tensor without gaps, in a scratch file."""
+    """Copy a tensor without gaps to a scratch file."""
     made, step = allocate_like(tensor), CHUNK_BYTES // tensor.element_size()
     for number, chunk in enumerate(tensor.detach().as_strided((tensor.numel(),), (1,)).split(step)):
         write(made, number * CHUNK_BYTES, chunk)
@@ -84,13 +85,14 @@ def write(new: Tensor, start: int, data: Tensor) -> None:
 
 
 def evict(addresses: Collection[int], among: bool = True, wanted_bytes: int = net.EVERYTHING) -> None:
-    """As `net.evict`. Too little disk is an error, after which every tensor still has its values."""
+    """Call `net.evict`. Too little disk is an error, after which every tensor still has its values."""
     scratch_files.check_disk(wanted_bytes := min(wanted_bytes, net.movable_bytes(addresses, among)))
     if net.evict(addresses, among, wanted_bytes) < wanted_bytes and net.movable_bytes(addresses, among):
         raise scratch_files.unusable("a tensor could not be written there")
 
 
 def is_in_use() -> bool:
+    """Whether any tensor may be in a scratch file."""
     return bool(_recipes) or net.has_files()
 
 
@@ -104,7 +106,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def recipe_of(tensor: Tensor) -> Recipe | None:
-    """That of the storage of an ordinary tensor, if it is in a scratch file."""
+    """Return the recipe of an ordinary tensor's storage, if that is in a scratch file."""
     if not is_plain(tensor) or not is_in_use() or not tensor.is_cpu or tensor.layout != torch.strided:
         return None
     storage = tensor.untyped_storage()
@@ -124,6 +126,7 @@ def put_away(*tensors: Any) -> None:
 
 
 def put_all_away() -> None:
+    """Drop the pages of all scratch files that are not pinned."""
     _drop_pages(_recipes.copy().values())
 
 

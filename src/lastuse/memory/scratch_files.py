@@ -54,6 +54,7 @@ class ScratchFile:
 
     @staticmethod
     def create(length: int) -> ScratchFile:
+        """Make a file of zeros in the scratch folder, with its blocks taken."""
         import fcntl
 
         try:
@@ -81,7 +82,7 @@ class ScratchFile:
         return file
 
     def map(self, length: int) -> np.ndarray[Any, Any]:
-        """The storage's memory."""
+        """Map the file, as the memory of its storage."""
         mapping = Mapping(self.descriptor, 0, length, mmap.MAP_SHARED)
         self.address, self._length, self._holder = mapping.address, length, weakref.ref(mapping)
         net.watch(mapping, self.descriptor)
@@ -119,7 +120,7 @@ class ScratchFile:
         return torch.from_numpy(np.asarray(Mapping(self.descriptor, offset, length, mmap.MAP_PRIVATE)))
 
     def write(self, offset: int, data: memoryview) -> None:
-        """As a write to its mapping would, it leaves a forked child's values alone."""
+        """Write some bytes. Like a write to the mapping, this leaves a forked child's values alone."""
         ahead.forget(self)
         source = np.frombuffer(data, np.uint8)
         with writing:
@@ -146,7 +147,7 @@ class ScratchFile:
         page_cache.count(self, length)
 
     def pin(self, offset: int, length: int) -> Tensor | None:
-        """The storage's own mapping serves, so that reads and writes share one set of pages.
+        """Return part of the storage's own mapping, so that reads and writes share one set of pages.
 
         Those are the page cache's. A copy would not see what is written through the mapping.
         """
@@ -159,16 +160,17 @@ class ScratchFile:
         self.drop_pages()
 
     def check_unchanged(self) -> None:
-        """It changes all the time, and by this process alone."""
+        """Do nothing, since only this process can change the file."""
 
     def copy(self) -> ScratchFile:
+        """Make another scratch file with the same bytes."""
         made, done = ScratchFile.create(self._length), 0
         while done < self._length:
             done += os.sendfile(made.descriptor, self.descriptor, done, self._length - done)
         return made
 
     def leave_to_parent(self, copy: ScratchFile | None) -> None:
-        """In a forked child. Without the net it maps a `copy`, and with none may not read the parent's."""
+        """Let go of the file in a forked child. Without the net, map `copy`, or with none forbid access."""
         mapping, self._holder = self._holder() if self._holder else None, None
         if mapping is None or net.is_loaded():
             return
@@ -201,13 +203,14 @@ def prepare_net() -> None:
 
 
 def check_disk(needed_bytes: int) -> None:
-    """Asking first spares other programs a disk that is full for a moment."""
+    """Raise `UsageError` if the disk lacks the room. Asking first spares other programs a full disk."""
     if needed_bytes > (free := shutil.disk_usage(usable_folder()).free):
         needed = format_bytes(needed_bytes)
         raise unusable(f"they need {needed} more of the disk, which has {format_bytes(free)} free")
 
 
 def unusable(reason: object) -> UsageError:
+    """Make the error for a folder that cannot take scratch files."""
     return UsageError(
         f"cannot keep scratch files in {_folder()}: {reason}; set LASTUSE_SPILL_DIR to a folder on disk"
     )

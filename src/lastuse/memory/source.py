@@ -16,10 +16,10 @@ from lastuse.memory.ledger import HOST_LEDGER
 from lastuse.memory.recipes import Geometry, Recipe
 
 _lock = threading.RLock()
-sources: weakref.WeakSet[Source] = weakref.WeakSet()  # all that exist
+sources: weakref.WeakSet[StoredSource] = weakref.WeakSet()  # all that exist
 
 
-class Source:
+class StoredSource:
     """The storage of a stored tensor and of its views: a recipe until it is loaded, and a tensor after."""
 
     def __init__(self, recipe: Recipe | None, dtype: torch.dtype, loaded: Tensor | None = None) -> None:
@@ -40,7 +40,7 @@ class Source:
             self.tensors[id(tensor)] = tensor
 
     def load(self, in_scratch: bool | None = None) -> Tensor:
-        """By default into a scratch file if the process has a limit that leaves little room."""
+        """Give it storage of its own: by default a scratch file, if the limit leaves little room."""
         with loading():
             if self.recipe is not None:
                 self.loaded, self.recipe = _loaded(self.recipe, self.dtype, in_scratch), None
@@ -68,18 +68,19 @@ class Source:
 
     @contextmanager
     def writing(self, view: Geometry) -> Iterator[Tensor]:
-        """An ordinary tensor through which the view is written."""
+        """Give an ordinary tensor through which the view is written, inside a block."""
         yield view_of(self.load(), view)
 
 
 @contextmanager
 def loading() -> Iterator[None]:
-    """What is made here outlives the caller's modes."""
+    """Take the lock on sources, and leave the caller's autograd modes, which new storage outlives."""
     with _lock, torch.inference_mode(False), torch.no_grad():
         yield
 
 
 def view_of(storage: Tensor, view: Geometry) -> Tensor:
+    """Return a view of a plain tensor's storage."""
     return storage.as_strided(view.shape, view.strides, view.offset)
 
 

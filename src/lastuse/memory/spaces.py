@@ -28,12 +28,13 @@ class Space(Protocol):
     spare_share: float  # of a limit, which no plan gets
 
     def held_bytes(self, pinned_bytes: int) -> int:
-        """Without the pins, which give way to any plan."""
+        """Measure what is held, without the pins, which give way to any plan."""
 
     def spare_bytes(self, limit_bytes: int | None) -> int:
         """What is set aside for moving tensors in and out."""
 
-    def automatic_limit(self) -> int: ...
+    def automatic_limit(self) -> int:
+        """Return the limit that "auto" stands for."""
 
     def prepare(self, limit_bytes: int) -> None:
         """Get ready for a new limit."""
@@ -64,7 +65,10 @@ class HostSpace:
         self._libraries_bytes = 0  # the pages of files that lastuse cannot drop, as far as they are known
 
     def held_bytes(self, pinned_bytes: int) -> int:
-        """A pin's pages come in only as they are touched, so the libraries count as they were last seen."""
+        """Measure the resident set without the pins.
+
+        A pin's pages come in only as they are touched, so the libraries count as they were last seen.
+        """
         now = _resident()
         in_files = max(now.in_files - pinned_bytes, min(self._libraries_bytes, now.in_files))
         return now.anonymous + in_files + net.promised_bytes()
@@ -73,7 +77,7 @@ class HostSpace:
         return 0
 
     def automatic_limit(self) -> int:
-        """A tenth of what is free is left for the page cache, which a container pays for too."""
+        """Take nine tenths of what is free. The rest is for the page cache, which a container counts too."""
         held, free = available.resident().anonymous, available.free_bytes()
         return held + (free - free // 10) // available.local_ranks()
 
@@ -87,7 +91,7 @@ class HostSpace:
         scratch_files.prepare_net()
 
     def enforce(self, limit_bytes: int | None, reserved_bytes: int, warns: bool) -> None:
-        """A plan has been given its room. Other code is swept early, since the sweeper may be late."""
+        """Set the net's limit. Code with no plan is swept early, since the sweeper may be late."""
         build.share_limit(limit_bytes)
         if limit_bytes is None:
             scratch.cancel_reservations()
@@ -155,7 +159,7 @@ class GpuSpace:
         )
 
     def automatic_limit(self) -> int:
-        """A twentieth of what is free is left for the kernels and the libraries that CUDA loads later.
+        """Take what is free, less a twentieth for the kernels and the libraries that CUDA loads later.
 
         The process may have been given only a share of the card.
         """
@@ -167,16 +171,16 @@ class GpuSpace:
         link.suit(self.device, limit_bytes)
 
     def enforce(self, limit_bytes: int | None, reserved_bytes: int, warns: bool) -> None:
-        """There is no net under a GPU's allocator, so only planned calls are bounded."""
+        """Do nothing: there is no net under a GPU's allocator, so only planned calls are bounded."""
 
     def release_idle(self) -> None:
-        """Torch's cache does not count as held."""
+        """Do nothing, since torch's cache does not count as held."""
 
     def shrink_libraries(self) -> None:
-        """They do not count as held."""
+        """Do nothing, since libraries do not count as held."""
 
     def put_away(self, pinned_bytes: int) -> None:
-        """What code uploads dies with its tensor."""
+        """Do nothing, since what code uploads dies with its tensor."""
 
     def tidy(self, pinned_bytes: int, thoroughly: bool) -> None:
         gc.collect(2 if thoroughly else 1)

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lastuse.internals import storage_holders, storage_id, version_getter
+from lastuse.internals import storage_holders, storage_id, version_of
 from lastuse.memory import net, offloading, pages, scratch
 from lastuse.memory.recipes import Geometry
 from lastuse.memory.tensor import StoredTensor
 
 
 class Shared(NamedTuple):
-    """All the tensors that have one storage. One of the net's `moves_in_place`, whoever else holds it."""
+    """All the tensors that have one storage. If the net made that, it `moves_in_place`, whoever holds it."""
 
     tensors: list[Tensor]
     nbytes: int
@@ -23,7 +23,11 @@ class Shared(NamedTuple):
 
 
 def movable(tensors: Iterable[Tensor]) -> list[Shared]:
-    """Any other storage that a further tensor or array has too must stay, or the two would part."""
+    """Group the tensors by storage, and return the groups that can move.
+
+    A storage that the net did not make must stay if a further tensor or array has it too, or the two would
+    part.
+    """
     groups: dict[int, dict[int, Tensor]] = {}
     for tensor in _in_memory(tensors):
         groups.setdefault(storage_id(tensor), {})[id(tensor)] = tensor
@@ -44,6 +48,7 @@ def movable(tensors: Iterable[Tensor]) -> list[Shared]:
 
 
 def storage_bytes(tensors: Iterable[Tensor]) -> int:
+    """Add up the distinct storages of those that are on the host."""
     return sum(storage.nbytes() for storage in {tensor.untyped_storage() for tensor in _plain(tensors)})
 
 
@@ -88,11 +93,15 @@ def _in_memory(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
 
 
 def is_in_host_memory(tensor: Tensor) -> bool:
+    """Whether a tensor is on the CPU, and in no store."""
     return tensor.is_cpu and any(True for _ in _in_memory([tensor]))
 
 
 def spill(groups: Sequence[Shared], may_swap: Callable[[], bool] = lambda: True) -> bool:
-    """Whether any has moved. A tensor gets another storage only if `may_swap` says so at that moment."""
+    """Move these groups to the store, and return whether any has moved.
+
+    A tensor gets another storage only if `may_swap` says so at that moment.
+    """
     in_place = [group.tensors[0] for group in groups if group.moves_in_place]
     if in_place:
         scratch.evict(addresses(in_place))
@@ -108,7 +117,7 @@ def spill(groups: Sequence[Shared], may_swap: Callable[[], bool] = lambda: True)
 
 
 def _versions(group: Shared) -> list[int]:
-    return [version_getter(tensor) for tensor in group.tensors if not tensor.is_inference()]
+    return list(map(version_of, group.tensors))
 
 
 def _spill(group: Shared, may_swap: Callable[[], bool]) -> bool:

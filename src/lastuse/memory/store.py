@@ -10,7 +10,7 @@ from lastuse.errors import FormatError
 
 
 class Store(Protocol):
-    """A checkpoint (`files.py`), a scratch file (`scratch.py`), or for a GPU the host's memory (`host.py`).
+    """A checkpoint (`files.py`), a scratch file (`scratch_files.py`), or the host's memory (`host.py`).
 
     Offsets and lengths are in bytes, and a window or a pin is a vector of them.
     """
@@ -20,7 +20,7 @@ class Store(Protocol):
 
     @property
     def descriptor(self) -> int | None:
-        """Of its file, by which a kernel or a thread can read it without Python. None if it is no file."""
+        """The descriptor by which a kernel or a thread can read it without Python. None if it is no file."""
 
     @property
     def is_direct(self) -> bool:
@@ -30,24 +30,26 @@ class Store(Protocol):
     def is_copy(self) -> bool:
         """Whether it has moved to a copy of its file. A read by `descriptor` that saw it move is void."""
 
-    def read_into(self, room: memoryview, offset: int) -> None: ...
+    def read_into(self, room: memoryview, offset: int) -> None:
+        """Fill `room` with the bytes from `offset` on."""
 
     def window(self, offset: int, length: int) -> Tensor:
         """Bytes to be read and not written, which take memory only while the tensor lives."""
 
     def write(self, offset: int, data: memoryview) -> None:
-        """For a store that is writable."""
+        """Write some bytes, if the store is writable."""
 
     def grow(self, length: int) -> None:
-        """Take the space for `length` bytes in all, of which the new ones are zeros. Likewise."""
+        """Lengthen a writable store to `length` bytes, of which the new ones are zeros."""
 
     def pin(self, offset: int, length: int) -> Tensor | None:
         """A window that is to stay in memory until `unpin`. None if there can be none."""
 
-    def unpin(self) -> None: ...
+    def unpin(self) -> None:
+        """Hear that a pin has been let go."""
 
     def check_unchanged(self) -> None:
-        """Raises `FormatError` if another program has changed it."""
+        """Raise `FormatError` if another program has changed it."""
 
 
 def unreadable(name: str) -> FormatError:

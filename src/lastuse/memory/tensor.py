@@ -33,7 +33,7 @@ from lastuse.memory.files import File
 from lastuse.memory.offloaded import OffloadedSource
 from lastuse.memory.recipes import Extent, Geometry, Recipe
 from lastuse.memory.records import Record
-from lastuse.memory.source import Source, view_of
+from lastuse.memory.source import StoredSource, view_of
 
 _aten = torch.ops.aten
 _CPU = torch.device("cpu")
@@ -49,13 +49,13 @@ def _on_loaded(name: str) -> Callable[..., Any]:
 
 
 class StoredTensor(Tensor):
-    """A view of a `Source`. It has a shape, strides and a dtype, and no data."""
+    """A view of a `StoredSource`. It has a shape, strides and a dtype, and no data."""
 
-    _source: Source
+    _source: StoredSource
     __torch_function__ = NO_TORCH_FUNCTION
 
     @staticmethod
-    def __new__(cls, source: Source, view: Geometry) -> StoredTensor:
+    def __new__(cls, source: StoredSource, view: Geometry) -> StoredTensor:
         made: StoredTensor = make_wrapper_subclass(
             cls, view.shape, view.strides, view.offset, dtype=source.dtype, device=source.device
         )
@@ -64,9 +64,9 @@ class StoredTensor(Tensor):
 
     @staticmethod
     def dense(recipe: Recipe, like: Tensor, device: torch.device = _CPU) -> StoredTensor:
-        """With the dtype, shape and strides of `like`, whose elements `recipe` lists in memory order."""
+        """Make one with the dtype, shape and strides of `like`, from a recipe in memory order."""
         source = (
-            Source(recipe, like.dtype)
+            StoredSource(recipe, like.dtype)
             if device.type == "cpu"
             else OffloadedSource(recipe, like.dtype, device)
         )
@@ -74,10 +74,11 @@ class StoredTensor(Tensor):
 
     @property
     def is_loaded(self) -> bool:
+        """Whether it has storage of its own by now."""
         return self._source.recipe is None
 
     def load(self, in_scratch: bool | None = None) -> Tensor:
-        """An ordinary tensor that shares this one's storage from now on."""
+        """Give it storage of its own, and return an ordinary tensor that shares that."""
         if (loaded := self._source.loaded) is None:
             loaded = self._source.load(in_scratch)
         return loaded.as_strided(self.shape, self.stride(), self.storage_offset())
@@ -94,6 +95,7 @@ class StoredTensor(Tensor):
     _typed_storage, numpy = _on_loaded(TYPED_STORAGE), _on_loaded("numpy")
 
     def untyped_storage(self) -> torch.UntypedStorage:
+        """Load it and return its storage. For a GPU's tensor that waits on the host, return the host's."""
         return self._for_saving().untyped_storage()
 
     def _for_saving(self) -> Tensor:
@@ -104,17 +106,21 @@ class StoredTensor(Tensor):
         return self.load()
 
     def share_memory_(self) -> StoredTensor:
+        """Load it, and move it to shared memory."""
         self.load().share_memory_()
         return self
 
     def is_shared(self) -> bool:
+        """Whether it is loaded, and in shared memory."""
         return self._source.recipe is None and self.load().is_shared()
 
     def tolist(self) -> Any:
+        """Return its values, without loading it."""
         return self.read().tolist()
 
     @property
     def data(self) -> Tensor:
+        """Another stored tensor with the same source. Assigning to it changes the source."""
         return StoredTensor(self._source, Geometry.of(self))
 
     @data.setter
@@ -122,7 +128,7 @@ class StoredTensor(Tensor):
         if isinstance(value, StoredTensor):
             source = value._source
         else:
-            source = Source(None, value.dtype, value.detach())
+            source = StoredSource(None, value.dtype, value.detach())
         TensorBase.data.__set__(self, StoredTensor(source, Geometry.of(value)))
         source.give_to(self)
 
@@ -178,7 +184,7 @@ def stored_at(file: File, offset: int, like: Tensor, encoding: Encoding | None =
     record = Record(file, offset, encoding or Encoding.plain(like.dtype), view.span)
     if offset + record.nbytes > file.size:
         raise FormatError(f"{file.name} is cut short")
-    return StoredTensor(Source(Recipe.whole(record), like.dtype), view)
+    return StoredTensor(StoredSource(Recipe.whole(record), like.dtype), view)
 
 
 def _before_taking_data(value: Tensor) -> None:

@@ -40,7 +40,7 @@ class Claim:
     worked_at: float = 0.0  # when that was last seen to have grown
 
     def is_working(self) -> bool:
-        """For a running claim, whose thread is therefore alive."""
+        """Whether a running claim's thread has lately used the processor."""
         if (worked := _processor_seconds(self.thread)) != self.worked_seconds:
             self.worked_seconds, self.worked_at = worked, time.monotonic()
         return time.monotonic() - self.worked_at < STALLED_SECONDS
@@ -66,10 +66,12 @@ class Turns:
 
     @property
     def reserved_bytes(self) -> int:
+        """What the running calls have reserved together."""
         return sum(claim.needed_bytes for claim in self.running)
 
     @contextmanager
     def taken(self, claim: Claim) -> Iterator[None]:
+        """Wait for a claim's turn, and hold it inside a block."""
         try:
             self._wait(claim)
             yield
@@ -81,13 +83,13 @@ class Turns:
                 self._changed.notify_all()
 
     def expect_backward(self) -> object:
-        """While the result lives, another thread that lacks room waits for it, and does not plan anew."""
+        """Return a token. While it lives, a thread that lacks room waits, and does not plan anew."""
         with self._changed:
             self._forwards.add(forward := _Forward(threading.get_ident(), time.monotonic()))
         return forward
 
     def keep_this_thread(self) -> None:
-        """For a forked child, which has no other."""
+        """Forget the claims of other threads, in a forked child."""
         self._changed, self._waiting = threading.Condition(), deque()
         self._forwards = WeakSet()
         self.running = tuple(claim for claim in self.running if claim.thread == threading.get_ident())

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from lastuse.memory import direct, page_cache
-from lastuse.memory.records import Record, Stretch
+from lastuse.memory.records import Record, RecordRange
 
 _STEP_BYTES = 8 << 20
 _SAMPLES = 4
@@ -17,7 +17,7 @@ _SAMPLES = 4
 
 @contextmanager
 def warming(records: Sequence[Record]) -> Iterator[None]:
-    """`records` are in the order of their use. Where the cache has them, no thread is started."""
+    """Read records into the page cache, in their order, during a block. If they are there, do nothing."""
     sampled = (*records[:: len(records) // _SAMPLES + 1], *records[-1:])
     if sys.platform != "linux" or all(map(_is_cached, sampled)) or not page_cache.has_room():
         yield
@@ -39,7 +39,7 @@ def _read(records: Sequence[Record], done: threading.Event) -> None:
     """A failure is left for the call itself to meet and report."""
     with suppress(OSError), open(os.devnull, "wb", buffering=0) as sink:
         for record in records:
-            for store, offset, length in Stretch(record, range(record.count)).span.cut(_STEP_BYTES):
+            for store, offset, length in RecordRange(record, range(record.count)).span.cut(_STEP_BYTES):
                 if done.is_set():
                     return
                 if store.descriptor is not None:

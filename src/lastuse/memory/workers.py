@@ -31,6 +31,7 @@ class Workers:
             thread.join()
 
     def submit(self, job: Callable[[], _T]) -> Future[_T]:
+        """Queue a job, and start another thread if there are too few."""
         self._jobs.put((future := Future[_T](), job))
         if len(self._threads) < self._count:
             self._threads.append(

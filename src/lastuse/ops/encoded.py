@@ -28,7 +28,7 @@ class Part(NamedTuple):
     """
 
     record: Record
-    elements: range  # the stretch
+    elements: range  # of the record
     columns: range  # those of the result that the rows give
     order: tuple[int, ...]
 

@@ -30,7 +30,7 @@ from lastuse.ir.types import TensorType, itemsize
 from lastuse.memory import access, decoding, link
 from lastuse.memory.gradients import BLOCK_BYTES
 from lastuse.memory.recipes import WINDOW_BYTES, Geometry, Recipe
-from lastuse.memory.records import Stretch
+from lastuse.memory.records import RecordRange
 from lastuse.ops import streamed
 
 HEAP_REASONS = {FETCH: HeapReason.FETCHED}
@@ -91,13 +91,13 @@ def seconds_with_disk(op: Op, sizes: Sizes, cached_seconds: float, disk: DiskRat
     return max(cached_seconds, share * _elements_read(weight, sizes) / disk.weight_elements)
 
 
-def stretches_read(op: Op, recipe: Recipe, view: Geometry) -> list[Stretch]:
+def ranges_read(op: Op, recipe: Recipe, view: Geometry) -> list[RecordRange]:
     """List, in order, the parts of records that a call will read of a view of its stored input."""
     if op.name != STREAMED_PRODUCT:
-        return recipe.stretches_of(view)
+        return recipe.ranges_of(view)
     _, _, _, dtype, is_transposed, natively = op.args
     matrix = view if is_transposed else view.permuted([1, 0])
-    return streamed.stretches_read(recipe, matrix, getattr(torch, dtype.text), natively)
+    return streamed.ranges_read(recipe, matrix, getattr(torch, dtype.text), natively)
 
 
 def hidden_scratch(op: Op, sizes: Sizes) -> int:

@@ -20,7 +20,7 @@ from lastuse.memory.experts import expert_at
 from lastuse.memory.ledger import HOST_LEDGER
 from lastuse.memory.mappings import outside_arena
 from lastuse.memory.recipes import WINDOW_BYTES, Extent, Geometry, Recipe
-from lastuse.memory.records import Stretch, unpinned_spans
+from lastuse.memory.records import RecordRange, unpinned_spans
 from lastuse.memory.source import view_of
 from lastuse.ops import native
 from lastuse.ops.encoded import can_multiply, multiply_part, parts_of
@@ -75,19 +75,19 @@ def _chosen_experts(
     experts = [expert_at(recipe, view, group) for group in groups]
     HOST_LEDGER.pins.note_uses({record for own, _ in experts for record in own.records})
     if ahead.is_reading():
-        wanted = (stretches_read(own, matrix.permuted([1, 0]), dtype, natively) for own, matrix in experts)
+        wanted = (ranges_read(own, matrix.permuted([1, 0]), dtype, natively) for own, matrix in experts)
         ahead.announce(unpinned_spans(chain.from_iterable(wanted)))
     return experts
 
 
-def stretches_read(recipe: Recipe, view: Geometry, dtype: torch.dtype, natively: bool) -> list[Stretch]:
+def ranges_read(recipe: Recipe, view: Geometry, dtype: torch.dtype, natively: bool) -> list[RecordRange]:
     """List the parts of records that a product will read. `view` has a row for each result column."""
     if 0 in view.shape:
         return []
     if natively and (parts := parts_of(recipe, view, _most_bytes(recipe, view, dtype))):
-        return [Stretch(part.record, part.elements) for part in parts]
+        return [RecordRange(part.record, part.elements) for part in parts]
     blocks = _blocks(recipe, view, dtype, may_sum=True, at_seams=True)
-    return [stretch for block in blocks for stretch in recipe.stretches_of(block.view)]
+    return [item for block in blocks for item in recipe.ranges_of(block.view)]
 
 
 def working_bytes(matrix_bytes: int, result_bytes: int) -> int:

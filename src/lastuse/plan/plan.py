@@ -45,7 +45,7 @@ class Plan:
     slowdown: float  # modelled time, as a ratio to the program without tiles or recomputation
     budget: int | str | None = None
     context: Context = Context()
-    recipe: Block | None = None  # of a frozen plan: makes the function's last inputs from the others
+    constant_program: Block | None = None  # if frozen, it makes the last inputs from the weights
     process: Process = field(default_factory=Process)
     decisions: Decisions | None = None  # None if the search changed nothing
 
@@ -140,7 +140,7 @@ class Plan:
     def unread(self) -> list[str]:
         """The inputs, parameters and buffers that nothing reads."""
         body = self.function.body
-        ops = (*body.walk(), *(self.recipe.ops if self.recipe else ()))
+        ops = (*body.walk(), *(self.constant_program.ops if self.constant_program else ()))
         used = {var for op in ops if op.name != "drop" for var in op.operands}
         used.update(
             body.returned, (var for op in body.walk() for block in op.blocks for var in block.returned)

@@ -52,10 +52,10 @@ def make_plan(
         block, artefacts = undo_capture(function.body, operators, ones)
         with timed("eager estimate"):
             eager = eager_use(recording, operators, sizes, given, artefacts)
-        block, recipe = _prepared(
+        block, constants = _prepared(
             block, given, PassContext(operators, sizes, options.exact, options.native), options
         )
-        borrowed = function.borrowed.union(recipe.returned if recipe else ())
+        borrowed = function.borrowed.union(constants.returned if constants else ())
         if options.stored_arguments is not None:  # freeing those gives no memory
             borrowed, given = borrowed.union(given), ()
         function = Function(function.name, block, borrowed)
@@ -68,13 +68,13 @@ def make_plan(
         verify(plan.function, plan.layout)
     _log.info("planned a peak of %d bytes, at a modelled slowdown of %.3f", plan.peak_bytes, plan.slowdown)
     context = replace(context or Context(), recording=None)
-    return replace(plan, budget=options.budget, context=context, recipe=recipe)
+    return replace(plan, budget=options.budget, context=context, constant_program=constants)
 
 
 def _prepared(
     block: Block, given: tuple[Var, ...], known: PassContext, options: Options
 ) -> tuple[Block, Block | None]:
-    """The block that the search starts from, and the recipe of its frozen weights if it has any."""
+    """The block that the search starts from, and the program that makes its frozen weights, if any."""
     block = prepare(block, known.operators, known.sizes, options.exact)
     if given and not options.exact:
         block = grow_in_place(block, given, options.stored_arguments is not None, known)

@@ -14,8 +14,8 @@ from lastuse.errors import ProgramError, UsageError
 from lastuse.ir.nodes import Block, Var
 from lastuse.ir.printer import type_text
 from lastuse.ir.types import UNIT, TensorType
-from lastuse.jit.encoding.plans import decode_plan
-from lastuse.jit.encoding.programs import decode_function, defined
+from lastuse.jit.as_json.plans import decode_plan
+from lastuse.jit.as_json.programs import decode_function, defined
 from lastuse.ops.resolve import name_of
 from lastuse.plan.plan import Plan
 from lastuse.saved.sizes import decode_symbols

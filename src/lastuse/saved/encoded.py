@@ -15,7 +15,7 @@ from lastuse.memory.encodings import Encoding, Reordered
 from lastuse.memory.recipes import Extent, Geometry, Recipe
 from lastuse.memory.records import Record
 from lastuse.memory.scaled import scaled_encoding
-from lastuse.memory.source import Source
+from lastuse.memory.source import StoredSource
 from lastuse.memory.tensor import StoredTensor
 from lastuse.ops.resolve import constant, name_of
 
@@ -86,4 +86,4 @@ def _encoding_named(name: str, key: str) -> Encoding:
 
 
 def _vector(recipe: Recipe) -> StoredTensor:
-    return StoredTensor(Source(recipe, recipe.dtype), Geometry.run(0, recipe.count))
+    return StoredTensor(StoredSource(recipe, recipe.dtype), Geometry.run(0, recipe.count))

@@ -16,10 +16,10 @@ from lastuse.capture.trees import Flattened
 from lastuse.compiled.module import Compiled
 from lastuse.errors import FormatError, ProgramError, UnsupportedCall, UsageError
 from lastuse.ir.sizes import Sizes
+from lastuse.jit.as_json.plans import decode_values, machine
 from lastuse.jit.cache import CacheEntry, CallKey, CaptureCache
 from lastuse.jit.call import BoundCall
 from lastuse.jit.dispatcher import Dispatcher
-from lastuse.jit.encoding.plans import decode_values, machine
 from lastuse.jit.executable import Executable
 from lastuse.jit.plans import PlanKey, PlanSet
 from lastuse.jit.settings import Settings

@@ -13,7 +13,7 @@ from lastuse.errors import UsageError
 from lastuse.internals import runs_on
 from lastuse.ir.nodes import Block, Function, Op, Var
 from lastuse.ir.types import TensorType
-from lastuse.jit.encoding.programs import decode_function, defined, encode_function
+from lastuse.jit.as_json.programs import decode_function, defined, encode_function
 from lastuse.ops.resolve import overload
 
 

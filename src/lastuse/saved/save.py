@@ -14,10 +14,10 @@ from lastuse.capture.effects import Effect
 from lastuse.capture.state import StateGuard
 from lastuse.errors import UsageError
 from lastuse.ir.nodes import Function
+from lastuse.jit.as_json.plans import encode_plan, machine
+from lastuse.jit.as_json.programs import defined, encode_function, refusal
 from lastuse.jit.cache import CacheEntry
 from lastuse.jit.dispatcher import Dispatcher
-from lastuse.jit.encoding.plans import encode_plan, machine
-from lastuse.jit.encoding.programs import defined, encode_function, refusal
 from lastuse.jit.executable import Executable
 from lastuse.ops.resolve import name_of
 from lastuse.saved import container

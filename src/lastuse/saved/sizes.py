@@ -12,7 +12,7 @@ from lastuse.ir.sizes import Size, normal
 from lastuse.ir.tokens import Tokens
 from lastuse.ir.type_parser import TypeParser
 from lastuse.ir.types import SizeType
-from lastuse.jit.encoding.plans import decode_values
+from lastuse.jit.as_json.plans import decode_values
 
 _CONNECTIVES = {"And": sympy.And, "Or": sympy.Or, "Not": sympy.Not}
 _MOST_CHARACTERS = 1 << 16

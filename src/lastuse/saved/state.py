@@ -19,7 +19,7 @@ from lastuse.ir.nodes import Name
 from lastuse.memory import offloading
 from lastuse.memory.access import is_encoded, ordinary, read
 from lastuse.memory.recipes import Geometry
-from lastuse.memory.source import Source
+from lastuse.memory.source import StoredSource
 from lastuse.memory.tensor import StoredTensor
 from lastuse.ops.resolve import constant, name_of
 
@@ -82,7 +82,7 @@ def _whole_storage(tensor: Tensor, is_uniform: bool) -> Tensor:
         return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(tensor.untyped_storage())
     if isinstance(tensor, StoredTensor) and (recipe := tensor._source.recipe) is not None:
         is_widened = recipe.dtype.is_floating_point and recipe.dtype.itemsize < tensor.dtype.itemsize
-        source = Source(recipe, recipe.dtype if is_widened else tensor.dtype)
+        source = StoredSource(recipe, recipe.dtype if is_widened else tensor.dtype)
         return StoredTensor(source, Geometry.run(0, recipe.count))
     dtype = tensor.dtype if is_uniform and tensor.dtype in DTYPES.values() else torch.uint8
     return _vector_over(tensor, dtype)

@@ -23,7 +23,10 @@ _MAPPED_FROM = 8 << 20  # the peak from which a plan without an arena keeps its 
 
 @dataclass(frozen=True)
 class Stats:
-    """A miss is an allocation that took the heap although the plan did not say so."""
+    """The counts of one call's allocations.
+
+    A miss is an allocation that took the heap although the plan did not say so.
+    """
 
     arena_allocations: int = 0
     heap_allocations: int = 0
@@ -54,7 +57,7 @@ allocator = OptionalLibrary(
 
 
 def is_available() -> bool:
-    """Builds and installs the allocator on first use."""
+    """Return whether there is an allocator. The first call builds and installs it."""
     return allocator() is not None
 
 
@@ -79,7 +82,7 @@ def allocated_bytes() -> int:
 def record(
     call: Callable[[], Any], limit_bytes: int = sys.maxsize
 ) -> tuple[Any, tuple[int, ...], dict[int, int]]:
-    """Returns `call()`, its events as a `Footprint` has them, and which allocation is at each address.
+    """Run `call`, and return its result, its events as in a `Footprint`, and each address's allocation.
 
     An allocation that would take the call over `limit_bytes` raises `torch.OutOfMemoryError`.
     """
@@ -105,7 +108,7 @@ def _array(rows: Sequence[Sequence[int]]) -> tuple[Any, int]:
 
 
 class Arena:
-    """Runs a program with its allocations served from a layout. Any number of threads may share one."""
+    """A layout as the allocator holds it, which serves a program's allocations. Threads may share one."""
 
     def __init__(self, layout: Layout, first: int = 0) -> None:
         """`first` is the layout's number for the program's instruction 0."""
@@ -125,14 +128,14 @@ class Arena:
 
     @property
     def addresses(self) -> tuple[int | None, ...] | None:
-        """Of the functions that begin and end a call, and of the layout, for native code that calls them."""
+        """The addresses that native code needs: of the functions around a call, and of the layout."""
         if self._library is None:
             return None
         parts = (self._library.lastuse_begin, self._library.lastuse_end, self._layout)
         return tuple(ctypes.cast(part, ctypes.c_void_p).value for part in parts)
 
     def run(self, runner: Runner, inputs: list[Any], counters: Any) -> tuple[Any, ...]:
-        """`counters` comes from `new_counters`, and serves one call at a time."""
+        """Run a program in the arena. `counters` comes from `new_counters`, and serves one call at a time."""
         if self._library is None:
             return runner(inputs, counters)
         try:
@@ -143,5 +146,5 @@ class Arena:
 
 
 def new_counters() -> Any:
-    """The cursor that a runner writes, followed by the fields of `Stats`."""
+    """Make one call's counters: the cursor that a runner writes, then the fields of `Stats`."""
     return _Counters()

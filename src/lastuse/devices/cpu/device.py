@@ -17,7 +17,7 @@ from lastuse.ir.types import itemsize
 
 
 class Cpu(TorchDevice):
-    """The host. Probes see each allocation through the arena's allocator."""
+    """The CPU. Probes see each allocation through the arena's allocator."""
 
     features = frozenset({Feature.BYTE_DRAWS, Feature.SOFTMAX_IN_PLACE, Feature.MASKED_SHARED_HEADS})
     has_arena = True
@@ -45,7 +45,7 @@ class Cpu(TorchDevice):
         return arena.is_available()
 
     def zeros(self, view: View) -> Tensor:
-        """Pages of zeros cost no memory to read."""
+        """Map pages of zeros as an operand for a probe. Reading them costs no memory."""
         pages = mmap.mmap(-1, view.span * itemsize(view.dtype), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         flat = torch.frombuffer(pages, dtype=getattr(torch, view.dtype))
         return flat.set_(flat.untyped_storage(), 0, view.shape, view.strides)

@@ -19,7 +19,7 @@ _extensions: list[Extension[Any]] = []
 
 
 class Extension(OptionalLibrary[Library]):
-    """Decorates the function that loads a library. A call then gives the library, or None."""
+    """A decorator for the function that loads a library. A call then gives the library, or None."""
 
     def __init__(self, load: Callable[[], Library]) -> None:
         super().__init__(load, _tell_of)

@@ -49,7 +49,7 @@ class Kernels(NamedTuple):
 
 @Extension
 def kernel_library() -> Kernels:
-    """Loading it registers `torch.ops.lastuse_native`. Other CPUs than x86 get the portable form."""
+    """Load this CPU's kernels as `torch.ops.lastuse_native`. Other CPUs than x86 get the portable form."""
     return load_kernels("lastuse_native", VECTOR_FLAGS.get(vector_form(), ()))
 
 
@@ -68,6 +68,7 @@ def kernel_source(vector_flags: Sequence[str]) -> CppSource:
 
 
 def load_kernels(namespace: str, vector_flags: Sequence[str]) -> Kernels:
+    """Build the kernels for one vector width, and register them as operators in `namespace`."""
     library = kernel_source(vector_flags).load()
     definitions = torch.library.Library(namespace, "DEF")
     for schema in _SCHEMAS:

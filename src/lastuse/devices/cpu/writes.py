@@ -27,7 +27,7 @@ def _shared_mappings() -> list[range]:
 
 
 class MemoryWatch:
-    """The checksums of tensors on the CPU. It may be asked only while they are where they were."""
+    """A watch on the memory of CPU tensors, valid only while they stay at their addresses."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         library = writes_library()
@@ -42,6 +42,7 @@ class MemoryWatch:
 
     @staticmethod
     def can_watch(tensors: Sequence[torch.Tensor]) -> bool:
+        """Return whether all are on the CPU, and the library can be built."""
         return all(tensor.is_cpu for tensor in tensors) and writes_library() is not None
 
     @property
@@ -50,6 +51,7 @@ class MemoryWatch:
         return ctypes.cast(self._check, ctypes.c_void_p).value, self._watch.value
 
     def is_unchanged(self) -> bool:
+        """Return whether the memory still has its checksums."""
         return bool(self._check(self._watch))
 
 

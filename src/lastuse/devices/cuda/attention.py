@@ -44,6 +44,11 @@ def attention(
     starts: Tensor | None = None,
     heads: int = 0,
 ) -> tuple[Tensor, ...]:
+    """Run a fused kernel, and return its result, its log-sum-exp and, with dropout, the generator's state.
+
+    With `starts` the operands are a tile of a call with `heads` heads, and each head draws from its start. No
+    state is returned then.
+    """
     if starts is not None:
         each, found = draws_per_head(kernel, query.size(2) * key.size(2)), []
         for start, part in _consecutive((query, key, value, _for_each(attn_mask, query)), starts, heads):
@@ -87,6 +92,7 @@ def attention_backward(
     starts: Tensor | None = None,
     heads: int = 0,
 ) -> tuple[Tensor, ...]:
+    """Return the gradients of the query, the key and the value, and with `of_mask` that of the mask."""
     if starts is not None:
         options = dropout_p, is_causal, scale, kernel
         operands, parts = (grad, query, key, value, _for_each(attn_mask, query), out, logsumexp), []
@@ -115,9 +121,7 @@ def attention_backward(
             is_causal,
             scale=scale,
         )
-    elif (
-        kernel == "cudnn"
-    ):  # its plans are looked up by the query's strides, and expect the result's to match
+    elif kernel == "cudnn":  # it finds its plans by the query's strides, and expects the result's to match
         order = sorted(range(3), key=lambda dim: -query.stride()[dim])
         grad, out = (_packed(item, (*order, 3)) for item in (grad, out))
         total = _packed(logsumexp, range(3)).unsqueeze(-1)

@@ -24,7 +24,7 @@ class Temporaries(NamedTuple):
 
 
 def measure(call: Callable[[], Any], device: str) -> tuple[Any, Temporaries]:
-    """The call's result and its scratch."""
+    """Run a call, and return its result and its scratch."""
     if not can_watch_gpu_blocks():
         return _by_statistics(call, device)
     with watching_gpu_blocks() as reported:

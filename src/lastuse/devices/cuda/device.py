@@ -54,7 +54,7 @@ class Cuda(TorchDevice):
 
     @property
     def workspace_bytes(self) -> int:
-        """From torch 2.15 each product takes cuBLAS's workspace anew. Before, its thread keeps one."""
+        """The cuBLAS workspace that each product takes anew, from torch 2.15. Before, a thread keeps one."""
         return max(self._workspace_blocks, default=0) if torch.cuda.is_initialized() else 0
 
     @cached_property
@@ -66,7 +66,10 @@ class Cuda(TorchDevice):
             return frozenset(measure(product, self.name)[1].bytes for product in products) - {0}
 
     def draws_per_head(self, kernel: str, scores: Size, heads: int) -> int | None:
-        """cuDNN and AMD's kernels draw otherwise. A head's share must be known to be a valid offset."""
+        """Return how far one head's dropout moves the generator, or None if it cannot be tiled.
+
+        cuDNN and AMD's kernels draw in another order. A head's share must be known to be a valid offset.
+        """
         if kernel == "cudnn" or torch.version.hip or (kernel == "efficient" and not isinstance(scores, int)):
             return None
         each = draws.draws_per_head(kernel, scores)
@@ -75,7 +78,7 @@ class Cuda(TorchDevice):
         return each if draws_by_head(kernel, torch.device(self.name)) else None
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, is_causal: bool, scale: float | None) -> Any:
-        """Not by cuDNN, which builds a kernel for each length. Where that runs, flash attention does too."""
+        """Run flash or efficient attention, and not cuDNN's, which builds a kernel for each length."""
         dtype = str(query.dtype).removeprefix("torch.")
         call = AttentionCall(
             dtype, query.size(3), value.size(3), query.size(1) != key.size(1), is_causal=True
@@ -91,9 +94,10 @@ class Cuda(TorchDevice):
         return torch.empty_strided(view.shape, view.strides, dtype=dtype, device=self.name).zero_()
 
     def record(self, call: Callable[[], Any], operands: Collection[int], limit_bytes: int) -> Recorded:
-        """All scratch counts as one allocation beside the results, and cuBLAS's workspace as another.
+        """Run a kernel and see what it allocates.
 
-        A first call in which cuDNN may have tried all its algorithms is repeated.
+        All scratch counts as one allocation beside the results, and cuBLAS's workspace as another. A first
+        call in which cuDNN may have tried all its algorithms is repeated.
         """
         result, scratch = measure(call, self.name)
         if scratch.bytes and torch.backends.cudnn.benchmark:

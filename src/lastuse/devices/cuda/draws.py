@@ -34,13 +34,14 @@ def draws_per_head(kernel: str, scores: int) -> int:
 
 
 def state_of(device: torch.device) -> State:
+    """Read the state of a GPU's default generator."""
     generator = torch.cuda.default_generators[device.index]
     seed = generator.initial_seed()
     return State(seed - (1 << 64) if seed >= 1 << 63 else seed, generator.get_offset())
 
 
 def set_state(device: torch.device, state: State) -> None:
-    """Seeding would also reset cuDNN's own dropout, so it is done only for another seed."""
+    """Set a GPU's default generator. It is seeded only for another seed, which resets cuDNN's dropout."""
     generator = torch.cuda.default_generators[device.index]
     if state_of(device).seed != state.seed:
         generator.manual_seed(state.seed % (1 << 64))

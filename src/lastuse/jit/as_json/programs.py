@@ -22,7 +22,7 @@ _REACHING = frozenset(
 
 
 def defined(block: Block) -> list[Var]:
-    """Every variable in a fixed order, by which the rest of a file refers to them."""
+    """List a block's variables in a fixed order, by which the rest of a file refers to them."""
     found = list(block.params)
     for op in block.walk():
         found += [*op.results, *(var for inner in op.blocks for var in inner.params)]
@@ -30,6 +30,7 @@ def defined(block: Block) -> list[Var]:
 
 
 def encode_function(function: Function) -> dict[str, Any]:
+    """Turn a function into data that JSON can hold."""
     sources = [(op.source.file, op.source.line, op.source.module) for op in function.body.walk()]
     variables = defined(function.body)
     return {
@@ -41,7 +42,10 @@ def encode_function(function: Function) -> dict[str, Any]:
 
 
 def decode_function(data: dict[str, Any], params: Sequence[Var] | None = None) -> Function:
-    """Raises `ProgramError` if it is malformed, or calls what a file may not. `params` replace its own."""
+    """Rebuild a function from `encode_function`'s data.
+
+    Raises `ProgramError` if it is malformed, or calls what a file may not. `params` replace its own.
+    """
     function = parse_function(data["text"])
     if reason := refusal(function):
         raise ProgramError(reason)
@@ -74,7 +78,7 @@ def _labelled(block: Block, renamed: dict[Var, Var], sources: Iterator[Source]) 
 
 
 def refusal(function: Function) -> str:
-    """Why a file may not hold this function; empty if it may."""
+    """Return why a file may not hold this function, or "" if it may."""
     for name in dict.fromkeys(op.name for op in function.body.walk()):
         if "." not in name:
             allowed = name in _STRUCTURAL

@@ -18,7 +18,7 @@ from lastuse.devices.table import gpus
 from lastuse.errors import ProgramError
 from lastuse.ir.nodes import Function, Var
 from lastuse.ir.operators import Footprint, HeapReason, ResultStorage, View
-from lastuse.jit.encoding.programs import defined, encode_function
+from lastuse.jit.as_json.programs import defined, encode_function
 from lastuse.plan.eager import EagerUse
 from lastuse.plan.layout import ARENA, HEAP, WHOLE, Layout, Slot
 from lastuse.plan.plan import Context, Plan
@@ -62,6 +62,7 @@ def _processor_name() -> str:
 
 
 def encode_plan(plan: Plan) -> dict[str, Any]:
+    """Turn a plan into data that JSON can hold."""
     layout, trace, context = plan.layout, plan.layout.trace, plan.context
     numbers = {var: number for number, var in enumerate(defined(plan.function.body))}
     kinds = list(dict.fromkeys(item for seen in trace.footprints.values() for item in seen))
@@ -90,7 +91,7 @@ def encode_plan(plan: Plan) -> dict[str, Any]:
 
 
 def decode_plan(data: dict[str, Any], function: Function, variables: list[Var]) -> Plan:
-    """`variables` are the function's, as `encode_plan` numbered them. The plan is verified again."""
+    """Rebuild a plan and verify it. `variables` are the function's, as `encode_plan` numbered them."""
     layout = _decode_layout(data, function, variables)
     _check_bounds(layout)
     verify(function, layout)
@@ -118,6 +119,7 @@ def _decode_decisions(row: list[Any] | None) -> Decisions | None:
 
 
 def decode_values(data: dict[str, Any]) -> dict[str, int]:
+    """Read a JSON object whose values must be integers."""
     return {name: int(value) for name, value in data.items()}
 
 
