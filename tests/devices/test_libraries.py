@@ -24,6 +24,7 @@ def test_a_failed_build_falls_back_with_one_notice(tmp_path):
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("RuntimeWarning: lastuse:") == 1
+    assert "<string>:7: RuntimeWarning: lastuse:" in done.stderr
 
 
 def test_a_failed_build_is_tried_again_only_when_it_might_work(tmp_path, monkeypatch):

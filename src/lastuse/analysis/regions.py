@@ -230,9 +230,7 @@ class _Boundary:
         self._liveness, self._dependence, self._sizes, self._splits = liveness, dependence, sizes, splits
         self._returned = frozenset(liveness.block.returned)
         self._members: set[int] = set()
-        self._crossing: dict[
-            Var, dict[Var, int]
-        ] = {}  # for each root, its variables that cross, and their bytes
+        self._crossing: dict[Var, dict[Var, int]] = {}  # by root: its variables that cross, and their bytes
         self.total = 0
 
     def add(self, position: int) -> None:

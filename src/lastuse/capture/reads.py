@@ -314,9 +314,8 @@ class Reads:
         code = function.__code__
         names_itself = code.co_name in (*mentions(code).globals, *code.co_freevars)
         if names_itself and origin_of(function) is Origin.LIBRARY:
-            self._pending.append(
-                (Names(vars(function), None), function.__name__)
-            )  # it may keep a cache there
+            # It may keep a cache in its own attributes.
+            self._pending.append((Names(vars(function), None), function.__name__))
 
     def _closure(self, function: types.FunctionType) -> None:
         for name, cell in cells_of(function):

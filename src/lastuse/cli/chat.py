@@ -41,11 +41,15 @@ def chat(
     assert limit is not None
     check_dtype(dtype)
     resident()  # refuses a system that has no limits, before any download
-    with waiting("importing torch and transformers"):
+    with waiting("importing torch"):
         import lastuse
-        from lastuse.integrations.conversation import Conversation, open_chat_model
+        from lastuse.engines.driver import driver_library
 
     with lastuse.limit(limit):
+        driver_library()  # builds the kernels too, while transformers has yet to take the compiler's room
+        with waiting("importing transformers"):
+            from lastuse.integrations.conversation import Conversation, open_chat_model
+
         drafter = open_chat_model(assistant, None, dtype) if assistant else None
         conversation = Conversation(open_chat_model(model, gguf_file, dtype), drafter)
         for message in _messages():

@@ -100,9 +100,8 @@ def seconds(op: Op, sizes: Sizes, is_view: bool, threads: int) -> float:
             fixed = _convolution_kernels(op) * _CONVOLUTION_CALL_SECONDS
             return fixed + flops / rate + (moved + _repacked_bytes(op, sizes)) / machine.packed_bytes
         if family == "product" and tensors[1].tensor.rank > 2 and not tensors[1].tensor.is_contiguous:
-            moved += tensor_bytes(tensors[0], sizes) + tensor_bytes(
-                tensors[1], sizes
-            )  # a copy in, and the bias apart
+            # The input is copied, and the bias is added apart.
+            moved += tensor_bytes(tensors[0], sizes) + tensor_bytes(tensors[1], sizes)
         return (
             machine.call_seconds + flops / machine.product_flops[min(width, 8)] + moved / machine.packed_bytes
         )

@@ -132,9 +132,8 @@ def _labels(math: Arithmetic, table: Var, target: Var, weight: Var | None, ignor
     rows, width = table.tensor.shape
     counted = math.map("ne.Scalar", target, ignored, dtype="bool")
     classes = math.arange(width, table.tensor.device)
-    labels = math.lookup(
-        classes, math.map("mul.Tensor", math.convert(target, "int64"), counted)
-    )  # checks them
+    # The lookup raises an error for a label that is out of range.
+    labels = math.lookup(classes, math.map("mul.Tensor", math.convert(target, "int64"), counted))
     weights = math.convert(counted, "float32" if is_half(table) else table.tensor.dtype)
     if weight is not None:
         weights = math.map("mul.Tensor", weights, math.wide(math.lookup(weight, labels)))

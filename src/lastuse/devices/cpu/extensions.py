@@ -13,7 +13,7 @@ from typing import Any
 
 from lastuse.devices.cpu import arena
 from lastuse.placement import native as placement
-from lastuse.support.build import BuildError, Library, OptionalLibrary, notice
+from lastuse.support.build import Library, OptionalLibrary, notice
 
 _extensions: list[Extension[Any]] = []
 
@@ -22,7 +22,7 @@ class Extension(OptionalLibrary[Library]):
     """A decorator for the function that loads a library. A call then gives the library, or None."""
 
     def __init__(self, load: Callable[[], Library]) -> None:
-        super().__init__(load, _tell_of)
+        super().__init__(load, lambda why: None)  # `_load_all` tells of it
         _extensions.append(self)
 
     def __call__(self) -> Library | None:
@@ -32,13 +32,14 @@ class Extension(OptionalLibrary[Library]):
 
 
 def _load_all() -> None:
-    """The compilers run side by side where there is room, also those that a first plan needs next."""
+    """Build side by side where there is room, also what a first plan needs next.
+
+    Notices come from the caller's thread, where they can name the user's line.
+    """
     with ThreadPoolExecutor() as pool:
-        pool.submit(lambda: arena.is_available() and placement.available())
-        list(pool.map(OptionalLibrary.__call__, _extensions))
-
-
-def _tell_of(failure: BuildError) -> None:
-    """A missing arena gives its own notice, and nothing else is of use without it."""
-    if arena.is_available():
+        loads = pool.map(OptionalLibrary.__call__, _extensions)
+        if has_arena := arena.is_available():  # if not, that is the one notice
+            placement.available()
+        list(loads)
+    for failure in (item.failure for item in _extensions if item.failure and has_arena):
         notice(f"running without some of its native code, which is slower: {failure}")

@@ -43,9 +43,7 @@ class Retainer:
     is_variable: bool
     direct: list[int]
     keys: list[int]
-    viewed: dict[int, int] = field(
-        default_factory=dict
-    )  # the bytes that its tensors show of each of `direct`
+    viewed: dict[int, int] = field(default_factory=dict)  # of each of `direct`, the bytes that are in view
 
 
 class Heap:
