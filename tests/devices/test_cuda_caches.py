@@ -70,3 +70,10 @@ def test_it_grows_where_it_is_unless_someone_else_could_see_it(monkeypatch):
     source_after_a_token()
     assert torch.equal(seen.cpu(), before)
     fast.remove()
+
+
+@torch.no_grad()
+def test_one_that_is_too_large_for_a_budget_is_told_of_the_limit():
+    lastuse.apply(model := decoder().cuda(), budget="16KiB")
+    with pytest.raises(lastuse.BudgetError, match=r"results alone take .* memory= .* caches"):
+        model(**on_gpu(prompt(1, 200)), logits_to_keep=1)

@@ -53,7 +53,7 @@ def _longer(cache: Tensor, added: int, dim: int) -> Tensor:
 
 
 def put_in_store(value: Tensor) -> Tensor:
-    """Copy a tensor to a scratch file, keeping the order of its dimensions in memory."""
+    """Copy a tensor to its device's store, keeping the order of its dimensions in memory."""
     if not value.numel():
         return value.clone()
     if not value.is_cpu:

@@ -46,7 +46,7 @@ def _too_large_results(plan: Plan, result_bytes: int, is_limited: bool) -> str:
     trains = bool(plan.breakdown["gradients"])
     what = "results and new gradients" if trains else "results"
     text = f"The {what} alone take {format_bytes(result_bytes)}, and no plan can shrink those."
-    if is_limited or not (trains or plan.layout.space == HOST_SPACE):
+    if is_limited:
         return text
     movable = "gradients" if trains else "results and caches"
     return f"{text} With memory= in place of budget=, {movable} that do not fit can leave memory."
