@@ -418,7 +418,8 @@ def test_tiles_give_what_the_whole_gives(function, backward, varied):
     args = [as_others_meet_it(arg) if varied else arg for arg in CASES[function]()]
     axes = TorchOperators(False).axes
     calls = single_calls(*captured(function, args, backward, FIXED.get(function, ())), axes)
-    assert sum(check_axis(block, values, axis) for block, values in calls for axis in axes(block.ops[0])) > 5
+    loops = sum(check_axis(block, values, axis) for block, values in calls for axis in axes(block.ops[0]))
+    assert loops > 5, "too few loops ran: give the case more calls, or leave it out of DIFFERENTIATED"
 
 
 def test_a_batch_norm_that_is_made_again_tiles_along_every_dimension():

@@ -3,9 +3,11 @@
 import doctest
 import re
 from importlib import import_module
+from pathlib import Path
 
 import pytest
 
+from lastuse import passes
 from lastuse.analysis.dependence import Dependence
 from lastuse.analysis.liveness import Liveness
 from lastuse.analysis.regions import Regions
@@ -89,6 +91,15 @@ PROGRAM_RUNS = {
     "counting.stretches": lambda module, program: module.cut_stretches(program, lambda _: True, True)[0],
     "counting.suspects": lambda module, program: module.mark_suspects(program),
 }
+
+# These rewrite nothing by themselves.
+HELPERS = "arithmetic gradients pipeline precision stage counting.pipeline native.formulas".split()
+
+
+def test_every_pass_has_an_example():
+    folder = Path(passes.__file__).parent
+    found = {".".join(path.relative_to(folder).with_suffix("").parts) for path in folder.rglob("[a-z]*.py")}
+    assert found == {*RUNS, *PROGRAM_RUNS, *HELPERS}
 
 
 def printed_after(name, text):
