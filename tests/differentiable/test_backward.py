@@ -194,12 +194,14 @@ def test_a_saved_result_that_was_changed_is_made_again():
 
 
 def test_autocast_and_a_scaler_that_skips():
+    """The loss has no minimum, near which gradients would cancel and leave only float16's rounding."""
+
     def loop(model):
         optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu", 2.0**19)
         for _ in range(6):
             optimizer.zero_grad()
             with torch.autocast("cpu", torch.float16):
-                loss = model(batch()).float().square().mean() * 4
+                loss = model(batch()).float().mean() / 2
             scaler.scale(loss).backward()
             scaler.step(optimizer)
             scaler.update()

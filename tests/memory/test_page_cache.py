@@ -18,13 +18,25 @@ import lastuse
 from lastuse.devices.cpu.device import Cpu
 from lastuse.ir.fetching import DiskRates
 from lastuse.jit import problem
-from lastuse.memory import access, ahead, direct, gradients, page_cache, rates, scratch, staging, warming
+from lastuse.memory import (
+    access,
+    ahead,
+    direct,
+    gradients,
+    growth,
+    page_cache,
+    rates,
+    scratch,
+    staging,
+    warming,
+)
 from lastuse.memory.direct import Span
 from lastuse.memory.encodings import Encoding
 from lastuse.memory.files import File, copied_pins
 from lastuse.memory.ledger import HOST_LEDGER
 from lastuse.memory.mappings import bytes_of, memory_file_system
 from lastuse.memory.records import Record
+from lastuse.ops.caches import put_in_store
 from lastuse.support import available
 
 pytestmark = on_linux
@@ -104,6 +116,15 @@ def test_a_call_reads_what_its_plan_says_and_reads_it_ahead(tmp_path, reads, bud
     assert sum(span.length for span, _ in reads) == pytest.approx(fast.plan.fetched_bytes, rel=0.05)
     assert all(is_ahead for _, is_ahead in reads)
     assert fast.plan.process_breakdown["buffers for reading"] and "past the page cache" in str(fast.plan)
+
+
+def test_a_cache_is_read_once_when_it_is_given_room(reads):
+    keys = torch.randn(1, 16, 2000, 64)
+    stored = put_in_store(keys)
+    reads.clear()
+    grown = growth.with_room(stored, 2, 2001, 2001, in_store=True)
+    assert sum(span.length for span, _ in reads) == keys.nbytes
+    assert torch.equal(grown, keys)
 
 
 def test_an_encoded_mixture_reads_only_the_chosen_experts(tmp_path, reads, monkeypatch):

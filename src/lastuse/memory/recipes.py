@@ -20,6 +20,7 @@ from lastuse.ir.fetching import Stored, elements_read
 from lastuse.memory.records import Record, RecordRange
 
 WINDOW_BYTES = 2 << 20  # the most that is mapped at once while a copy is made
+_GAP_BYTES = 128 << 10  # a direct read goes through a smaller gap, which is quicker than a second read
 
 
 class Geometry(NamedTuple):
@@ -119,12 +120,21 @@ class Extent(NamedTuple):
         is_at_hand = record.is_pinned and record.is_plain
         if is_direct and not is_at_hand:
             record.read_into(target, geometry.offset)
-        elif is_at_hand or geometry.span * record.dtype.itemsize <= WINDOW_BYTES:
+        elif is_at_hand or self._fits_a_window():
             window = record.window(geometry.offset, geometry.span)
             target.copy_(window.as_strided(geometry.shape, geometry.strides))
         else:
             for part, place in self.halves(target):
                 part.copy_to(place)
+
+    def _fits_a_window(self) -> bool:
+        record, geometry = self
+        if record.store.is_direct:
+            dim = geometry.order[0]
+            gap = geometry.strides[dim] - geometry.narrowed(dim, 0, 1).span
+            if geometry.shape[dim] > 1 and gap * record.dtype.itemsize > _GAP_BYTES:
+                return False
+        return geometry.span * record.dtype.itemsize <= WINDOW_BYTES
 
     def halves(self, target: Tensor) -> Iterator[tuple[Extent, Tensor]]:
         """Cut along the dimension that is outermost in the store, each with its part of `target`."""
