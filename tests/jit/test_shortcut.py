@@ -6,6 +6,7 @@ import pytest
 import torch
 from native_support import needs_native
 from torch import nn
+from torch.autograd import forward_ad
 
 import lastuse
 
@@ -73,6 +74,18 @@ def test_autocast_and_gradients_are_seen():
     model, fast, args = warmed()
     with pytest.raises(lastuse.Error, match="train_step"):
         fast(args[0].requires_grad_(), args[1])
+
+
+@pytest.mark.runs_as_python
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@torch.no_grad()
+def test_a_dual_tensor_keeps_its_tangent():
+    fast, x = lastuse.compile(torch.sin), torch.randn(4)
+    for _ in range(8):
+        fast(x)
+    with forward_ad.dual_level():
+        made = fast(forward_ad.make_dual(x, torch.ones(4)))
+        torch.testing.assert_close(forward_ad.unpack_dual(made).tangent, x.cos())
 
 
 def test_threads_share_one_shortcut():

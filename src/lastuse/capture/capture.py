@@ -39,12 +39,20 @@ Varying = Mapping[int, frozenset[int]]  # for some leaves, their dimensions that
 
 # Capturing stands in for some of torch's functions, so one thread does it at a time.
 LOCK = threading.RLock()
-_local = threading.local()
+
+
+class _Nesting(threading.local):
+    """How many captures this thread is inside."""
+
+    depth = 0
+
+
+_local = _Nesting()
 
 
 def is_capturing() -> bool:
     """Whether this thread is inside a capture."""
-    return getattr(_local, "depth", 0) > 0
+    return _local.depth > 0
 
 
 class Checks(NamedTuple):
@@ -102,7 +110,7 @@ def capture(target: Target, arguments: Flattened, varying: Varying, ties: Ties =
     Raises `NotSymbolic` or `FillsCache` where only a capture for fixed sizes might work.
     """
     with LOCK, torch.inference_mode(False), collecting_rarely():
-        _local.depth = getattr(_local, "depth", 0) + 1
+        _local.depth += 1
         try:
             return _capture_once_set_up(lambda: _capture_with_caches(target, arguments, varying, ties))
         except Exception as raised:

@@ -33,12 +33,14 @@ from lastuse.compiled.models import has_python_forward, is_in_training, paramete
 from lastuse.differentiable.call import ViewsAnArgument, call_with_gradients, prepare_with_gradients
 from lastuse.differentiable.rerun import is_rerunning
 from lastuse.errors import CheckFailed
-from lastuse.internals import is_in_checkpoint, is_observed
+from lastuse.internals import is_in_checkpoint, is_observed, is_transforming
 from lastuse.jit.dispatcher import Dispatcher
 from lastuse.jit.payoff import Unprofitable
 from lastuse.jit.settings import Settings
+from lastuse.jit.shortcut import MISSED
 from lastuse.jit.variants import INFERENCE
 from lastuse.memory.ledger import HOST_LEDGER
+from lastuse.memory.limits import IN_FORCE
 from lastuse.updates.hooks import slice_stored_steps
 
 _NOT_WORTH_A_PLAN = 16 << 20  # of working memory in eager
@@ -153,6 +155,8 @@ class PlannedCall(Transparent):
         if is_capturing() or is_rerunning():
             return self.eager(*args, **kwargs)
         self.group.parts.note_call(args, kwargs)
+        if not kwargs and (result := self._repeated(args)) is not MISSED:
+            return result
         try:
             result = self.failures.attempt(lambda: self._planned(args, kwargs), args, kwargs)
         except Unprofitable as stop:
@@ -170,6 +174,16 @@ class PlannedCall(Transparent):
         if self.keep:
             result, self.group.kept = result
         return result
+
+    def _repeated(self, args: tuple[Any, ...]) -> Any:
+        """Go straight to the last call's shortcut, where nothing on the ordinary way to it would act."""
+        group = self.group
+        if self.keep or IN_FORCE or torch.is_grad_enabled() or group.parts.shared or is_transforming():
+            return MISSED
+        dispatcher = self.dispatcher
+        if group.last is not dispatcher or (shortcut := dispatcher.shortcut) is None:
+            return MISSED
+        return shortcut.call(args)
 
     def _planned(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         group, with_gradients = self.group, torch.is_grad_enabled()

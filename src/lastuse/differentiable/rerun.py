@@ -41,17 +41,25 @@ from lastuse.jit.call import BoundCall
 from lastuse.jit.dispatcher import Dispatcher
 
 Edge = tuple[Node, int]  # an autograd node, and which of its forward's results
-_local = threading.local()
+
+
+class _Nesting(threading.local):
+    """How many reruns this thread is inside."""
+
+    depth = 0
+
+
+_local = _Nesting()
 
 
 def is_rerunning() -> bool:
     """Whether this thread is in a rerun, where no call is planned."""
-    return getattr(_local, "depth", 0) > 0
+    return _local.depth > 0
 
 
 @contextmanager
 def _unplanned() -> Iterator[None]:
-    _local.depth = getattr(_local, "depth", 0) + 1
+    _local.depth += 1
     try:
         yield
     finally:

@@ -65,7 +65,7 @@ class Dispatcher:
         self.model_states: WeakKeyDictionary[Capture, Any] = WeakKeyDictionary()  # of differentiable calls
         self.seed_habits: dict[tuple[int, ...], tuple[int, ...]] = {}  # which results got their gradients
         self._frozen = Shared()
-        self._shortcut: Shortcut | None = None
+        self.shortcut: Shortcut | None = None
         self._streak = Streak()
         if settings.measure and not is_copy:
             self._admission.start()
@@ -83,11 +83,11 @@ class Dispatcher:
         """Forget all captures, plans and frozen weights, and give idle arenas back."""
         self.captures.clear()
         self._frozen.clear()
-        self.last = self._shortcut = None
+        self.last = self.shortcut = None
         arena.release()
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        shortcut = self._shortcut
+        shortcut = self.shortcut
         if shortcut and not kwargs and not IN_FORCE and (result := shortcut.call(args)) is not MISSED:
             if torch.is_grad_enabled():
                 shortcut.trainable.drop()
@@ -95,7 +95,7 @@ class Dispatcher:
         prepared = self.prepare(args, kwargs)
         entry, executable = prepared.call.entry, prepared.executable
         if not kwargs and not executable.streaming and self._streak.add(entry, executable, args):
-            self._shortcut = Shortcut(entry, executable, args, self.recorder)
+            self.shortcut = Shortcut(entry, executable, args, self.recorder)
         return prepared.run()
 
     def prepare(
@@ -155,7 +155,7 @@ class Dispatcher:
             make, outlook = partial(self._make, call, key, mover), self._outlook(call, mover)
             found = plans.find(call.sizes) or plans.add(call.sizes, make, outlook)
         entry.account.eager_bytes = max(entry.account.eager_bytes, found.plan.eager_bytes)
-        self.last, self._shortcut = Served(call.entry, found), None
+        self.last, self.shortcut = Served(call.entry, found), None
         return found
 
     def _outlook(self, call: BoundCall, mover: Mover | None) -> Outlook:
@@ -175,7 +175,7 @@ class Dispatcher:
     def _found(self, call: BoundCall, key: PlanKey) -> Executable | None:
         plans = call.entry.plans.get(key)
         if found := plans.find(call.sizes) if plans else None:
-            self.last, self._shortcut = Served(call.entry, found), None
+            self.last, self.shortcut = Served(call.entry, found), None
         return found
 
     def _make(
