@@ -5,6 +5,7 @@ import errno
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -229,14 +230,19 @@ def test_copied_pins_give_way_to_other_code_and_come_back(tmp_path):
     (model, eager), x = mapped(lambda: layers(12), tmp_path / "model.safetensors"), torch.randn(2, 1024)
     with torch.no_grad():
         expected = lastuse.compile(eager, x)(x)
-        fast = lastuse.compile(model, x, memory=(limit := held_bytes() + 120 * MIB))
+        fast = lastuse.compile(model, x, memory=(limit := held_bytes() * 9 // 8 + 160 * MIB))
         fast(x)
         assert HOST_LEDGER.pins.bytes > 40 * MIB and not any(pin.is_lost for pin in copied_pins())
-        other = torch.ones(limit - HOST_LEDGER.held_bytes() - 52 * MIB - limit // 64, dtype=torch.uint8)
-        more = np.ones(limit // 64 + 20 * MIB, np.uint8), torch.ones(MIB)
-        assert any(pin.is_lost for pin in copied_pins()) and available.resident().anonymous < limit
+        # `malloc` might reuse what is resident already, and the net might send a tensor to a file.
+        foreign = direct.new_pages(limit - HOST_LEDGER.held_bytes() - 32 * MIB)
+        foreign.fill(1)
+        deadline = time.monotonic() + 30
+        while not any(pin.is_lost for pin in copied_pins()) and time.monotonic() < deadline:
+            time.sleep(0.01)  # for the sweeper's thread
+        assert any(pin.is_lost for pin in copied_pins())
         torch.testing.assert_close(model(x), expected, rtol=1e-4, atol=1e-5)
-        del other, more
+        assert available.resident().anonymous < limit
+        del foreign
         torch.testing.assert_close(fast(x), expected, rtol=1e-4, atol=1e-5)
     assert HOST_LEDGER.pins.bytes > 32 * MIB and not any(pin.is_lost for pin in copied_pins())
 
