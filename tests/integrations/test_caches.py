@@ -97,15 +97,16 @@ def test_a_cache_over_an_array_is_never_written():
 
 @pytest.mark.parametrize("natively", [False, True])
 @pytest.mark.parametrize("queries", [1, 20])
-@pytest.mark.parametrize("mask", [None, torch.bool, torch.float32])
-def test_attention_by_blocks(monkeypatch, natively, queries, mask):
+@pytest.mark.parametrize("hidden", [None, False, -torch.inf, torch.finfo().min])
+def test_attention_by_blocks(monkeypatch, natively, queries, hidden):
     monkeypatch.setattr(caches, "BLOCK_BYTES", 5000)
     if not natively:
         monkeypatch.setattr(native, "available", lambda: None)
     query, key, value = torch.randn(2, 4, queries, 16), torch.randn(2, 2, 70, 16), torch.randn(2, 2, 70, 16)
-    if mask is not None:
+    mask = None
+    if hidden is not None:
         allowed = torch.rand(2, 1, queries, 70) < 0.7
         allowed[0, 0, 0], allowed[1, :, :, :40] = False, False
-        mask = allowed if mask is torch.bool else torch.randn(allowed.shape).masked_fill(~allowed, -torch.inf)
+        mask = allowed if hidden is False else torch.randn(allowed.shape).masked_fill(~allowed, hidden)
     expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
     assert_close(caches.blockwise_attention(query, key, value, mask, None), expected)

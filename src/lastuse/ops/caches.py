@@ -84,8 +84,11 @@ def blockwise_attention(
         keys = slice(start, start + step)
         mask = attn_mask if attn_mask is None or attn_mask.size(3) == 1 else attn_mask[..., keys]
         part, added = attend(query, _in_memory(key[:, :, keys]), _in_memory(value[:, :, keys]), mask, scale)
-        weight = torch.logaddexp(weight, added)
-        share = torch.where(added == -torch.inf, 0, added.sub(weight).exp_()).unsqueeze(3)
+        before, weight = weight, torch.logaddexp(weight, added)
+        # A mask of the lowest float swallows the scores of a row that it hides, whose keys then weigh alike.
+        is_swallowed, stop = (before == added) & (weight == added), min(start + step, key.size(2))
+        share = added.sub(weight).exp_().masked_fill_(is_swallowed, (stop - start) / stop)
+        share = share.masked_fill_(added == -torch.inf, 0).unsqueeze(3)
         total.mul_(1 - share).addcmul_(part, share)
         del part
     return made.copy_(total)
@@ -112,6 +115,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: Any) ->
         each.masked_fill_(~mask, -torch.inf) if mask.dtype is torch.bool else each.add_(mask)
     totals = each.logsumexp(3)
     each.sub_(totals.nan_to_num(torch.nan, torch.inf, 0).unsqueeze(3)).exp_()
+    each.div_(each.sum(3, keepdim=True).clamp_(min=0.5))  # not 1 where a mask has swallowed the scores
     return (scores @ value.to(wide)).view(query.shape), totals
 
 
