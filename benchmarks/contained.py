@@ -15,6 +15,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+VALUES = (1.0, -1.0)
+
 
 def network(layers, width):
     torch.manual_seed(0)
@@ -23,7 +25,7 @@ def network(layers, width):
 
 def answers(model):
     with torch.no_grad():
-        return torch.stack([model(torch.full((2, 2048), value)) for value in (1.0, -1.0)])
+        return torch.stack([model(torch.full((2, 2048), value)) for value in VALUES])
 
 
 def losses(model):
@@ -45,6 +47,10 @@ def write(folder):
     save_file({"answers": answers(large), "losses": losses(network(24, 1024))}, folder / "eager.safetensors")
 
 
+def disk_bytes():
+    return int(Path("/proc/self/io").read_text().split("read_bytes:")[1].split()[0])
+
+
 def run(memory, folder):
     import lastuse
     from lastuse.support.available import status_bytes
@@ -58,6 +64,10 @@ def run(memory, folder):
         f"answered in {time.monotonic() - began:.0f} s, under {fast.plan.process.limit_bytes >> 20} MiB",
         flush=True,
     )
+    before = disk_bytes()
+    answers(large)
+    each = (disk_bytes() - before) // len(VALUES)
+    print(f"a call reads {each >> 20} MiB, of {fast.plan.fetched_bytes >> 20} planned")
     lastuse.apply(small := network(24, 1024), train=True, memory=memory)
     torch.testing.assert_close(losses(small), expected["losses"], rtol=1e-3, atol=1e-5)
     print(f"trained by {time.monotonic() - began:.0f} s, with a peak of {status_bytes('VmHWM') >> 20} MiB")
