@@ -109,7 +109,10 @@ def in_4_bits(height, depth, **options):
     )
     tensors = {"weight": packed} | {f"weight.{key}": item for key, item in state.as_dict(packed=True).items()}
     settings = {"quant_method": "bitsandbytes", "load_in_4bit": True}
-    return Written(tensors, settings, functions.dequantize_4bit(packed, state))
+    decoded = functions.dequantize_4bit(packed, state)
+    if state.quant_type == "fp4":  # code 8 is +0 in its table and its AVX-512 kernel, but -0 in its plain one
+        decoded[decoded == 0] = 0
+    return Written(tensors, settings, decoded)
 
 
 def in_8_bits(height, depth):

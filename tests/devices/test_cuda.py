@@ -1,6 +1,7 @@
 """On a GPU the plans hold on torch's caching allocator, beside the host's memory, and with no added sync."""
 
 import copy
+import gc
 
 import pytest
 import simulated_gpu
@@ -246,6 +247,7 @@ def test_memory_is_read_on_the_card_that_is_used_and_not_on_the_current_one():
             return self[0](x) + kept[0] if x.sum().isfinite() else x
 
     model, x = Branching(nn.Tanh()).eval(), torch.randn(64, 64, device="cuda")
+    gc.collect()  # or other tests' tensors may die during the call
     with simulated_gpu.on_idle_card():
         assert working_bytes(lambda: x + 1, cuda=True) == x.nbytes
         fast = lastuse.compile(model, budget="1MiB")

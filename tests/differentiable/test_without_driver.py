@@ -13,7 +13,7 @@ import lastuse
 @pytest.mark.parametrize("engine", ["auto", "aot", "vm", "interp"])
 @pytest.mark.parametrize("is_scalar", [False, True])
 def test_every_engine_runs_every_order(engine, is_scalar, monkeypatch):
-    monkeypatch.setattr("lastuse.jit.executable.link", lambda function: None)
+    monkeypatch.setattr("lastuse.jit.executable.link", lambda function, pinned: None)
     torch.manual_seed(0)
     model, x = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 4)), torch.randn(4, 8)
     reference = copy.deepcopy(model)

@@ -16,7 +16,8 @@ WIDTH = 2048
 
 class Averaged(nn.ModuleList):
     def forward(self, x):
-        return torch.stack([layer(x) for layer in self]).mean(0)
+        # With equal terms, a running sum would round the same way for every copy of a layer.
+        return torch.stack([layer(x) * (1 + at / 37) for at, layer in enumerate(self)]).mean(0)
 
 
 def in_8_bits(**options):
@@ -52,10 +53,11 @@ def test_they_are_one_plan_and_leave_memory(make, trains):
     for _ in range(2):
         x = torch.randn(3, WIDTH, requires_grad=trains)
         with torch.set_grad_enabled(trains):
-            found, expected = fast(x), layer(x)
+            found, expected = fast(x), Averaged([layer] * count)(x)
         torch.testing.assert_close(found, expected)
         if trains:
-            assert_same(*(torch.autograd.grad(item.sum(), x) for item in (found, expected)), 1e-5)
+            given = torch.randn(3, WIDTH)
+            assert_same(*(torch.autograd.grad(item, x, given) for item in (found, expected)), 1e-5)
     assert fast.plan.fetched_bytes + fast.plan.process.pinned_bytes >= 96 * MIB > 8 * fast.plan.resident_bytes
 
 

@@ -110,11 +110,11 @@ def test_an_index_out_of_range_is_an_error(pairs):
 def test_a_large_copy_reads_its_file_in_pieces(tmp_path, monkeypatch, is_stored):
     values = {name: torch.randn(1500, 1000) for name in "ab"}
     save_file(values, tmp_path / "file")
-    stored, read, counts = read_checkpoint(tmp_path / "file"), recipes.Thunk.read, []
+    stored, read, counts = read_checkpoint(tmp_path / "file"), recipes.Recipe.read, []
     target = torch.nn.Parameter(stored["a"] if is_stored else values["a"].double())
     target.data_ptr()
     monkeypatch.setattr(
-        recipes.Thunk, "read", lambda self, view, dtype: counts.append(view.numel) or read(self, view, dtype)
+        recipes.Recipe, "read", lambda self, view, dtype: counts.append(view.numel) or read(self, view, dtype)
     )
     version = target._version
     with torch.no_grad():
