@@ -20,14 +20,16 @@ plans = []  # objects whose `plan` is the side's last
 
 def loaded(name, memory, cls=transformers.AutoModelForCausalLM, **options):
     name = checkpoints.folder_of(name) if name in checkpoints.CONFIGS else name
-    load = cls.from_pretrained if memory is None else partial(lastuse.from_pretrained, cls=cls)
+    load = cls.from_pretrained if memory in (None, "offload") else partial(lastuse.from_pretrained, cls=cls)
+    if memory == "offload":
+        options |= {"device_map": {"": "disk"}, "offload_folder": checkpoints.HOME / "offload"}
     model = load(name, dtype=torch.float32, **options)
     torch.manual_seed(0)
     return model
 
 
 def applied(model, memory):
-    if memory is not None:
+    if memory not in (None, "offload"):
         plans.append(lastuse.apply(model, memory=memory))
     return model
 

@@ -5,7 +5,7 @@
 Each side has a process of its own from start to end, with default `malloc` settings, and the sides take
 turns. The first round compiles, so its time is given apart. A limit of `smallest` is the one that a refusal
 names. With `--cold` the checkpoint leaves the page cache before each phase. A limit of `checkpointing` is
-eager with gradient checkpointing.
+eager with gradient checkpointing, and one of `offload` is Accelerate's offload of every weight to the disk.
 """
 
 import argparse
