@@ -80,6 +80,7 @@ RUNS = {
         module.choose_products(block, {}, NATIVE), OPERATORS
     ),
     "native.selection": lambda module, block: module.use_native_kernels(block, OPERATORS, {}, NATIVE),
+    "native.widen": lambda module, block: module.widen_attention(block, OPERATORS, NATIVE),
 }
 # The same for the passes that take a whole program.
 PROGRAM_RUNS = {

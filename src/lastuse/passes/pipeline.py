@@ -11,7 +11,6 @@ from dataclasses import replace
 
 from lastuse.ir.nodes import Block, Function, Var
 from lastuse.ir.operators import Operators
-from lastuse.ir.sizes import Sizes
 from lastuse.passes.accumulate import distribute_sums
 from lastuse.passes.attention import restore_attention
 from lastuse.passes.counts import spell_out_counts
@@ -30,6 +29,7 @@ from lastuse.passes.in_place import reuse_in_place
 from lastuse.passes.lookups import hoist_lookups
 from lastuse.passes.losses import divide_means_once, fuse_cross_entropy_backward, split_cross_entropy
 from lastuse.passes.masks import leave_rows_in_place
+from lastuse.passes.native.widen import widen_attention
 from lastuse.passes.purify import purify, purify_pieces
 from lastuse.passes.recurrent import drop_workspaces
 from lastuse.passes.release import release
@@ -90,6 +90,11 @@ PREPARE = Stage(
             when=inexact,
         ),
         Pass("repeat_heads", lambda block, context: repeat_heads(block, context.operators), when=inexact),
+        Pass(
+            "widen_attention",
+            lambda block, context: widen_attention(block, context.operators, context.native),
+            when=inexact,
+        ),
         Pass("split_cross_entropy", lambda block, _: split_cross_entropy(block)),
         Pass(
             "fuse_cross_entropy_backward",
@@ -153,9 +158,9 @@ def as_eager(block: Block, operators: Operators, ones: Iterable[Var]) -> Block:
     return AS_EAGER.run(block, PassContext(operators, ones=tuple(ones)))
 
 
-def prepare(block: Block, operators: Operators, sizes: Sizes, exact: bool) -> Block:
+def prepare(block: Block, context: PassContext) -> Block:
     """Apply the rewrites that save memory at no cost in time. Without `exact`, some change the rounding."""
-    return PREPARE.run(block, PassContext(operators, sizes, exact))
+    return PREPARE.run(block, context)
 
 
 def finish(function: Function, operators: Operators) -> Function:

@@ -75,7 +75,7 @@ def _prepared(
     block: Block, given: tuple[Var, ...], known: PassContext, options: Options
 ) -> tuple[Block, Block | None]:
     """The block that the search starts from, and the program that makes its frozen weights, if any."""
-    block = prepare(block, known.operators, known.sizes, options.exact)
+    block = prepare(block, known)
     if given and not options.exact:
         block = grow_in_place(block, given, options.stored_arguments is not None, known)
     if options.stored_arguments is not None:

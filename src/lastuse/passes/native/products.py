@@ -49,6 +49,10 @@ class Native(NamedTuple):
     has_pairs: bool = False  # they multiply bfloat16 twice as fast as float32
     outdone_in: tuple[str, ...] = ()  # the dtypes for which ATen has matrix instructions, and they have none
 
+    def has_instructions(self, dtype: str) -> bool:
+        """Return whether the CPU multiplies numbers of a half-precision dtype without widening them."""
+        return dtype in self.outdone_in or (self.has_pairs and dtype == "bfloat16")
+
     def suits(self, input: Var, sizes: Sizes) -> bool:
         """Return whether the native kernels are as fast as ATen's at multiplying these rows."""
         return (
