@@ -59,12 +59,15 @@ def of_clips(name, batch, frames, side):
 
 
 def detector(name, batch, side, **options):
+    """Its batch norms get real statistics, or the features vanish and rounding picks among equal scores."""
     from torchvision.models import get_model
 
     model = get_model(name, weights_backbone=None, num_classes=8, min_size=side, max_size=side, **options)
     boxes = torch.tensor([[0.1, 0.1, 0.5, 0.6], [0.4, 0.3, 0.9, 0.8]]) * side
     targets = [{"boxes": boxes.clone(), "labels": torch.tensor([1, 2])} for _ in range(batch)]
-    return model, (list(torch.rand(batch, 3, side, side)), targets)
+    pictures = torch.rand(batch, 3, side, side)
+    torch.optim.swa_utils.update_bn([model.transform(list(pictures))[0].tensors], model.backbone)
+    return model, (list(pictures), targets)
 
 
 def unet():
