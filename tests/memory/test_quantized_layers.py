@@ -9,6 +9,7 @@ from memory_support import MIB, held_bytes, on_linux
 from torch import nn
 
 import lastuse
+from lastuse.memory import scratch
 
 pytestmark = on_linux
 WIDTH = 2048
@@ -46,10 +47,12 @@ def by_torchao():
     ],
 )
 def test_they_are_one_plan_and_leave_memory(make, trains):
+    with lastuse.limit("1000GiB"):
+        scratch.evict([], among=False)  # what earlier tests have left would leave in the weights' place
     layer = make().train(trains).requires_grad_(False)
     count = 48 if make is in_4_bits else 24  # 96 MiB
     model = Averaged(copy.deepcopy(layer) for _ in range(count)).train(trains)
-    fast = lastuse.compile(model, train=trains, memory=held_bytes() + 32 * MIB)
+    fast = lastuse.compile(model, train=trains, memory=held_bytes() - 24 * MIB)
     for _ in range(2):
         x = torch.randn(3, WIDTH, requires_grad=trains)
         with torch.set_grad_enabled(trains):
