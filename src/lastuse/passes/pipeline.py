@@ -159,7 +159,7 @@ def as_eager(block: Block, operators: Operators, ones: Iterable[Var]) -> Block:
 
 
 def prepare(block: Block, context: PassContext) -> Block:
-    """Apply the rewrites that save memory at no cost in time. Without `exact`, some change the rounding."""
+    """Apply the rewrites that come before the budget search. Without `exact`, some change the rounding."""
     return PREPARE.run(block, context)
 
 

@@ -35,10 +35,12 @@ from lastuse.passes.precision import converted, widened
 
 def widen_attention(block: Block, operators: Operators, native: Native | None) -> Block:
     """Widen the operands of each such call, and round its results."""
+    if native is None:
+        return block
     ops: list[Op] = []
     for op in block.ops:
         is_narrow = op.name == ON_CPU_BACKWARD and is_half(op.results[0])
-        if native is None or not is_narrow or native.has_instructions(op.results[0].tensor.dtype):
+        if not is_narrow or native.has_instructions(op.results[0].tensor.dtype):
             ops.append(op)
             continue
         builder = Builder(op.source, ops)
