@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 import lastuse
 from lastuse.checkpoints import reading
+from lastuse.memory.records import Record
 from lastuse.ops import native, streamed
 
 pytestmark = on_linux
@@ -66,3 +67,21 @@ def test_a_weight_that_is_fused_from_two(tmp_path, rows, dim):
     found = streamed.streamed_product(data, stored, None, in_blocks, True, natively)
     torch.testing.assert_close(found, F.linear(data, weight), rtol=1e-4, atol=1e-4)
     assert not stored.is_loaded
+
+
+@needs_native
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("rows", "readings"), [((1,), 1), ((2, 20), 1), ((150,), 3)])
+@torch.no_grad()
+def test_backward_in_half_precision_rounds_once_and_reads_little(
+    tmp_path, monkeypatch, dtype, rows, readings
+):
+    monkeypatch.setattr(streamed, "BLOCK_BYTES", 1 << 15)  # an eighth of the weight; a total has 64 rows
+    stored, layer = mapped(tmp_path / "model.safetensors", 64, 2048, dtype)
+    counts, window = [], Record.window
+    monkeypatch.setattr(Record, "window", lambda *given: counts.append(given[2]) or window(*given))
+    data, bias = torch.randn(*rows, 2048).to(dtype), torch.randn(64).to(dtype)
+    found = streamed.streamed_product(data, stored.weight, bias, dtype, False, True)
+    exact = data.double() @ layer.weight.double() + bias
+    torch.testing.assert_close(found.double(), exact, rtol=torch.finfo(dtype).eps / 2, atol=1e-5)
+    assert sum(counts) == readings * layer.weight.numel()

@@ -86,7 +86,7 @@ def ranges_read(recipe: Recipe, view: Geometry, dtype: torch.dtype, natively: bo
         return []
     if natively and (parts := parts_of(recipe, view, _most_bytes(recipe, view, dtype))):
         return [RecordRange(part.record, part.elements) for part in parts]
-    blocks = _blocks(recipe, view, dtype, may_sum=True, at_seams=True)
+    blocks = _blocks(recipe, view, dtype, _most_bytes(recipe, view, dtype), may_sum=True, at_seams=True)
     return [item for block in blocks for item in recipe.ranges_of(block.view)]
 
 
@@ -117,18 +117,19 @@ class _Product:
         if self._recipe is None or 0 in view.shape:  # a view that had to be copied is in memory
             self._multiply(made, input, view_of(access.ordinary(self._weight), view), bias, adds=False)
             return
-        if (
-            self._natively
-            and made.numel()
-            and can_multiply(
-                input, parts := parts_of(self._recipe, view, _most_bytes(self._recipe, view, self._dtype))
-            )
-        ):
-            for part in parts:
-                multiply_part(made, input, bias, part)
-            return
+        most_bytes = _most_bytes(self._recipe, view, self._dtype)
+        if self._natively and made.numel():
+            if can_multiply(input, parts := parts_of(self._recipe, view, most_bytes)):
+                for part in parts:
+                    multiply_part(made, input, bias, part)
+                return
+            if step := _rows_of_total(made, input, view, self._dtype):
+                inputs, results = (item.view(-1, item.size(-1)).split(step) for item in (input, made))
+                for some, result in zip(inputs, results, strict=True):
+                    self._through_total(result, some, view, bias)
+                return
         is_small = made.nbytes <= min(view.numel, WINDOW_BYTES)  # so a part fits in the room for a window
-        blocks = _blocks(self._recipe, view, self._dtype, made.element_size() >= 4, at_seams=is_small)
+        blocks = _blocks(self._recipe, view, self._dtype, most_bytes, made.element_size() >= 4, is_small)
         for block in blocks:
             start, count = block.start, block.view.shape[block.dim]
             if len(blocks) == 1:
@@ -147,11 +148,26 @@ class _Product:
                 del piece
 
     def _by_block(self, made: Tensor, input: Tensor, block: _Block, bias: Tensor | None, adds: bool) -> None:
-        matrix = self._copy(block.view) if block.run is None else block.run.window(block.view)
-        self._multiply(made, input, matrix, bias, adds)
+        self._multiply(made, input, self._matrix(block), bias, adds)
 
-    def _copy(self, view: Geometry) -> Tensor:
+    def _through_total(self, made: Tensor, input: Tensor, view: Geometry, bias: Tensor | None) -> None:
+        """Add up the blocks' products in float32, and round once. The total takes half of a block's room."""
         assert self._recipe is not None
+        add_to_total = kernel_of(native.operator("lastuse.add_to_total_"))
+        total = outside_arena(made.shape, torch.float32)
+        if bias is None:
+            total.zero_()
+        else:
+            total.copy_(bias)
+        for block in _blocks(self._recipe, view, self._dtype, BLOCK_BYTES // 2, may_sum=True, at_seams=True):
+            add_to_total(total, input.narrow(1, block.start, block.view.shape[1]), self._matrix(block))
+        made.copy_(total)
+
+    def _matrix(self, block: _Block) -> Tensor:
+        assert self._recipe is not None
+        view = block.view
+        if block.run is not None:
+            return block.run.window(view)
         ordered = view.permuted(view.order)
         copy = outside_arena(ordered.shape, self._dtype)
         self._recipe.read_into(copy.view(-1), ordered)
@@ -175,15 +191,26 @@ def _most_bytes(recipe: Recipe, view: Geometry, dtype: torch.dtype) -> int:
     return min(view.numel * dtype.itemsize, _DIRECT_BYTES if recipe.is_direct else BLOCK_BYTES)
 
 
+def _rows_of_total(made: Tensor, input: Tensor, view: Geometry, dtype: torch.dtype) -> int:
+    """Return how many rows of a half-precision result to sum at once in float32, or 0 to sum none so.
+
+    Where the summed dimension is outermost in the file, as in backward, each block of the result's columns
+    would read and decode the whole matrix. Each total reads it once, so the fewer readings decide.
+    """
+    if made.element_size() >= 4 or view.order[0] != 1 or not input.is_contiguous():
+        return 0
+    step, rows = BLOCK_BYTES // 2 // (torch.float32.itemsize * view.shape[0]), made.numel() // view.shape[0]
+    return step if step and ceil(rows / step) < ceil(view.numel * dtype.itemsize / BLOCK_BYTES) else 0
+
+
 def _blocks(
-    recipe: Recipe, view: Geometry, dtype: torch.dtype, may_sum: bool, at_seams: bool
+    recipe: Recipe, view: Geometry, dtype: torch.dtype, most_bytes: int, may_sum: bool, at_seams: bool
 ) -> list[_Block]:
     """A matrix is cut along the dimension that is outermost in the file, unless that would round its sums.
 
     The blocks are remembered, since working them out takes as long as a product of one row.
     """
     known: dict[object, list[_Block]] = recipe.blocks
-    most_bytes = _most_bytes(recipe, view, dtype)
     if (key := (view, dtype, may_sum, at_seams, most_bytes)) not in known:
         dim, blocks = view.order[0] if may_sum else 0, []
         most = max(most_bytes * view.shape[dim] // (view.numel * dtype.itemsize), 1)

@@ -30,6 +30,7 @@ _SCHEMAS = (
     f"attend({_ATTENTION}) -> Tensor",
     f"attend_totalling(Tensor(a!)? totals, {_ATTENTION}) -> Tensor",
     "max_pool(Tensor input, int[] kernel, int[] stride, int[] padding, int[] dilation) -> Tensor",
+    "add_to_total_(Tensor(a!) total, Tensor input, Tensor weight) -> ()",
     "decode_(Tensor(a!) made, Tensor blocks, str encoding) -> ()",
     "stored_product_(Tensor(a!) made, Tensor input, Tensor? bias, int[] part, str encoding, Tensor? blocks, "
     "int file, int start) -> bool",

@@ -23,6 +23,7 @@ extern "C" [[gnu::visibility("default")]] int lastuse_implement(const char* spac
   implement("fused_", TORCH_BOX(Forms<fused>::over));
   implement("product", TORCH_BOX(Forms<product>::anew));
   implement("product_", TORCH_BOX(Forms<product>::over));
+  implement("add_to_total_", TORCH_BOX(Operator<add_to_total>::call));
   implement("convolve", TORCH_BOX(Forms<convolve>::anew));
   implement("convolve_", TORCH_BOX(Forms<convolve>::over));
   implement("attend", TORCH_BOX(Operator<attend>::call));

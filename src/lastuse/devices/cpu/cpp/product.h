@@ -107,4 +107,14 @@ inline Tensor product(const Tensor* into, const Tensor& input, const Tensor& mat
   return made;
 }
 
+// Adds a product to a float32 total. So a half-precision product can be made in parts, and rounded once.
+inline void add_to_total(const Tensor& total, const Tensor& input, const Tensor& matrix) {
+  const Weight weight(matrix, {}, precision_of(input));
+  require(input.dim() == 2 && input.size(1) == weight.depth, "the input's rows do not fit the weight");
+  const Numbers shape{input.size(0), weight.columns};
+  require(total.sizes().equals(shape) && total.is_contiguous() && precision_of(total) == Precision::kSingle,
+          "the total does not fit the product");
+  multiply_matrix(Matrix(input, 1), weight, Output(total, 1, {}, total, ""));
+}
+
 }  // namespace lastuse
