@@ -1,9 +1,10 @@
-"""Scripts that run in a process of their own, whose memory is read from outside."""
+"""Watching what runs elsewhere: another thread, or a script whose memory is read from outside."""
 
 import os
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,6 +32,14 @@ class Pause(NamedTuple):
     note: int
     peak: int
     anonymous: int
+
+
+def comes_true(condition):
+    """Waits up to a minute for another thread to bring it about."""
+    deadline = time.monotonic() + 60
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return bool(condition())
 
 
 def pauses_of(script, *arguments, **variables):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from memory_support import MIB, held_bytes, on_linux
-from watching_support import pauses_of
+from watching_support import comes_true, pauses_of
 
 import lastuse
 from lastuse.memory import net, scratch
@@ -65,10 +65,8 @@ def test_tensors_give_way_to_memory_that_is_not_torchs():
     with with_room(100 * MIB):
         tensor = torch.full((16 * MIB,), 3.0)
         assert not is_in_scratch(tensor)
-        _array, end = np.ones(40 * MIB + held_bytes() // 15 + 40 * MIB, np.uint8), time.monotonic() + 20
-        while not is_in_scratch(tensor) and time.monotonic() < end:
-            time.sleep(0.05)
-        assert is_in_scratch(tensor) and tensor.eq(3).all()
+        _array = np.ones(40 * MIB + held_bytes() // 15 + 40 * MIB, np.uint8)
+        assert comes_true(lambda: is_in_scratch(tensor)) and tensor.eq(3).all()
 
 
 def test_a_storage_that_is_resized_is_not_taken_for_its_old_file():

@@ -5,7 +5,6 @@ import errno
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +13,7 @@ import torch
 from gguf_support import write_model
 from memory_support import MIB, held_bytes, network, on_linux, on_meta, published, tight
 from torch import nn
+from watching_support import comes_true, pauses_of
 
 import lastuse
 from lastuse.devices.cpu.device import Cpu
@@ -236,15 +236,36 @@ def test_copied_pins_give_way_to_other_code_and_come_back(tmp_path):
         # `malloc` might reuse what is resident already, and the net might send a tensor to a file.
         foreign = direct.new_pages(limit - HOST_LEDGER.held_bytes() - 32 * MIB)
         foreign.fill(1)
-        deadline = time.monotonic() + 30
-        while not any(pin.is_lost for pin in copied_pins()) and time.monotonic() < deadline:
-            time.sleep(0.01)  # for the sweeper's thread
-        assert any(pin.is_lost for pin in copied_pins())
+        assert comes_true(lambda: any(pin.is_lost for pin in copied_pins()))  # by the sweeper's thread
         torch.testing.assert_close(model(x), expected, rtol=1e-4, atol=1e-5)
         assert available.resident().anonymous < limit
         del foreign
         torch.testing.assert_close(fast(x), expected, rtol=1e-4, atol=1e-5)
     assert HOST_LEDGER.pins.bytes > 32 * MIB and not any(pin.is_lost for pin in copied_pins())
+
+
+NEW_TENSORS = """
+    from lastuse.memory.access import is_in_scratch
+    from lastuse.memory.files import copied_pins
+    with torch.device("meta"):
+        model = nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(24))).eval()
+    torch.set_grad_enabled(False)
+    lastuse.compile(nn.Linear(2, 2).eval(), torch.ones(2, 2))  # imports
+    fast = lastuse.compile(lastuse.map_weights(model, sys.argv[1]), memory=held() + 200 * MIB)
+    before, tensors = fast(x := torch.ones(2, 1024)), []
+    assert len(copied_pins()) == 24
+    while not any(pin.is_lost for pin in copied_pins()):
+        tensors.append(torch.empty(8 * MIB, dtype=torch.uint8))  # untouched, so the sweeper does not see it
+        assert not is_in_scratch(tensors[-1])
+    assert torch.equal(fast(x), before)
+    pause(len(tensors))
+"""
+
+
+def test_copied_pins_give_way_to_a_new_tensor_before_it_is_touched(tmp_path):
+    published(layers(24), path := tmp_path / "model.safetensors", torch.float32)
+    (pause,) = pauses_of(NEW_TENSORS, path)
+    assert 0 < pause.note < 200 // 8
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
 import io
 import sys
 import threading
-import time
+
+from watching_support import comes_true
 
 from lastuse.support import build, progress
 
@@ -18,9 +19,7 @@ def test_a_long_wait_is_counted_on_a_terminal_and_then_wiped(monkeypatch):
     assert not terminal.getvalue()
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
     with progress.waiting("planning"):
-        deadline = time.monotonic() + 60
-        while not terminal.getvalue() and time.monotonic() < deadline:
-            time.sleep(0.01)
+        assert comes_true(terminal.getvalue)
     assert "lastuse: planning (" in terminal.getvalue() and terminal.getvalue().endswith("\x1b[J")
 
 
