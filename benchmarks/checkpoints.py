@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from math import prod
 from pathlib import Path
 
@@ -32,22 +33,26 @@ CONFIGS = {
 HOME = Path(platformdirs.user_cache_dir("lastuse-benchmarks"))
 
 
+def in_another_process(writer, *arguments):
+    """So that writing a checkpoint does not count in the peak of the process that is measured."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(writer, *arguments).result()
+
+
 def folder_of(name):
     """In bfloat16, in the user's cache folder. It is written on first use."""
     folder = HOME / name
     if not (folder / "config.json").exists():
-        write(CONFIGS[name], folder)
+        in_another_process(write, CONFIGS[name], folder)
     return folder
 
 
 def saved_state(model):
-    """The path of a state_dict for a model on the meta device. Another process writes it."""
+    """The path of a state_dict for a model on the meta device."""
     path = HOME / "plain-module.pt"
     if not path.exists():
         shapes = {key: item.shape for key, item in model.state_dict().items()}
-        writer = multiprocessing.get_context("spawn").Process(target=write_state, args=(shapes, path))
-        writer.start()
-        writer.join()
+        in_another_process(write_state, shapes, path)
     return path
 
 
@@ -89,9 +94,7 @@ def encoded_mixture():
     """The path of a mixture of 12 GB with the types of Q4_K_M: 32 layers of Qwen3-30B-A3B's shapes."""
     path = HOME / "mixture-Q4_K_M.gguf"
     if not path.exists():
-        writer = multiprocessing.get_context("spawn").Process(target=write_encoded, args=(path,))
-        writer.start()
-        writer.join()
+        in_another_process(write_encoded, path)
     return path
 
 

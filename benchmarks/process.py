@@ -95,8 +95,8 @@ def disagreement(found, expected):
 def measure(name, limits, rounds, cold):
     """Prints the figures, and returns each side's peak and the time of its last phase."""
     sides = {limit: new_process() for limit in limits}
-    started = [side.submit(start, name, limit) for limit, side in sides.items()]
-    (names, *_), seconds, results = [item.result() for item in started], {}, {}
+    names, *_ = [side.submit(start, name, limit).result() for limit, side in sides.items()]
+    seconds, results = {}, {}
     for _ in range(rounds + 1):
         for phase in names:
             for limit, side in sides.items():
