@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 from checks import allocated_peak, assert_same, assert_same_gradients, check, operators
 from torch import nn
 from torch.profiler import profile
@@ -36,6 +37,18 @@ def test_training_takes_well_under_half_of_eagers_memory():
     step = lastuse.train_step(model, x, loss=lambda model, x: model(x).square().mean())
     assert step.plan.peak_bytes <= 0.4 * allocated_peak(lambda: model(x).square().mean().backward())
     assert step.plan.slowdown <= 1.17
+
+
+def test_half_is_reached_without_an_arena_where_saved_values_would_lie_beside_it():
+    sizes = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
+    model, ids = transformers.FNetForMaskedLM(transformers.FNetConfig(**sizes)), torch.randint(128, (8, 128))
+
+    def loss():
+        return model(ids, labels=ids).loss
+
+    (fast := lastuse.compile(loss, train=True))().backward()
+    assert fast.plan.slowdown <= 1.17
+    assert allocated_peak(lambda: fast().backward()) <= 0.5 * allocated_peak(lambda: loss().backward())
 
 
 @pytest.mark.runs_as_python

@@ -10,7 +10,6 @@ import logging
 from dataclasses import replace
 
 from lastuse.errors import BudgetError
-from lastuse.ir.cut import find_cut
 from lastuse.plan.attempts import Attempt, enough_slowdown, next_limit
 from lastuse.plan.no_fit import explain_no_fit
 from lastuse.plan.plan import Plan
@@ -60,7 +59,7 @@ def _at_any_cost(task: Task, search: Search, budget: int) -> Plan | None:
     """Search with every policy, and then without an arena if values cross a cut and would lie beside it."""
     if plan := _within(task, search, budget, FOR_A_BUDGET):
         return plan
-    if search.means.arena and find_cut(task.function.body.ops) is not None:
+    if search.saves_beside_arena:
         return _within(task, task.search(has_arena=False), budget, FOR_A_TRY)
     return None
 

@@ -45,8 +45,7 @@ def plan_by_default(task: Task, search: Search) -> Plan:
 def _searched(task: Task, search: Search) -> Plan:
     """Find the least memory at a negligible slowdown, then aim at half of eager's if there is an arena.
 
-    The arena wins back the time that this takes. Training then aims lower still, or where half is out of
-    reach, midway to that.
+    Values that are saved for backward lie beside the arena, so half may be in reach only without one.
     """
     seconds, eager_bytes = search.start.seconds, task.eager.peak_bytes
     if solution := _as_before(task, search, BY_DEFAULT.of(seconds)):
@@ -56,6 +55,20 @@ def _searched(task: Task, search: Search) -> Plan:
     if not search.means.arena:
         return _unbudgeted(task, search, solution)
     half = Goal(eager_bytes // 2, BY_DEFAULT.of(seconds))
+    plan = _with_arena(task, search, solution, half)
+    if plan.peak_bytes > half.limit and search.saves_beside_arena:
+        plain = task.search(has_arena=False)
+        if halved := _reaching(plain, plain.start, half):
+            return min(plan, task.realise(plain, halved, half.limit).plan, key=lambda plan: plan.peak_bytes)
+    return plan
+
+
+def _with_arena(task: Task, search: Search, solution: Solution, half: Goal) -> Plan:
+    """Aim at half of eager's memory, since the arena wins back the time that this takes.
+
+    Training then aims lower still, or where half is out of reach, midway to that.
+    """
+    seconds, eager_bytes = search.start.seconds, task.eager.peak_bytes
     halved = _reaching(search, solution, half)
     if search.trains and eager_bytes > _SMALL_ARENA:
         if halved:

@@ -146,7 +146,7 @@ class Fitter:
             return Fitted(profiled, used_share=False)
         most_seconds = self.allowance.seconds / trips
         remade, used_share = recompute(profiled, limit, self.policy, self.phaser, most_seconds)
-        if remade is None or _recomputed_seconds(remade) > most_seconds:
+        if remade is None or _added_seconds(profiled, remade) > most_seconds:
             return Fitted(profiled, used_share)
         if self.policy.method is Method.PHASES and profiled.depth == 0:
             self.allowance.extend(
@@ -301,9 +301,9 @@ def _applied(profiled: ProfiledBlock, replacements: list[_Replacement]) -> Profi
     return profiled.changed(profiled.block.with_ops(ops))
 
 
-def _recomputed_seconds(profiled: ProfiledBlock) -> float:
-    again = (op for op in profiled.block.ops if op.results and op.results[0].recomputed)
-    return profiled.estimator.seconds(again, profiled.sizes)
+def _added_seconds(old: ProfiledBlock, new: ProfiledBlock) -> float:
+    """What recomputation costs. A value that only backward reads is then made once, and costs nothing."""
+    return new.estimator.seconds(new.block.ops, new.sizes) - old.estimator.seconds(old.block.ops, old.sizes)
 
 
 def _excess(levels: Iterable[int], limit: int) -> int:

@@ -84,6 +84,11 @@ class Search:
         if not trains:  # nothing is tiled for the sake of a value that fusion keeps out of memory
             self.start = replace(self.start, peak=min(self.start.peak, self.peak_of(fuse(profiled.block))))
 
+    @property
+    def saves_beside_arena(self) -> bool:
+        """Whether values cross a cut, and so count beside the arena and not in it."""
+        return self._start.profiled.cut_beside_arena is not None
+
     def peak_of(self, block: Block) -> int:
         """Return the modelled peak of a block, with what has been learnt of scratch by now."""
         start = self._start.profiled
