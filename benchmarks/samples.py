@@ -135,12 +135,12 @@ def enlarged(sample: Sample, least_bytes: int) -> Iterator[Sample]:
 def _grown(sample: Sample, places: tuple[tuple[int, int], ...], least_bytes: int) -> Sample | None:
     factor, dims = 3, max(sum(at == other for other, _ in places) for at, _ in places)
     while factor < least_bytes:
-        tensors = [
-            _repeated(tensor, [factor if (at, dim) in places else 1 for dim in range(tensor.dim())])
-            for at, tensor in enumerate(sample.tensors)
-        ]
-        larger, start = replace(sample, tensors=tuple(tensors)), time.process_time()
-        try:
+        try:  # a sample of many dimensions can outgrow the memory at once
+            tensors = [
+                _repeated(tensor, [factor if (at, dim) in places else 1 for dim in range(tensor.dim())])
+                for at, tensor in enumerate(sample.tensors)
+            ]
+            larger, start = replace(sample, tensors=tuple(tensors)), time.process_time()
             with torch.no_grad():
                 results = tree_leaves(larger.copy().run())
         except Exception:
