@@ -97,7 +97,7 @@ IDS = torch.arange(0, 64, 16)
 @pytest.mark.parametrize(("write", "options"), [(gptq, {"desc_act": True}), (fp8, {})])
 def test_an_adapter_trains_in_a_limit_through_weights_that_cross_encoded(tmp_path, crossed, write, options):
     model, reference = both(tmp_path / "a.safetensors", write, 16, **options)
-    limit = limit_with(48 * MIB)
+    limit = limit_with(48 * MIB + workspace_bytes() // 2)  # a plan gets only three quarters of the room
     step = lastuse.train_step(model, loss=lambda model, ids: model(ids), memory=limit)
     for _ in range(2):
         crossed.clear(), model.zero_grad()
