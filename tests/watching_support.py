@@ -35,8 +35,8 @@ class Pause(NamedTuple):
 
 
 def comes_true(condition):
-    """Waits up to a minute for another thread to bring it about."""
-    deadline = time.monotonic() + 60
+    """Waits up to 20 s for another thread to bring it about."""
+    deadline = time.monotonic() + 20
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.01)
     return bool(condition())
