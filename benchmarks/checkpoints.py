@@ -1,8 +1,6 @@
 """Large checkpoints with random weights, written a tensor at a time so that no process holds one whole."""
 
 import json
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 from math import prod
 from pathlib import Path
 
@@ -10,6 +8,7 @@ import numpy as np
 import platformdirs
 import torch
 import transformers
+from process import new_process
 from safetensors.torch import save_file
 from transformers.core_model_loading import revert_weight_conversion
 
@@ -35,8 +34,8 @@ HOME = Path(platformdirs.user_cache_dir("lastuse-benchmarks"))
 
 def in_another_process(writer, *arguments):
     """So that writing a checkpoint does not count in the peak of the process that is measured."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        pool.submit(writer, *arguments).result()
+    with new_process() as process:
+        process.submit(writer, *arguments).result()
 
 
 def folder_of(name):

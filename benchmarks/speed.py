@@ -13,13 +13,13 @@ import multiprocessing
 import os
 import threading
 import time
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from statistics import geometric_mean
 
 import peers
 import torch
 import workloads
+from process import new_process
 
 import lastuse
 from lastuse.devices.cpu import arena
@@ -118,8 +118,8 @@ def measure_memory(names, chosen):
     os.environ.update(memory.ENVIRONMENT)
     for name in names:
         for side in chosen or (TRAINERS if name == "gpt2-train" else (*PEERS, "lastuse frozen")):
-            with ProcessPoolExecutor(1, SPAWN) as pool:
-                size = pool.submit(working_bytes, name, side).result()
+            with new_process() as process:
+                size = process.submit(working_bytes, name, side).result()
             print(f"{name:17} {side:15} {size / MIB:7.1f} MiB", flush=True)
 
 

@@ -51,6 +51,19 @@ def test_half_is_reached_without_an_arena_where_saved_values_would_lie_beside_it
     assert allocated_peak(lambda: fast().backward()) <= 0.5 * allocated_peak(lambda: loss().backward())
 
 
+def test_half_is_reached_where_the_first_plan_misses_it_by_scratch_that_was_not_foreseen():
+    sizes = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
+    config = transformers.DogeConfig(**sizes, num_attention_heads=4, use_cache=False)
+    model, ids = transformers.DogeForCausalLM(config), torch.randint(512, (4, 128))
+
+    def loss_and_sample():
+        output = model(ids, labels=ids)
+        return output.loss, output.logits[..., -2:].clone()
+
+    (fast := lastuse.compile(loss_and_sample, train=True))()[0].backward()
+    assert fast.plan.slowdown <= 1.17 and fast.plan.peak_bytes <= 0.5 * fast.plan.eager_bytes
+
+
 @pytest.mark.runs_as_python
 def test_a_model_in_parts_saves_in_training_too():
     reference, x = copy.deepcopy(model := Detector()), torch.randn(8, 16, 48, 48)

@@ -26,7 +26,9 @@ from lastuse.ops import native
 from lastuse.ops.encoded import can_multiply, multiply_part, parts_of
 
 BLOCK_BYTES = 16 << 20  # the most of a weight that is in memory at once
-_DIRECT_BYTES = 8 << 20  # the same without the page cache, so that several can be read ahead
+# The same without the page cache, so that several can be read ahead. A total's blocks, which are halves too,
+# are then those that `ranges_read` announces.
+_DIRECT_BYTES = BLOCK_BYTES // 2
 _MOST_SEAMS = 4
 _STEP = 64  # rows of a block, which suits the kernels' panels
 

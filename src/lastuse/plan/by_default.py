@@ -5,7 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 
 from lastuse.plan.plan import Plan
-from lastuse.plan.policies import BY_DEFAULT, FOR_A_SHARE, FOR_ANY_SAVING, FOR_LESS_THAN_HALF, FOR_NO_BUDGET
+from lastuse.plan.policies import (
+    BY_DEFAULT,
+    FOR_A_SHARE,
+    FOR_ANY_SAVING,
+    FOR_LESS_THAN_HALF,
+    FOR_NO_BUDGET,
+    Decisions,
+)
 from lastuse.plan.search import Goal, Search, Solution
 from lastuse.plan.task import Task, timed
 
@@ -31,15 +38,18 @@ def plan_by_default(task: Task, search: Search) -> Plan:
     plan = _searched(task, search)
     if plan.decisions is None:
         return plan
-    is_surprised = (
-        task.operators.corrections > corrections
-        and plan.decisions.unmodelled_bytes > _SPOILING * task.eager.peak_bytes
-    )
+    is_surprised = task.operators.corrections > corrections and _is_spoilt(plan, plan.decisions)
     if not is_surprised and plan.peak_bytes <= task.eager.peak_bytes:
         return plan
     search = task.search(search.means.arena)
     plans = (_unbudgeted(task, search, search.start), _searched(task, search), plan)
     return min(plans, key=lambda plan: plan.peak_bytes)
+
+
+def _is_spoilt(plan: Plan, decisions: Decisions) -> bool:
+    """Whether the bytes that the search did not foresee are many, or are what takes a plan over half."""
+    unforeseen, over_half = decisions.unmodelled_bytes, plan.peak_bytes - plan.eager.peak_bytes // 2
+    return unforeseen > _SPOILING * plan.eager.peak_bytes or 0 < over_half <= unforeseen
 
 
 def _searched(task: Task, search: Search) -> Plan:
@@ -56,7 +66,7 @@ def _searched(task: Task, search: Search) -> Plan:
         return _unbudgeted(task, search, solution)
     half = Goal(eager_bytes // 2, BY_DEFAULT.of(seconds))
     plan = _with_arena(task, search, solution, half)
-    if plan.peak_bytes > half.limit and search.saves_beside_arena:
+    if search.result_bytes < half.limit < plan.peak_bytes and search.saves_beside_arena:
         plain = task.search(has_arena=False)
         if halved := _reaching(plain, plain.start, half):
             return min(plan, task.realise(plain, halved, half.limit).plan, key=lambda plan: plan.peak_bytes)
