@@ -144,7 +144,8 @@ class Dispatcher:
     def executable(self, call: BoundCall, variant: Variant, mover: Mover | None = None) -> Executable:
         """Find or make the plan of one variant. Under a limit, `mover` knows what could make room."""
         key = self._key(call, variant, mover.ledger.limit_bytes if mover else None)
-        if found := self._found(call, key):
+        found = self._found(call, key)
+        if found and not (call.sizes and self._wants_smaller(call, key, found)):
             return found
         entry = call.entry
         with LOCK, torch.inference_mode(False), no_autocast(), entry.account.charged():
@@ -153,10 +154,20 @@ class Dispatcher:
                 entry.plans = {old: plans for old, plans in entry.plans.items() if old.limit_bytes in kept}
             plans = entry.plans.get(key) or entry.plans.setdefault(key, PlanSet(call.capture))
             make, outlook = partial(self._make, call, key, mover), self._outlook(call, mover)
-            found = plans.find(call.sizes) or plans.add(call.sizes, make, outlook)
+            if found:
+                found = plans.add_smaller(call.sizes, make)
+            else:
+                found = plans.find(call.sizes) or plans.add(call.sizes, make, outlook)
         entry.account.eager_bytes = max(entry.account.eager_bytes, found.plan.eager_bytes)
         self.last, self.shortcut = Served(call.entry, found), None
         return found
+
+    def _wants_smaller(self, call: BoundCall, key: PlanKey, found: Executable) -> bool:
+        """Whether to plan for a call's own sizes. Tiles that nobody has asked for must not make it slow."""
+        if self.settings.dynamic is not None or self.captures.is_bounded or key.limit_bytes is not None:
+            return False
+        plans = call.entry.plans.get(key)
+        return plans is not None and plans.wants_smaller(found, call.sizes)
 
     def _outlook(self, call: BoundCall, mover: Mover | None) -> Outlook:
         dynamic, is_bounded = self.settings.dynamic, self.captures.is_bounded

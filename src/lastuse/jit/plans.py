@@ -11,9 +11,11 @@ from lastuse.ir.sizes import Sizes
 from lastuse.jit.ahead import FAR, Ahead, Outlook
 from lastuse.jit.executable import Executable
 from lastuse.jit.streaming import StoredInputs
+from lastuse.jit.thin_tiles import Tile, tile_of
 from lastuse.plan.plan import Plan
 
 _MOST_PLANS = 6
+_THIN_CALLS = 4  # with thin tiles, after which one gets a plan of its own. It doubles each time.
 
 
 class PlanKey(NamedTuple):
@@ -37,6 +39,7 @@ class _Sized(NamedTuple):
 
     limits: list[int]
     executable: Executable
+    tile: Tile | None
 
     def covers(self, wanted: list[int]) -> bool:
         return all(map(int.__le__, wanted, self.limits))
@@ -50,11 +53,27 @@ class PlanSet:
         self._plans: list[_Sized] = []  # the smallest first
         self._last: Plan | None = None
         self._was_exact = False  # the last plan had no room for a longer cache
+        self._thin_calls, self._most_thin_calls = 0, _THIN_CALLS
 
     def find(self, sizes: Sizes) -> Executable | None:
         """Return the smallest plan that serves these sizes, if there is one."""
         wanted = self._ahead.values(sizes)
         return next((item.executable for item in self._plans if item.covers(wanted)), None)
+
+    def wants_smaller(self, found: Executable, sizes: Sizes) -> bool:
+        """Count a call if the tiles of `found` are thin at its sizes, and say whether to plan for those."""
+        tile = next((item.tile for item in self._plans if item.executable is found), None)
+        if tile is None or not tile.is_thin(sizes):
+            return False
+        self._thin_calls += 1
+        if self._thin_calls < self._most_thin_calls:
+            return False
+        self._thin_calls, self._most_thin_calls = 0, 2 * self._most_thin_calls
+        return True
+
+    def add_smaller(self, sizes: Sizes, make: ExecutableMaker) -> Executable:
+        """Make and keep a plan for sizes that a larger plan serves already."""
+        return self._insert(make(self._ahead.least(sizes), is_optional=False))
 
     def add(self, sizes: Sizes, make: ExecutableMaker, outlook: Outlook) -> Executable:
         """Make and keep a plan for these sizes, or for larger ones where they grow and there is room."""
@@ -72,9 +91,13 @@ class PlanSet:
         return self.keep(made)
 
     def keep(self, made: Executable) -> Executable:
-        """Keep a plan, in place of those whose calls it can serve in about as little memory."""
+        """Keep a plan, and take its sizes as those that later calls grow from."""
         self._last = made.plan
-        new = _Sized(self._ahead.values(made.plan.sizes), made)
+        return self._insert(made)
+
+    def _insert(self, made: Executable) -> Executable:
+        """Enter a plan, in place of those whose calls it can serve in about as little memory."""
+        new = _Sized(self._ahead.values(made.plan.sizes), made, tile_of(made.plan))
         kept = [
             old for old in self._plans if not new.covers(old.limits) or self._is_far(old.executable, made)
         ]
