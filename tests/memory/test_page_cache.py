@@ -268,6 +268,28 @@ def test_copied_pins_give_way_to_a_new_tensor_before_it_is_touched(tmp_path):
     assert 0 < pause.note < 200 // 8
 
 
+BESIDE_LOST_PINS = """
+    import copy
+    def layers(count):
+        return nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(count)))
+    with torch.device("meta"):
+        large = layers(48).eval()
+    limit = status_bytes("RssAnon") + 300 * MIB
+    fast = lastuse.compile(lastuse.map_weights(large, sys.argv[1]), memory=limit)
+    with torch.no_grad():
+        fast(torch.ones(2, 1024)), fast(torch.ones(2, 1024))
+    lastuse.apply(small := layers(24), train=True, memory=limit)
+    copies = [copy.deepcopy(small) for _ in range(2)]
+    pause(limit)
+"""
+
+
+def test_the_libraries_pages_still_count_once_pins_have_given_way(tmp_path):
+    published(layers(48), path := tmp_path / "model.safetensors", torch.float32)
+    (pause,) = pauses_of(BESIDE_LOST_PINS, path)
+    assert pause.peak <= pause.note
+
+
 @pytest.mark.parametrize(
     ("setting", "free_bytes", "is_used"), [("", 1 << 40, True), ("", MIB, False), ("1", MIB, True)]
 )

@@ -104,8 +104,11 @@ class HostSpace:
         arena.release()
 
     def shrink_libraries(self) -> None:
+        """Subtract only what really goes. Beside pins that are not resident, the rest cannot be measured."""
+        before = available.resident().in_files
         drop_library_pages()
-        self._libraries_bytes = 0
+        dropped = max(before - available.resident().in_files, 0)
+        self._libraries_bytes = max(self._libraries_bytes - dropped, 0)
 
     def put_away(self, pinned_bytes: int) -> None:
         net.put_away()
