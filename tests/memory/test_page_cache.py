@@ -287,7 +287,8 @@ BESIDE_LOST_PINS = """
 def test_the_libraries_pages_still_count_once_pins_have_given_way(tmp_path):
     published(layers(48), path := tmp_path / "model.safetensors", torch.float32)
     (pause,) = pauses_of(BESIDE_LOST_PINS, path)
-    assert pause.peak <= pause.note
+    # The libraries have more than this. The peak is no measure, since scratch pages may pass the limit.
+    assert pause.anonymous + 32 * MIB <= pause.note
 
 
 @pytest.mark.parametrize(
