@@ -22,15 +22,15 @@ class Tile(NamedTuple):
     loop: Op
     tensor: Var
     planned: Sizes
+    planned_bytes: int
 
     def is_thin(self, sizes: Sizes) -> bool:
         """Whether a call with these sizes makes several trips, with tiles far smaller than planned."""
         sizes = {**self.planned, **sizes}
         extent, step = loop_bounds(self.loop, sizes)
-        return extent > step and self._bytes(sizes) < _THIN * self._bytes(self.planned)
-
-    def _bytes(self, sizes: Sizes) -> int:
-        return bytes_of(self.tensor, iteration(self.loop, sizes, min(loop_bounds(self.loop, sizes))))
+        if extent <= step:
+            return False
+        return bytes_of(self.tensor, iteration(self.loop, sizes, step)) < _THIN * self.planned_bytes
 
 
 def tile_of(plan: Plan) -> Tile | None:
@@ -41,4 +41,8 @@ def tile_of(plan: Plan) -> Tile | None:
     loop = max(loops, key=lambda op: len(op.blocks[0].ops))
     inside = {var for op in loop.blocks[0].ops for var in op.results}
     made = {item.var: item.size for item in plan.layout.trace.allocations if item.var in inside}
-    return Tile(loop, max(made, key=made.__getitem__), plan.sizes) if made else None
+    if not made:
+        return None
+    tensor = max(made, key=made.__getitem__)
+    trip = iteration(loop, plan.sizes, min(loop_bounds(loop, plan.sizes)))
+    return Tile(loop, tensor, plan.sizes, bytes_of(tensor, trip))
